@@ -1,0 +1,35 @@
+# The toolchain with CUDA and NCCL.
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - pytorch=2.10.0=cuda129*
+  - libgrpc=1.80
+  # ProcessGroupNCCL::Options embeds ncclConfig_t, whose layout changes between NCCL releases, so
+  # nccl.h must be the one that libtorch was built with.
+  - nccl=2.29.3
+  - cuda-version=12.9
+  - cuda-nvcc
+  - cuda-cudart-dev
+  - cuda-libraries-dev
+  - cuda-nvrtc-dev
+  - cuda-nvtx-dev
+  - gxx=14
+  - gxx_linux-64=14
+  - python=3.13
+  - libabseil
+  - cmake=4.4
+  - ninja=1.13
+  - ccache=4.14
+  - mold=2.40
+  - gtest=1.17
+  - gmock=1.17
+  - cli11=2.7
+  - yaml-cpp=0.8
+  - libsqlite=3.54
+  - nlohmann_json=3.12
+  - xxhash=0.8
+  - zlib=1.3
+  - numpy=2.5
+  - pytest=9.1
+  - safetensors=0.7

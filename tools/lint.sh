@@ -1,0 +1,61 @@
+#!/usr/bin/env bash
+# usage: lint.sh lint|format LINTERS_BIN BUILD_DIR [FILE...]
+# Run by ./dev, within the toolchain. Without files it takes all that git does not ignore.
+set -euo pipefail
+
+mode=$1 linters=$2 build_dir=$3
+shift 3
+root=$(dirname "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")")
+files=()
+for file in "$@"; do files+=("$(realpath --relative-to "$root" "$file")"); done
+cd "$root"
+if ((${#files[@]} == 0)); then mapfile -t files < <(git ls-files --cached --others --exclude-standard); fi
+
+failed=()
+
+# check PATTERN COMMAND...: runs the command on the files that match, if there are any.
+check() {
+  local pattern=$1 file matching=()
+  shift
+  for file in "${files[@]}"; do
+    if [[ $file =~ $pattern && -f $file ]]; then matching+=("$file"); fi
+  done
+  ((${#matching[@]} > 0)) || return 0
+  echo "== ${1##*/}"
+  "$@" "${matching[@]}" || failed+=("${1##*/}")
+}
+
+buf_lint() { "$linters/buf" lint proto && "$linters/buf" format --diff --exit-code proto; }
+buf_format() { "$linters/buf" format --write proto; }
+
+# A source that this toolchain does not compile, such as the NCCL backend without CUDA, is left to
+# the other toolchain's lint.
+clang_tidy() {
+  local file
+  for file in "$@"; do
+    if grep -qF "\"$root/$file\"" "$build_dir/compile_commands.json"; then printf '%s\0' "$file"; fi
+  done | xargs -0 --no-run-if-empty -n 1 -P "$(nproc)" \
+    "$linters/clang-tidy" -p "$build_dir" --quiet --extra-arg=-fno-caret-diagnostics \
+    --extra-arg="--gcc-install-dir=$(dirname "$(g++ -print-libgcc-file-name)")" \
+    --extra-arg="--sysroot=$(g++ -print-sysroot)" --extra-arg="-idirafter$CONDA_PREFIX/include"
+}
+
+if [[ $mode == format ]]; then
+  check '\.(cc|h)$' "$linters/clang-format" -i
+  check '\.py$' "$linters/ruff" check --quiet --select I --fix
+  check '\.py$' "$linters/ruff" format --quiet
+  check '^proto/' buf_format
+else
+  check '\.(cc|h)$' "$linters/clang-format" --dry-run --Werror
+  check '\.py$' "$linters/ruff" format --quiet --diff
+  check '\.py$' "$linters/ruff" check --quiet
+  check '^(bench|examples|python|tools)/.*\.py$' "$linters/mypy" --python-executable "$(type -P python)"
+  check '^proto/' buf_lint
+  check '(\.sh|^dev|^\.ci/run)$' "$linters/shellcheck" --external-sources
+  check '\.cc$' clang_tidy
+fi
+
+if ((${#failed[@]} > 0)); then
+  echo "dev: these checks failed: ${failed[*]}" >&2
+  exit 1
+fi

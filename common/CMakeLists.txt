@@ -1,0 +1,11 @@
+add_library(lockstep_common STATIC
+  address.cc devices.cc files.cc hash.cc job_spec.cc messages.cc process.cc rpc.cc text.cc)
+target_link_libraries(lockstep_common
+  PUBLIC lockstep_proto absl::check absl::log absl::random_random absl::status absl::statusor
+         absl::str_format absl::strings absl::synchronization absl::time
+  PRIVATE xxhash::xxhash ${CMAKE_DL_LIBS})
+
+# For the programs' main files.
+add_library(lockstep_command_line INTERFACE)
+target_link_libraries(lockstep_command_line INTERFACE CLI11::CLI11 absl::log_initialize)
+target_compile_definitions(lockstep_command_line INTERFACE LOCKSTEP_VERSION="${PROJECT_VERSION}")

@@ -1,0 +1,134 @@
+#pragma once
+
+#include <algorithm>
+#include <functional>
+#include <memory>
+#include <thread>
+#include <utility>
+
+#include <absl/synchronization/mutex.h>
+#include <absl/time/clock.h>
+#include <grpcpp/client_context.h>
+#include <grpcpp/support/sync_stream.h>
+
+#include "common/rpc.h"
+
+namespace lockstep {
+
+// Keeps a two-way stream to the coordinator open, and reopens it whenever it breaks. It has no
+// queue: it asks for a fresh message when it is poked, when a heartbeat is due, and on each new
+// stream. Thread-safe. The callbacks run on its own threads, with no lock held.
+template <typename Request, typename Response>
+class Conversation {
+ public:
+  using Stream = grpc::ClientReaderWriter<Request, Response>;
+
+  struct Callbacks {
+    std::function<std::unique_ptr<Stream>(grpc::ClientContext*)> open;
+    std::function<Request(bool first_of_stream)> compose;
+    std::function<void(Response)> receive;
+    // A stream has ended, or could not be opened.
+    std::function<void(const absl::Status&)> broken;
+  };
+
+  explicit Conversation(Callbacks callbacks) : callbacks_(std::move(callbacks)) {}
+  Conversation(const Conversation&) = delete;
+  Conversation& operator=(const Conversation&) = delete;
+
+  ~Conversation() {
+    {
+      const absl::MutexLock lock(mutex_);
+      stopping_ = true;
+      if (context_ != nullptr) context_->TryCancel();
+      changed_.Signal();
+    }
+    if (writer_.joinable()) writer_.join();
+  }
+
+  void Start() {
+    writer_ = std::thread([this] {
+      while (Converse()) {
+      }
+    });
+  }
+
+  // Sends a message within `delay`. A delay lets frequent news share one message.
+  void Poke(absl::Duration delay = absl::ZeroDuration()) {
+    const absl::Time due = absl::Now() + delay;
+    const absl::MutexLock lock(mutex_);
+    if (due >= due_) return;
+    due_ = due;
+    changed_.Signal();
+  }
+
+  void SetHeartbeat(absl::Duration interval) {
+    {
+      const absl::MutexLock lock(mutex_);
+      if (std::exchange(heartbeat_, interval) == interval) return;
+    }
+    Poke(interval);
+  }
+
+ private:
+  static constexpr absl::Duration kRetryDelay = absl::Milliseconds(50);
+
+  // Serves one stream. Returns whether another should follow.
+  bool Converse() {
+    grpc::ClientContext context;
+    {
+      const absl::MutexLock lock(mutex_);
+      if (stopping_) return false;
+      context_ = &context;
+      reading_ = true;
+      due_ = absl::InfinitePast();
+    }
+    const std::unique_ptr<Stream> stream = callbacks_.open(&context);
+    std::thread reader([&] {
+      for (Response response; stream->Read(&response); response = {}) {
+        callbacks_.receive(std::move(response));
+      }
+      const absl::MutexLock lock(mutex_);
+      reading_ = false;
+      changed_.Signal();
+    });
+    for (bool first = true; AwaitTurn() && stream->Write(callbacks_.compose(first));) first = false;
+    reader.join();
+    const absl::Status status = FromGrpc(stream->Finish());
+    {
+      const absl::MutexLock lock(mutex_);
+      context_ = nullptr;
+      if (stopping_) return false;
+    }
+    callbacks_.broken(status);
+    absl::SleepFor(kRetryDelay);
+    return true;
+  }
+
+  // Waits until a message is due, or returns false because the stream is over.
+  bool AwaitTurn() {
+    const absl::MutexLock lock(mutex_);
+    while (reading_ && !stopping_) {
+      if (const absl::Time now = absl::Now(); now >= due_) {
+        due_ = now + heartbeat_;
+        return true;
+      }
+      // The timeout keeps the heartbeat going if the wall clock is set back.
+      if (changed_.WaitWithTimeout(&mutex_, std::min(due_ - absl::Now(), heartbeat_))) {
+        due_ = absl::InfinitePast();
+      }
+    }
+    return false;
+  }
+
+  const Callbacks callbacks_;
+  absl::Mutex mutex_;
+  absl::CondVar changed_;
+  grpc::ClientContext* context_ ABSL_GUARDED_BY(mutex_) = nullptr;
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
+  bool reading_ ABSL_GUARDED_BY(mutex_) = false;
+  absl::Time due_ ABSL_GUARDED_BY(mutex_);
+  absl::Duration heartbeat_ ABSL_GUARDED_BY(mutex_) = absl::Milliseconds(500);
+  std::thread writer_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <algorithm>
+
+#include <google/protobuf/message.h>
+
+#include "common/text.h"
+
+// Helpers for Protobuf messages.
+namespace lockstep {
+
+// Field-by-field equality, with maps in any order. Unlike ==, it holds NaN equal to itself.
+bool Same(const google::protobuf::Message& a, const google::protobuf::Message& b);
+
+// The set fields of `message` by dotted name, such as {"optimizer.lr", "0.001"}.
+Facts Flatten(const google::protobuf::Message& message);
+
+template <typename Repeated, typename Predicate>
+void EraseIf(Repeated& field, Predicate predicate) {
+  field.erase(std::remove_if(field.begin(), field.end(), predicate), field.end());
+}
+
+}  // namespace lockstep

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <string_view>
+
+#include <absl/status/statusor.h>
+
+#include "common/text.h"
+
+namespace lockstep::checkpoint {
+
+// Raise it when an older reader would misread a checkpoint, and keep reading every older one.
+inline constexpr int kFormatVersion = 1;
+
+// A checkpoint's manifest.json. docs/checkpoints.md describes the format.
+struct Manifest {
+  struct File {
+    uint64_t size = 0;
+    std::string xxh128;
+  };
+
+  // See v1::Position.
+  int64_t epoch = 0;
+  int64_t step = 0;
+  bool closed = false;
+  // What a job must agree with to resume from here.
+  Facts definition;
+  std::map<std::string, File> files;
+};
+
+std::string EncodeManifest(const Manifest& manifest);
+
+// DataLoss if the text is damaged; Unimplemented if its format is newer than this build's.
+absl::StatusOr<Manifest> DecodeManifest(std::string_view text);
+
+}  // namespace lockstep::checkpoint

@@ -1,0 +1,101 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include <absl/status/statusor.h>
+
+#include "checkpoint/manifest.h"
+#include "checkpoint/safetensors.h"
+#include "common/files.h"
+
+namespace lockstep::checkpoint {
+
+// A state's tensors by part. Each part becomes the file PART.safetensors.
+using Parts = std::map<std::string, std::vector<TensorView>>;
+inline constexpr char kModelPart[] = "model";
+
+// Identifies the bits of a checkpoint's model: it is the checksum of model.safetensors.
+std::string WeightsHash(const Manifest& manifest);
+
+// A copy of a state in the CPU's memory, which training no longer touches.
+struct Snapshot {
+  Parts parts;
+  // Keeps the bytes that `parts` views.
+  std::shared_ptr<const void> owner;
+};
+
+// The name of one checkpoint's folder: "run1-step00000200-LEASE".
+struct FolderName {
+  static std::optional<FolderName> Parse(std::string_view name);
+  std::string ToString() const;
+
+  // Counts the fresh starts in a job's folder, from 1.
+  int64_t run = 0;
+  int64_t step = 0;
+  // The coordinator's lease, which no two writers share.
+  std::string lease;
+};
+
+// A checkpoint whose checksums have been verified.
+struct Checkpoint {
+  std::filesystem::path path;
+  Manifest manifest;
+  // The mapped files by part, and views into them.
+  std::map<std::string, MappedFile> files;
+  Parts parts;
+};
+
+// Reads the checkpoint whose own folder is `path`. Unimplemented means that it is of a newer
+// format; any other error, that it is damaged.
+absl::StatusOr<Checkpoint> Read(const std::filesystem::path& path);
+
+// Whether `path` is the folder of a checkpoint that was committed and marked.
+bool IsMarked(const std::filesystem::path& path);
+
+// A job's checkpoint folder. A checkpoint is written, then committed by the coordinator, then
+// marked. Only marked ones are listed, so a writer can die or lose its lease at any moment.
+class Store {
+ public:
+  // A marked checkpoint. Its manifest is an error if it cannot be read.
+  struct Entry {
+    FolderName name;
+    absl::StatusOr<Manifest> manifest;
+  };
+
+  // The outcome of a search for the newest checkpoint that can be read.
+  struct Newest {
+    Checkpoint checkpoint;
+    // The run's checkpoints up to that one, oldest first, without those that have no manifest.
+    std::vector<Entry> history;
+    // A line for each newer one, which is damaged.
+    std::vector<std::string> warnings;
+  };
+
+  explicit Store(std::filesystem::path dir) : dir_(std::move(dir)) {}
+
+  // Writes and syncs a checkpoint, filling in `manifest.files`. Leaves nothing behind on failure.
+  absl::Status Write(const FolderName& name, Manifest& manifest, const Parts& parts) const;
+  absl::Status Mark(const std::string& folder) const;
+  // Removes whatever was written under `lease`, if anything.
+  absl::Status Prune(std::string_view lease) const;
+
+  // Oldest first, by run and then by position. A folder that does not exist holds none.
+  absl::StatusOr<std::vector<Entry>> List() const;
+
+  // NotFound if `run` has no checkpoint, and DataLoss if all that it has are damaged.
+  absl::StatusOr<Newest> ReadNewest(int64_t run) const;
+
+ private:
+  absl::StatusOr<std::vector<FolderName>> Folders() const;
+
+  std::filesystem::path dir_;
+};
+
+}  // namespace lockstep::checkpoint

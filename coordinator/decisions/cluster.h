@@ -1,0 +1,73 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include <absl/status/statusor.h>
+#include <absl/time/time.h>
+
+#include "coordinator/decisions/job.h"
+#include "coordinator/decisions/node.h"
+
+namespace lockstep::coordinator {
+
+// The jobs, the nodes, and which job runs where. It does no I/O and reads no clock: the caller
+// feeds it what was heard, calls Advance(), stores the changes, and only then sends the orders.
+// Not thread-safe.
+class Cluster {
+ public:
+  struct Effects {
+    std::vector<JobChanges> changes;
+    // The jobs whose trainers may have new orders.
+    std::vector<std::string> reordered;
+    // Workers may have new orders if this is set, or if any job's record has changed.
+    bool nodes_changed = false;
+  };
+
+  Cluster(const Timeouts& timeouts, absl::Time now) : timeouts_(timeouts), last_advance_(now) {}
+
+  // Takes up a stored job. Call it for the oldest first.
+  void Load(JobRecord record, ProgressRecord progress, absl::Time now);
+  // `id` must be new.
+  absl::Status Submit(const std::string& id, const v1::SubmitJobRequest& request, absl::Time now);
+
+  // The job with this id, or null.
+  Job* Find(const std::string& id);
+  // The job with this id, or else the newest with this name.
+  absl::StatusOr<Job*> Resolve(const std::string& id_or_name);
+
+  absl::Status OnWorkerRequest(const v1::AttachWorkerRequest& request, absl::Time now);
+  void OnWorkerDisconnect(const std::string& worker);
+  // See JobService.DrainNode.
+  absl::Status Drain(const std::string& name, bool undo);
+
+  // Call it after each batch of news, and several times per heartbeat interval in any case.
+  Effects Advance(absl::Time now);
+
+  // The orders of every worker, by its id.
+  std::map<std::string, v1::AttachWorkerResponse> WorkerOrders() const;
+  v1::GetStatusResponse Describe() const;
+  // The time of the last Advance().
+  absl::Time now() const { return last_advance_; }
+
+ private:
+  using FreeSlots = std::map<std::string, std::vector<int>>;
+
+  std::string UniqueName(const std::string& wanted) const;
+  void WatchNodes(absl::Time now);
+  FreeSlots FindFreeSlots() const;
+  void Grow(Job& job, FreeSlots& free, absl::Time now) const;
+
+  const Timeouts timeouts_;
+  Nodes nodes_;
+  std::map<std::string, std::unique_ptr<Job>> jobs_;
+  // Both oldest first. A finished job leaves active_ once its end has been handed out.
+  std::vector<Job*> history_;
+  std::vector<Job*> active_;
+  absl::Time last_advance_;
+  bool nodes_changed_ = false;
+};
+
+}  // namespace lockstep::coordinator

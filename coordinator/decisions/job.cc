@@ -1,0 +1,260 @@
+#include "coordinator/decisions/job.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "common/job_spec.h"
+#include "common/messages.h"
+#include "common/status.h"
+#include "common/steps.h"
+#include "coordinator/decisions/seating.h"
+
+namespace lockstep::coordinator {
+
+Job::Job(JobRecord record, ProgressRecord progress, const Timeouts& timeouts, absl::Time now)
+    : timeouts_(timeouts),
+      record_(std::move(record)),
+      journal_(record_.id(), std::move(progress)),
+      ledger_(record_, journal_),
+      evaluations_(record_, journal_) {
+  for (const TrainerRecord& trainer : record_.trainers()) {
+    trainers_[trainer.id()] = {.record = trainer, .last_heard = now};
+  }
+  record_.clear_trainers();
+  if (record_.generation().number() == 0) record_.mutable_generation()->set_halt(v1::HALT_NOW);
+}
+
+Trainer* Job::Find(const std::string& trainer_id) {
+  const auto found = trainers_.find(trainer_id);
+  return found == trainers_.end() ? nullptr : &found->second;
+}
+
+std::vector<Trainer*> Job::Live(absl::FunctionRef<bool(const Trainer&)> filter) {
+  std::vector<Trainer*> live;
+  for (auto& [id, trainer] : trainers_) {
+    if (!trainer.lost() && filter(trainer)) live.push_back(&trainer);
+  }
+  return live;
+}
+
+std::vector<Trainer*> Job::Members() {
+  return Live([](const Trainer& trainer) { return trainer.record.member(); });
+}
+
+bool Job::IsCurrent(const Trainer& trainer) const {
+  if (!trainer.holds_state()) return false;
+  // One that was dropped still holds the job's state, until a generation begins without it.
+  return record_.restorer().empty() ? trainer.record.generation() == record_.generation().number()
+                                    : trainer.id() == record_.restorer();
+}
+
+bool Job::HoldersLeft() const {
+  return std::ranges::any_of(trainers_, [](const auto& entry) {
+    return entry.second.record.member() && (entry.second.holds_state() || !entry.second.heard());
+  });
+}
+
+void Job::OnRequest(const v1::AttachTrainerRequest& request, absl::Time now) {
+  Trainer* trainer = Find(request.trainer());
+  if (trainer == nullptr) return;
+  if (request.has_definition() && !AgreesWithDefinition(*trainer, request.definition(), now)) {
+    return;
+  }
+  trainer->record.set_attached(true);
+  const bool undisturbed = trainer->record.member() && record_.generation().halt() != v1::HALT_NOW;
+  trainer->vitals.Follow(request.pulse(), undisturbed, now);
+  trainer->last_heard = now;
+  trainer->disconnected = false;
+  trainer->lost_at.reset();
+
+  if (request.status().sequence() > trainer->status.sequence()) {
+    trainer->status = request.status();
+    orders_changed_ = true;
+    if (trainer->record.member() &&
+        trainer->status.holding().generation() == trainer->record.generation()) {
+      journal_.NoteTransfer(trainer->status.transfer_bytes(), trainer->status.transfer_seconds());
+    }
+  }
+  // A restore gives up the steps of the generation before it, though no new one has begun yet.
+  if (trainer->record.generation() == record_.generation().number() && record_.restorer().empty()) {
+    for (const v1::Event& step : request.steps()) {
+      if (GenerationAndStep(step).first != record_.generation().number()) continue;
+      journal_.RecordStep(step);
+      failed_groups_ = 0;
+    }
+  }
+  // After the steps, the first of which would clear it if it began a generation.
+  if (request.has_status() && trainer->record.member() && trainer->halted()) {
+    journal_.NoteAbandoned(trainer->status.abandoned_step());
+  }
+}
+
+bool Job::AgreesWithDefinition(Trainer& trainer, const v1::Definition& definition, absl::Time now) {
+  if (!record_.has_definition()) *record_.mutable_definition() = definition;
+  const auto facts_of = [](const v1::Definition& of) {
+    Facts facts(of.facts().begin(), of.facts().end());
+    facts["the last step"] = absl::StrCat(of.total_steps());
+    return facts;
+  };
+  const std::string differences =
+      DescribeDifferences(facts_of(definition), facts_of(record_.definition()));
+  if (differences.empty()) return true;
+  RemoveUnfit(trainer, absl::StrCat(trainer.Name(), " differs from the job: ", differences), now);
+  return false;
+}
+
+void Job::OnDisconnect(const std::string& trainer_id) {
+  if (Trainer* trainer = Find(trainer_id)) trainer->disconnected = true;
+}
+
+void Job::Cancel(bool at_once, absl::Time now) {
+  if (finished()) return;
+  record_.set_stopping(true);
+  if (at_once) Finish(v1::JOB_STATE_CANCELLED, "", now);
+}
+
+absl::Status Job::Scale(std::optional<int> min, std::optional<int> max) {
+  if (finished()) {
+    return absl::FailedPreconditionError(absl::StrCat("job ", record_.id(), " has ended"));
+  }
+  v1::JobSpec spec = record_.spec();
+  v1::WorkersSpec& workers = *spec.mutable_workers();
+  workers.set_min(min.value_or(std::clamp(max.value_or(workers.min()), 1, workers.min())));
+  workers.set_max(max.value_or(std::max(workers.max(), workers.min())));
+  if (const auto fault = CompleteJobSpec(spec)) return BadInput(fault->message);
+  *record_.mutable_spec() = std::move(spec);
+  return absl::OkStatus();
+}
+
+void Job::ExcuseSilence(absl::Time now) {
+  for (auto& [id, trainer] : trainers_) {
+    trainer.last_heard = now;
+    trainer.vitals.Excuse(now);
+    if (trainer.lost()) trainer.lost_at = now;
+  }
+}
+
+void Job::Advance(const Nodes& nodes, absl::Time now) {
+  const std::pair before(save_at_.has_value(), sourceless_);
+  waiting_for_.clear();
+  starved_ = sourceless_ = false;
+  save_at_.reset();
+  if (!finished()) DropSilent(nodes, now);
+  if (!finished()) DropHung(now);
+  if (finished()) return;
+  ChooseLeavers(nodes);
+
+  for (Trainer* holder : Live([&](const Trainer& trainer) { return IsCurrent(trainer); })) {
+    if (holder->record.generation() > 0) EnterEpoch(*holder, now);
+    if (holder->status.has_evaluation()) {
+      evaluations_.Follow(holder->id(), holder->status.evaluation(), now);
+    }
+  }
+  if (const Trainer* owner = Find(ledger_.owner())) {
+    ledger_.Follow(owner->status.checkpoints(), now);
+  }
+
+  if (!AwaitRestorer(now) && !AdvanceEnd(now)) {
+    WatchGeneration(now);
+    if (record_.generation().halt() != v1::HALT_UNSPECIFIED) Regroup(now);
+  }
+  // A new owner gets its lease at once, instead of at the next tick.
+  if (const Trainer* owner = Find(ledger_.owner())) {
+    ledger_.Follow(owner->status.checkpoints(), now);
+  }
+  if (before != std::pair(save_at_.has_value(), sourceless_)) orders_changed_ = true;
+}
+
+// Returns whether the job is at its end, where membership no longer matters.
+bool Job::AdvanceEnd(absl::Time now) {
+  if (!record_.loop_finished()) {
+    const std::vector<Trainer*> arrived = Live([&](const Trainer& trainer) {
+      return trainer.status.phase() == v1::PHASE_AT_END && trainer.holds_state();
+    });
+    // One that was dropped on its way there is of use only if no member is left to get there.
+    const bool holders_left = HoldersLeft();
+    const auto holder = std::ranges::find_if(
+        arrived, [&](const Trainer* trainer) { return IsCurrent(*trainer) || !holders_left; });
+    if (holder == arrived.end()) {
+      const bool all_heard = Live([](const Trainer& trainer) {
+                               return trainer.record.member() && !trainer.heard();
+                             }).empty();
+      if (all_heard) record_.set_ending(false);
+      return record_.ending();
+    }
+    record_.set_ending(true);
+    const v1::TrainerStatus& status = (*holder)->status;
+    if (status.has_epoch()) AnnounceEpoch(**holder, status.epoch(), now);
+    if (!Secure(**holder)) return true;
+    journal_.ContinueFrom(status.holding().position(), now);
+    record_.set_loop_finished(true);
+  }
+
+  // Those that are still needed run the user's code after the loop, and then exit.
+  for (Trainer* trainer : Live([](const Trainer& candidate) { return candidate.heard(); })) {
+    const bool arrived = trainer->status.phase() == v1::PHASE_AT_END;
+    if (!arrived && (!trainer->record.member() || trainer->halted())) Remove(*trainer, "");
+  }
+  std::erase_if(trainers_, [&](const auto& entry) {
+    return entry.second.lost() || (record_.has_definition() && !entry.second.record.attached());
+  });
+  waiting_for_ = "its trainers to exit";
+  if (trainers_.empty()) {
+    Finish(v1::JOB_STATE_SUCCEEDED, "", now);
+  } else if (record_.stopping() && !record_.has_definition()) {
+    Finish(v1::JOB_STATE_CANCELLED, "", now);
+  }
+  return true;
+}
+
+bool Job::Secure(const Trainer& holder) {
+  const v1::Position& position = holder.status.holding().position();
+  if (ledger_.Settled(position)) return true;
+  const Trainer* owner = Find(ledger_.owner());
+  // An owner that stands still short of the end would never come to hold the final state.
+  const auto stands_short = [&] {
+    return holder.status.phase() == v1::PHASE_AT_END &&
+           (owner->halted() || owner->status.phase() == v1::PHASE_AT_BARRIER);
+  };
+  if (owner == nullptr || owner->lost() || !HoldsSameState(*owner, holder) || stands_short()) {
+    ledger_.SetOwner(holder.id());
+  }
+  save_at_ = position;
+  waiting_for_ = absl::StrCat("the checkpoint of step ", position.step());
+  if (!ledger_.error().empty()) absl::StrAppend(&waiting_for_, ": ", ledger_.error());
+  return false;
+}
+
+void Job::Finish(v1::JobState state, const std::string& error, absl::Time now) {
+  v1::FinishedEvent& outcome = *record_.mutable_outcome();
+  outcome.set_state(state);
+  outcome.set_step(journal_.progress().step());
+  if (!error.empty()) outcome.set_error(error);
+  if (const v1::CheckpointRef* checkpoint = ledger_.newest()) {
+    outcome.set_weights_hash(checkpoint->weights_hash());
+    outcome.set_checkpoint(ledger_.PathOf(*checkpoint));
+  }
+  *journal_.Add(now).mutable_finished() = outcome;
+  trainers_.clear();
+  record_.clear_evaluations();
+  waiting_for_.clear();
+}
+
+std::optional<JobChanges> Job::TakeChanges() {
+  JobRecord record = record_;
+  for (const auto& [id, trainer] : trainers_) *record.add_trainers() = trainer.record;
+  const bool record_changed = !Same(record, stored_record_);
+  if (!record_changed && Same(journal_.progress(), stored_progress_)) return std::nullopt;
+
+  stored_progress_ = journal_.progress();
+  JobChanges changes{
+      .job = record_.id(), .progress = stored_progress_, .events = journal_.TakeEvents()};
+  if (record_changed) {
+    stored_record_ = record;
+    changes.record = std::move(record);
+    orders_changed_ = true;
+  }
+  return changes;
+}
+
+}  // namespace lockstep::coordinator

@@ -1,0 +1,162 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <absl/functional/function_ref.h>
+#include <absl/status/status.h>
+#include <absl/time/time.h>
+
+#include "common/text.h"
+#include "coordinator/decisions/evaluations.h"
+#include "coordinator/decisions/journal.h"
+#include "coordinator/decisions/ledger.h"
+#include "coordinator/decisions/node.h"
+#include "coordinator/decisions/trainer.h"
+#include "coordinator/record.pb.h"
+#include "lockstep/v1/job_service.pb.h"
+#include "lockstep/v1/trainer_service.pb.h"
+#include "lockstep/v1/worker_service.pb.h"
+
+namespace lockstep::coordinator {
+
+// What has to be stored about a job before any order that follows from it is sent.
+struct JobChanges {
+  std::string job;
+  // Absent if only the progress changed.
+  std::optional<JobRecord> record;
+  ProgressRecord progress;
+  std::vector<v1::Event> events;
+};
+
+// Every decision about one job. It does no I/O and reads no clock. Not thread-safe.
+//
+// The On... methods note what was heard. Advance() then decides from the whole picture, so the
+// order in which news arrives does not matter, and a restarted coordinator needs no special path.
+//
+//   job.cc         inputs, and the job's end
+//   job_roster.cc  which processes the job has: placement, silence, failure
+//   job_regroup.cc generations, restores and barriers
+//   job_views.cc   what trainers, workers and users are told
+class Job {
+ public:
+  Job(JobRecord record, ProgressRecord progress, const Timeouts& timeouts, absl::Time now);
+  Job(const Job&) = delete;
+  Job& operator=(const Job&) = delete;
+
+  const JobRecord& record() const { return record_; }
+  const Trainers& trainers() const { return trainers_; }
+  bool finished() const { return record_.has_outcome(); }
+
+  void OnRequest(const v1::AttachTrainerRequest& request, absl::Time now);
+  void OnDisconnect(const std::string& trainer_id);
+  void OnFailure(const v1::ReportFailureRequest& failure, absl::Time now);
+  void OnProcess(const v1::TrainerProcess& process, absl::Time now);
+  void Cancel(bool at_once, absl::Time now);
+  // See ScaleJobRequest.
+  absl::Status Scale(std::optional<int> min, std::optional<int> max);
+  // Lets every deadline start anew, after a time in which the coordinator could hear nothing.
+  void ExcuseSilence(absl::Time now);
+
+  void Advance(const Nodes& nodes, absl::Time now);
+
+  // How many more trainers it would take, and how many of those it needs in order to train.
+  int SlotsWanted(absl::Time now) const;
+  int SlotsNeeded() const;
+  bool Accepts(const std::string& worker, const Node& node, absl::Time now) const;
+  void Place(const std::string& worker, const Node& node, int slot, absl::Time now);
+
+  // Absent while the trainer has not said where it stands.
+  std::optional<v1::TrainerOrders> OrdersFor(const std::string& trainer_id) const;
+  v1::Assignment AssignmentOf(const Trainer& trainer) const;
+  v1::JobStatus Describe(absl::Time now) const;
+
+  // Absent if there is nothing to store.
+  std::optional<JobChanges> TakeChanges();
+  // Whether any order may have changed since the last call.
+  bool TakeOrdersChanged() { return std::exchange(orders_changed_, false); }
+
+ private:
+  Trainer* Find(const std::string& trainer_id);
+  // The trainers that are not lost and pass `filter`, oldest first.
+  std::vector<Trainer*> Live(absl::FunctionRef<bool(const Trainer&)> filter);
+  std::vector<Trainer*> Members();
+  int Headcount() const;
+  // The most members, and the most trainers with the spares.
+  int Seats() const;
+  int Capacity() const;
+  // Whether what the trainer holds is the job's state, and not one that was left behind.
+  bool IsCurrent(const Trainer& trainer) const;
+  // Whether some member holds the state, or may.
+  bool HoldersLeft() const;
+
+  // job.cc
+  bool AgreesWithDefinition(Trainer& trainer, const v1::Definition& definition, absl::Time now);
+  bool AdvanceEnd(absl::Time now);
+  // Has `holder`'s state saved, and returns whether that is done.
+  bool Secure(const Trainer& holder);
+  void Finish(v1::JobState state, const std::string& error, absl::Time now);
+
+  // job_roster.cc
+  void DropSilent(const Nodes& nodes, absl::Time now);
+  void DropHung(absl::Time now);
+  void ChooseLeavers(const Nodes& nodes);
+  void Unseat(Trainer& trainer, const std::string& reason);
+  void Remove(Trainer& trainer, const std::string& reason);
+  void RemoveFailed(Trainer& trainer, const std::string& cause, absl::Time now);
+  void CountFailure(int64_t attempt, const std::string& cause, absl::Time now);
+  void RemoveUnfit(Trainer& trainer, const std::string& cause, absl::Time now);
+
+  // job_regroup.cc
+  void Halt(v1::Halt urgency, const std::string& reason);
+  void WatchGeneration(absl::Time now);
+  void PassBarrier(const std::vector<Trainer*>& members, absl::Time now);
+  void Regroup(absl::Time now);
+  Trainer* ChooseSource(absl::Time now);
+  bool AwaitHolder(absl::Time now);
+  void Restore(absl::Time now);
+  bool AwaitRestorer(absl::Time now);
+  bool ResolveGroupFailure(absl::Time now);
+  std::vector<Trainer*> ChooseMembers(Trainer& source);
+  void BeginGeneration(const std::vector<Trainer*>& chosen, const Trainer& source, absl::Time now);
+  void EnterEpoch(const Trainer& holder, absl::Time now);
+  void AnnounceEpoch(const Trainer& holder, int64_t epoch, absl::Time now);
+  void ContinueFrom(const v1::Position& position, absl::Time now);
+
+  // job_views.cc
+  Facts OwnFacts() const;
+
+  const Timeouts timeouts_;
+  JobRecord record_;  // Its `trainers` live in trainers_ instead.
+  Trainers trainers_;
+  Journal journal_;
+  Ledger ledger_;
+  Evaluations evaluations_;
+
+  JobRecord stored_record_;
+  ProgressRecord stored_progress_;
+  bool orders_changed_ = true;
+
+  // Set anew by each Advance().
+  std::string waiting_for_;
+  // It has too few trainers to train; or it does not even know whose state to go on from.
+  bool starved_ = false;
+  bool sourceless_ = false;
+  std::optional<v1::Position> save_at_;
+
+  // Pacing, which a restart may forget.
+  absl::Time place_after_ = absl::InfinitePast();
+  int failed_starts_ = 0;
+  struct Shun {
+    absl::Time until;
+    absl::Duration length;
+  };
+  std::map<std::string, Shun> shunned_;
+  absl::Time last_call_ends_ = absl::InfinitePast();
+  int failed_groups_ = 0;
+  int64_t last_failed_group_ = 0;
+};
+
+}  // namespace lockstep::coordinator

@@ -1,0 +1,340 @@
+// A job's generations, restores and barriers.
+//
+// A generation ends with a halt. Once every member has halted or is gone, the furthest state is
+// known for certain, and the next generation starts from it. If nobody holds a state, one trainer
+// restores it from a checkpoint, or offers the initial one, and is then the furthest holder.
+
+#include <algorithm>
+
+#include <absl/algorithm/container.h>
+#include <absl/strings/str_join.h>
+
+#include "coordinator/decisions/job.h"
+#include "coordinator/decisions/seating.h"
+
+namespace lockstep::coordinator {
+namespace {
+
+// Groups that may fail in a row, with every member alive, before one member is blamed.
+constexpr int kGroupAttempts = 2;
+constexpr int kReasonsShown = 8;
+
+bool IsHalted(const Trainer& trainer) { return trainer.halted(); }
+
+std::string Names(const std::vector<Trainer*>& trainers) {
+  return trainers.size() == 1
+             ? trainers[0]->Name()
+             : absl::StrCat(trainers[0]->Name(), " and ", trainers.size() - 1, " more");
+}
+
+}  // namespace
+
+void Job::Halt(v1::Halt urgency, const std::string& reason) {
+  GenerationRecord& generation = *record_.mutable_generation();
+  generation.set_halt(std::max(generation.halt(), urgency));
+  if (!reason.empty() && generation.reasons_size() < kReasonsShown &&
+      !absl::c_linear_search(generation.reasons(), reason)) {
+    generation.add_reasons(reason);
+  }
+}
+
+void Job::WatchGeneration(absl::Time now) {
+  const std::vector<Trainer*> members = Members();
+  for (const Trainer* member : members) {
+    // Only a failure makes a member halt unasked, or fail to reach the boundary that was asked for.
+    if (member->halted() && (record_.generation().halt() == v1::HALT_UNSPECIFIED ||
+                             !member->status.group_error().empty())) {
+      Halt(v1::HALT_NOW, "");
+    }
+  }
+  if (record_.stopping()) Halt(v1::HALT_AT_BOUNDARY, "");
+  const bool joiner_ready = !Live([&](const Trainer& trainer) {
+                               return !trainer.record.member() && !trainer.leaving &&
+                                      trainer.halted() && trainer.status.epoch() == record_.epoch();
+                             }).empty();
+  if (joiner_ready && std::ssize(members) < Seats()) Halt(v1::HALT_AT_BOUNDARY, "");
+  if (record_.generation().halt() == v1::HALT_UNSPECIFIED) PassBarrier(members, now);
+}
+
+void Job::PassBarrier(const std::vector<Trainer*>& members, absl::Time now) {
+  std::vector<Trainer*> absent;
+  for (Trainer* member : members) {
+    const v1::TrainerStatus& status = member->status;
+    if (status.phase() != v1::PHASE_AT_BARRIER || status.epoch() < record_.barriers_passed() ||
+        status.holding().generation() != record_.generation().number()) {
+      absent.push_back(member);
+    }
+  }
+  if (absent.size() == members.size()) return;
+  if (!absent.empty()) {
+    waiting_for_ = absl::StrCat(Names(absent), " to reach the epoch's barrier");
+    return;
+  }
+  const std::vector<Trainer*> dissenters = Dissenters(members);
+  if (dissenters.empty()) {
+    record_.set_barriers_passed(members[0]->status.epoch() + 1);
+    return;
+  }
+  for (Trainer* dissenter : dissenters) {
+    dissenter->record.set_trusted_from(record_.generation().number() + 1);
+  }
+  const std::string reason =
+      absl::StrCat("the state of ", Names(dissenters), " differed from the others' after epoch ",
+                   record_.epoch());
+  journal_.Warn(reason + ", and is being replaced", now);
+  Halt(v1::HALT_AT_BOUNDARY, reason);
+}
+
+void Job::Regroup(absl::Time now) {
+  const std::vector<Trainer*> busy =
+      Live([](const Trainer& trainer) { return trainer.record.member() && !trainer.halted(); });
+  if (!busy.empty()) {
+    waiting_for_ = absl::StrCat(Names(busy), " to halt");
+    return;
+  }
+  Trainer* source = ChooseSource(now);
+  if (source == nullptr) return;
+  const v1::Position position = source->status.holding().position();
+  EnterEpoch(*source, now);
+  record_.set_epoch(position.epoch());  // An earlier one, if only a trainer that returned is left.
+  ContinueFrom(position, now);
+  if (record_.stopping()) {
+    if (Secure(*source)) Finish(v1::JOB_STATE_CANCELLED, "", now);
+    return;
+  }
+  if (ResolveGroupFailure(now)) return;
+
+  const std::vector<Trainer*> chosen = ChooseMembers(*source);
+  const int needed = record_.spec().workers().min();
+  if (std::ssize(chosen) < needed) {
+    starved_ = true;
+    // Whoever is left may be next, so the state goes to disk before a leaver is let go.
+    if (!Secure(*source)) return;
+    for (Trainer* leaver : Live([](const Trainer& trainer) { return trainer.leaving; })) {
+      Remove(*leaver, "");
+    }
+    waiting_for_ =
+        absl::StrCat("trainers: ", Live(IsHalted).size(), " ready, and workers.min is ", needed);
+    return;
+  }
+  const auto missing = std::min(Headcount(), Seats()) - std::ssize(chosen);
+  // Starting with the first trainer to be ready would only be followed by a regroup for each other.
+  if (!record_.restorer().empty() && now < last_call_ends_ && missing > 0) {
+    waiting_for_ = absl::StrCat(missing, " more trainers to start");
+    return;
+  }
+  BeginGeneration(chosen, *source, now);
+}
+
+// The halted trainer that the job goes on from. Null while it waits for a better one or a restore.
+Trainer* Job::ChooseSource(absl::Time now) {
+  Trainer* source = Furthest(Live(IsHalted));
+  if (source != nullptr && IsCurrent(*source)) return source;
+  // What is left is at best the state of a trainer that was dropped earlier and has come back.
+  starved_ = sourceless_ = true;
+  if (AwaitHolder(now)) return nullptr;
+  if (source != nullptr && source->status.holding().position().step() >= ledger_.saved_step()) {
+    starved_ = sourceless_ = false;
+    return source;
+  }
+  Restore(now);
+  return nullptr;
+}
+
+// Returns whether a trainer that is silent or busy may yet offer a state.
+bool Job::AwaitHolder(absl::Time now) {
+  for (const auto& [id, trainer] : trainers_) {
+    const bool may_hold = trainer.record.generation() > 0 &&
+                          (!trainer.heard() || trainer.holds_state() ||
+                           (trainer.lost() && trainer.status.phase() == v1::PHASE_JOINING));
+    if (!may_hold || (trainer.halted() && !trainer.lost())) continue;
+    if (now < trainer.lost_at.value_or(now) + timeouts_.holder_grace) {
+      waiting_for_ = absl::StrCat(trainer.Name(), " to come back with the state");
+      return true;
+    }
+  }
+  return false;
+}
+
+std::vector<Trainer*> Job::ChooseMembers(Trainer& source) {
+  const int64_t epoch = source.status.holding().position().epoch();
+  std::vector<Trainer*> chosen;
+  for (Trainer* trainer : Live(IsHalted)) {
+    if (trainer->status.epoch() > epoch) {
+      Remove(*trainer, "");  // A loop cannot go back to an earlier epoch; a new process can.
+    } else if (trainer->status.epoch() == epoch && !trainer->leaving) {
+      chosen.push_back(trainer);
+    }
+  }
+  // The rest are spares.
+  std::ranges::stable_sort(chosen, {}, [&](const Trainer* trainer) {
+    return std::pair(trainer != &source, !trainer->record.member());
+  });
+  chosen.resize(std::min<size_t>(chosen.size(), Seats()));
+  std::ranges::sort(chosen, {}, &Trainer::id);
+  // A leaver that alone holds the state stays for one more generation, to hand it over.
+  if (source.leaving && !chosen.empty()) chosen.push_back(&source);
+  return chosen;
+}
+
+// Returns whether a member was removed because groups keep failing although all members live.
+bool Job::ResolveGroupFailure(absl::Time now) {
+  const std::vector<Trainer*> members = Members();
+  if (const std::optional<BrokenLink> link = WorstLink(members)) {
+    failed_groups_ = 0;
+    RemoveUnfit(*link->blamed,
+                absl::StrCat(link->blamed->Name(), " and ", link->peer->Name(),
+                             " reach the coordinator but not each other, so the first was removed"),
+                now);
+    return true;
+  }
+  const auto failed = [](const Trainer* member) { return !member->status.group_error().empty(); };
+  const auto witness = std::ranges::find_if(members, failed);
+  const bool stuck = record_.generation().stuck();
+  if ((witness == members.end() && !stuck) || members.empty() ||
+      std::ssize(members) < record_.generation().world_size()) {
+    return false;
+  }
+  const std::string cause = stuck ? "all members were waiting for each other"
+                                  : absl::StrCat("the process group failed on ", (*witness)->Name(),
+                                                 ": ", (*witness)->status.group_error());
+  if (last_failed_group_ != record_.generation().number()) ++failed_groups_;
+  last_failed_group_ = record_.generation().number();
+  if (failed_groups_ <= kGroupAttempts) {
+    Halt(v1::HALT_NOW, cause);
+    return false;
+  }
+  failed_groups_ = 0;
+  Trainer& blamed = *MostExpendable(members, members);
+  RemoveUnfit(blamed, absl::StrCat(blamed.Name(), " was removed, because ", cause), now);
+  return true;
+}
+
+void Job::BeginGeneration(const std::vector<Trainer*>& chosen, const Trainer& source,
+                          absl::Time now) {
+  std::vector<Trainer*> joiners;
+  for (Trainer* trainer : chosen) {
+    if (!trainer->record.member()) joiners.push_back(trainer);
+    if (trainer->record.attempt() == record_.attempt()) failed_starts_ = 0;
+  }
+  for (Trainer* leaver : Live([](const Trainer& trainer) { return trainer.leaving; })) {
+    if (leaver != &source) Remove(*leaver, "");
+  }
+  for (Trainer* member : Members()) member->record.set_member(false);
+
+  GenerationRecord next;
+  next.set_number(record_.generation().number() + 1);
+  next.set_world_size(static_cast<int32_t>(chosen.size()));
+  next.set_check_links(failed_groups_ > 0 ||
+                       std::ranges::any_of(joiners, [&](const Trainer* joiner) {
+                         return shunned_.contains(joiner->record.worker());
+                       }));
+  *next.mutable_position() = source.status.holding().position();
+  v1::GenerationEvent& event = *journal_.Add(now).mutable_generation();
+  const std::vector<Trainer*> ranked = InRankOrder(chosen);
+  bool transfer = false;
+  for (int rank = 0; Trainer* trainer : ranked) {
+    trainer->record.set_receives(!HoldsSameState(*trainer, source));
+    trainer->record.set_generation(next.number());
+    trainer->record.set_rank(rank);
+    trainer->record.set_member(true);
+    transfer = transfer || trainer->record.receives();
+    v1::Member& member = *event.add_members();
+    member.set_rank(rank++);
+    member.set_pid(trainer->record.pid());
+    member.set_node(trainer->record.node());
+  }
+  if (transfer) next.set_source_rank(source.record.rank());
+
+  if (!joiners.empty()) {
+    Halt(v1::HALT_NOW, next.number() == 1 ? "the job started" : Names(joiners) + " joined");
+  }
+  event.set_reason(absl::StrJoin(record_.generation().reasons(), "; "));
+  event.set_generation(next.number());
+  event.set_step(next.position().step());
+  event.set_total_steps(record_.definition().total_steps());
+
+  const Trainer* owner = Find(ledger_.owner());
+  if (owner == nullptr || !owner->record.member()) ledger_.SetOwner(ranked[0]->id());
+  record_.set_barriers_passed(next.position().epoch());
+  record_.clear_restorer();
+  *record_.mutable_generation() = std::move(next);
+}
+
+void Job::Restore(absl::Time now) {
+  if (record_.stopping()) {
+    Finish(v1::JOB_STATE_CANCELLED, "", now);
+    return;
+  }
+  // The checkpoint may be of an earlier epoch than any that has begun its loop is in. And a state
+  // that came back after the restore would belong to a history that the job has left.
+  record_.clear_epoch();
+  for (auto next = trainers_.begin(); next != trainers_.end();) {
+    Trainer& trainer = (next++)->second;
+    if (trainer.record.generation() > 0 || trainer.status.has_epoch() ||
+        trainer.status.has_restored()) {
+      Remove(trainer, "");
+    }
+  }
+  const std::vector<Trainer*> starting =
+      Live([](const Trainer& trainer) { return trainer.status.phase() == v1::PHASE_STARTING; });
+  if (!starting.empty()) {
+    record_.set_restorer(starting[0]->id());
+    waiting_for_ = absl::StrCat(starting[0]->Name(), " to restore the state");
+  } else if (Headcount() > 0) {
+    waiting_for_ = "its trainers to start";
+  } else if (now < place_after_) {
+    waiting_for_ = "the pause after a failed trainer";
+  } else {
+    waiting_for_ = absl::StrCat("free slots: workers.min is ", record_.spec().workers().min());
+  }
+}
+
+// Returns whether a restore is under way, which holds up everything else.
+bool Job::AwaitRestorer(absl::Time now) {
+  Trainer* restorer = Find(record_.restorer());
+  if (restorer == nullptr) return false;
+  const v1::TrainerStatus& status = restorer->status;
+  if (!record_.has_epoch() && status.has_restored()) {
+    const auto& found = status.restored().checkpoints();
+    ledger_.Adopt(status.restored(), now);
+    ContinueFrom(found.empty() ? v1::Position() : found.rbegin()->position(), now);
+    record_.set_epoch(status.restored().epoch());
+    last_call_ends_ = now + timeouts_.last_call;
+  }
+  if (status.has_restored() && (restorer->halted() || status.phase() == v1::PHASE_AT_END)) {
+    return false;
+  }
+  if (record_.stopping()) {
+    Finish(v1::JOB_STATE_CANCELLED, "", now);
+  } else if (status.has_epoch() && !status.has_restored()) {
+    Remove(*restorer, "");  // It had entered the loop on older orders.
+  } else {
+    starved_ = true;
+    waiting_for_ = absl::StrCat(restorer->Name(), " to restore the state");
+  }
+  return true;
+}
+
+void Job::EnterEpoch(const Trainer& holder, absl::Time now) {
+  const int64_t epoch = holder.status.holding().position().epoch();
+  if (!record_.has_epoch() || epoch <= record_.epoch()) return;
+  AnnounceEpoch(holder, record_.epoch(), now);
+  record_.set_epoch(epoch);
+}
+
+void Job::AnnounceEpoch(const Trainer& holder, int64_t epoch, absl::Time now) {
+  if (!journal_.CloseEpoch(epoch)) return;
+  v1::EpochEvent& event = *journal_.Add(now).mutable_epoch();
+  event.set_epoch(epoch);
+  event.set_samples(holder.status.epoch_samples());
+  if (const v1::Scores* scores = evaluations_.ScoresAfter(epoch)) *event.mutable_eval() = *scores;
+}
+
+void Job::ContinueFrom(const v1::Position& position, absl::Time now) {
+  journal_.ContinueFrom(position, now);
+  ledger_.ContinueFrom(position.step());
+  evaluations_.ContinueFrom(position.step());
+}
+
+}  // namespace lockstep::coordinator

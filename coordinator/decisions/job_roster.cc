@@ -1,0 +1,289 @@
+// Which processes a job has: placement, silence and failure.
+
+#include <algorithm>
+#include <tuple>
+
+#include <absl/strings/str_format.h>
+
+#include "common/process.h"
+#include "coordinator/decisions/job.h"
+
+namespace lockstep::coordinator {
+namespace {
+
+// The first replacement starts at once. Each further one that fails before it has a seat doubles
+// the wait.
+absl::Duration RestartDelay(int failed_starts) {
+  if (failed_starts <= 1) return absl::ZeroDuration();
+  return std::min(absl::Milliseconds(250) * (1U << std::min(failed_starts - 2U, 10U)),
+                  absl::Seconds(30));
+}
+
+std::string DescribeExit(const Trainer& trainer, const v1::ProcessEnd& end) {
+  if (!trainer.failure.empty()) return absl::StrCat(trainer.Name(), " failed: ", trainer.failure);
+  std::string text = absl::StrCat(trainer.Name(), " ", DescribeEnd(end.exit_code(), end.signal()));
+  if (end.exit_code() == 0 && end.signal() == 0) return text + " before its training loop ended";
+  // What a killed process said last is rarely why it was killed.
+  if (!end.last_words().empty() && end.signal() != SIGKILL) {
+    absl::StrAppend(&text, ": ", end.last_words());
+  }
+  return text;
+}
+
+}  // namespace
+
+int Job::Headcount() const {
+  return static_cast<int>(std::ranges::count_if(
+      trainers_, [](const auto& entry) { return !entry.second.lost() && !entry.second.leaving; }));
+}
+
+int Job::Seats() const {
+  const v1::WorkersSpec& workers = record_.spec().workers();
+  const int64_t useful = record_.definition().micro_batches();
+  if (workers.spares() == 0 || useful == 0) return workers.max();
+  return static_cast<int>(std::clamp<int64_t>(useful, workers.min(), workers.max()));
+}
+
+int Job::Capacity() const {
+  return record_.spec().workers().max() + record_.spec().workers().spares();
+}
+
+int Job::SlotsWanted(absl::Time now) const {
+  if (finished() || record_.stopping() || record_.ending() || now < place_after_) return 0;
+  return std::max(0, Capacity() - Headcount());
+}
+
+int Job::SlotsNeeded() const {
+  // A job that has begun keeps what it can get, so that its state survives.
+  return trainers_.empty() ? record_.spec().workers().min() : 0;
+}
+
+bool Job::Accepts(const std::string& worker, const Node& node, absl::Time now) const {
+  const auto shunned = shunned_.find(worker);
+  return (shunned == shunned_.end() || now >= shunned->second.until) &&
+         (trainers_.empty() || node.device == record_.device());
+}
+
+void Job::Place(const std::string& worker, const Node& node, int slot, absl::Time now) {
+  TrainerRecord record;
+  record_.set_trainers_placed(record_.trainers_placed() + 1);
+  record_.set_device(node.device);
+  record.set_id(absl::StrFormat("%s.%08d", record_.id(), record_.trainers_placed()));
+  record.set_worker(worker);
+  record.set_node(node.name);
+  record.set_slot(slot);
+  record.set_attempt(record_.attempt());
+  record.set_rank(Headcount());
+  trainers_[record.id()] = {.record = record, .last_heard = now};
+}
+
+void Job::OnProcess(const v1::TrainerProcess& process, absl::Time now) {
+  Trainer* trainer = Find(process.trainer());
+  if (trainer == nullptr) return;
+  trainer->record.set_pid(process.pid());
+  if (!process.has_end()) return;
+
+  const v1::ProcessEnd& end = process.end();
+  const bool clean = end.exit_code() == 0 && end.signal() == 0 && end.start_error().empty();
+  if (clean && !record_.has_definition()) {
+    // The command has no training loop, so running it to its end was the whole job.
+    record_.set_ending(true);
+    record_.set_loop_finished(true);
+  }
+  if (!record_.loop_finished()) {
+    if (end.start_error().empty()) {
+      RemoveFailed(*trainer, DescribeExit(*trainer, end), now);
+    } else {
+      v1::ReportFailureRequest failure;
+      failure.set_trainer(trainer->id());
+      failure.set_message(absl::StrCat(end.start_error(), " (on ", trainer->record.node(), ")"));
+      failure.set_permanent(true);
+      OnFailure(failure, now);
+    }
+  } else if (clean ||
+             (record_.has_definition() && (end.signal() == SIGKILL || end.signal() == SIGTERM ||
+                                           !trainer->record.attached()))) {
+    Remove(*trainer, "");  // The result is safe, and losing a node is not the job's failure.
+  } else {
+    Finish(v1::JOB_STATE_FAILED, DescribeExit(*trainer, end), now);
+  }
+}
+
+void Job::OnFailure(const v1::ReportFailureRequest& failure, absl::Time now) {
+  Trainer* trainer = Find(failure.trainer());
+  if (trainer == nullptr) return;
+  if (!failure.permanent()) {
+    if (!trainer->failure.empty()) return;
+    trainer->failure = failure.message();
+    if (record_.loop_finished()) return;
+    // It is left to exit by itself, so that it can still print what it has to say.
+    const std::string cause = DescribeExit(*trainer, {});
+    Unseat(*trainer, cause);
+    CountFailure(trainer->record.attempt(), cause, now);
+  } else if (trainer->record.generation() > 0 ||
+             std::ranges::none_of(trainers_, [](const auto& entry) {
+               return entry.second.record.generation() > 0;
+             })) {
+    Finish(v1::JOB_STATE_FAILED, failure.message(), now);
+  } else {
+    // The others got past this, so the fault lies with the newcomer's node.
+    RemoveUnfit(*trainer, absl::StrCat(trainer->Name(), " cannot join: ", failure.message()), now);
+  }
+}
+
+void Job::DropSilent(const Nodes& nodes, absl::Time now) {
+  // A broken connection alone proves nothing, and neither does a peer's failed collective.
+  // Together they are reason enough not to wait for the timeout: a wrong drop only costs a rejoin.
+  const bool group_failed = !Live([](const Trainer& trainer) {
+                               return trainer.record.member() && trainer.halted() &&
+                                      !trainer.status.group_error().empty();
+                             }).empty();
+  const bool holders_left = HoldersLeft();
+
+  for (auto next = trainers_.begin(); next != trainers_.end();) {
+    Trainer& trainer = (next++)->second;
+    const auto node = nodes.find(trainer.record.worker());
+    const bool node_lost = node == nodes.end() || node->second.lost;
+    if (!trainer.record.attached()) {
+      if (node_lost) Remove(trainer, "");
+    } else if (trainer.lost_at) {
+      // On a live node nothing stands in the way of a replacement, once it has had time to wake.
+      const absl::Duration patience = holders_left ? timeouts_.heartbeat : timeouts_.holder_grace;
+      if (node == nodes.end()) {
+        Remove(trainer, "");
+      } else if (!node_lost && node->second.last_heard >
+                                   std::max(*trainer.lost_at, node->second.live_since) + patience) {
+        RemoveFailed(trainer, absl::StrCat(trainer.Name(), " is frozen"), now);
+        if (finished()) return;
+      }
+    } else if (now - trainer.last_heard > timeouts_.heartbeat) {
+      trainer.lost_at = now;
+      Unseat(trainer, absl::StrCat(trainer.Name(), " was silent for ",
+                                   absl::FormatDuration(timeouts_.heartbeat)));
+    } else if (trainer.disconnected && group_failed && trainer.record.member()) {
+      trainer.lost_at = now;
+      Unseat(trainer, absl::StrCat(trainer.Name(), " is gone"));
+    }
+  }
+}
+
+void Job::DropHung(absl::Time now) {
+  const absl::Duration timeout = absl::Seconds(record_.spec().workers().hang_timeout());
+  if (timeout == absl::ZeroDuration() || record_.loop_finished()) return;
+  const std::vector<Trainer*> members = Members();
+  // Without a holder among the members, the job itself waits for those that were dropped.
+  const bool someone_waits =
+      !HoldersLeft() || std::ranges::any_of(members, [&](const Trainer* member) {
+        return member->vitals.waiting() && member->vitals.standstill() > timeout;
+      });
+  // Before its first seat a trainer holds up nobody, and may take any time to start.
+  for (Trainer* trainer :
+       Live([](const Trainer& candidate) { return candidate.record.generation() > 0; })) {
+    const Vitals& vitals = trainer->vitals;
+    if (vitals.waiting() || vitals.standstill() <= vitals.Allowance(timeout) *
+                                                       (someone_waits ? 1 : Vitals::kLeniency)) {
+      continue;
+    }
+    const absl::Duration standstill = absl::Trunc(vitals.standstill(), absl::Milliseconds(100));
+    RemoveFailed(*trainer,
+                 absl::StrCat(trainer->Name(), " hung for ", absl::FormatDuration(standstill),
+                              " in ", vitals.activity()),
+                 now);
+    return;
+  }
+
+  const auto in_collective = [](const Trainer* member) { return member->vitals.in_collective(); };
+  const auto is_stuck = [&](const Trainer* member) {
+    const Vitals& vitals = member->vitals;
+    return vitals.waiting() &&
+           vitals.standstill() > (vitals.in_collective() ? vitals.Allowance(timeout) : timeout);
+  };
+  if (std::ranges::any_of(members, in_collective) && std::ranges::all_of(members, is_stuck) &&
+      record_.generation().halt() != v1::HALT_NOW) {
+    record_.mutable_generation()->set_stuck(true);
+    Halt(v1::HALT_NOW, "");
+  }
+}
+
+void Job::ChooseLeavers(const Nodes& nodes) {
+  std::vector<Trainer*> live = Live([](const Trainer&) { return true; });
+  std::ranges::stable_sort(live, {}, [&](const Trainer* trainer) {
+    return std::tuple(!trainer->record.member(), !trainer->holds_state(),
+                      trainer->id() != record_.restorer());
+  });
+  const bool holders_left = HoldersLeft();
+  const auto is_draining = [&](const Trainer& trainer) {
+    const auto node = nodes.find(trainer.record.worker());
+    return node != nodes.end() && !node->second.open();
+  };
+  const auto draining_members = std::ssize(Live(
+      [&](const Trainer& trainer) { return trainer.record.member() && is_draining(trainer); }));
+  if (std::ssize(Members()) > Seats() + draining_members) {
+    Halt(v1::HALT_AT_BOUNDARY, absl::StrCat("the job was scaled to ", Seats()));
+  }
+  int places = Capacity();
+  for (Trainer* trainer : live) {
+    const bool draining = is_draining(*trainer);
+    trainer->leaving = draining || places-- <= 0;
+    if (!trainer->leaving || record_.ending()) continue;
+    if (trainer->record.member()) {
+      if (draining) Halt(v1::HALT_AT_BOUNDARY, trainer->Name() + " was drained");
+    } else if (holders_left || trainer->record.generation() == 0) {
+      Remove(*trainer, "");
+    }
+  }
+}
+
+void Job::Unseat(Trainer& trainer, const std::string& reason) {
+  evaluations_.Release(trainer.id());
+  orders_changed_ = true;
+  if (trainer.id() == ledger_.owner()) ledger_.SetOwner("");
+  if (trainer.id() == record_.restorer()) {
+    record_.clear_restorer();
+    // The next restorer may come to another state at the same position.
+    trainer.record.set_trusted_from(record_.generation().number() + 1);
+    record_.clear_epoch();
+  }
+  if (!trainer.record.member()) return;
+  trainer.record.set_member(false);
+  if (!record_.loop_finished()) Halt(v1::HALT_NOW, reason);
+}
+
+void Job::Remove(Trainer& trainer, const std::string& reason) {
+  Unseat(trainer, reason);
+  trainers_.erase(std::string(trainer.id()));
+}
+
+void Job::RemoveFailed(Trainer& trainer, const std::string& cause, absl::Time now) {
+  const int64_t attempt = trainer.record.attempt();
+  const bool counted = !trainer.failure.empty();
+  Remove(trainer, cause);
+  if (!counted) CountFailure(attempt, cause, now);
+}
+
+void Job::CountFailure(int64_t attempt, const std::string& cause, absl::Time now) {
+  if (attempt == record_.attempt()) {
+    record_.set_attempt(record_.attempt() + 1);
+    const int failures = journal_.CountFailure();
+    if (failures > record_.spec().workers().max_restarts()) {
+      Finish(v1::JOB_STATE_FAILED,
+             failures == 1
+                 ? cause
+                 : absl::StrCat(cause, " (", failures, " attempts in a row did not get past step ",
+                                journal_.progress().furthest_step(), ")"),
+             now);
+      return;
+    }
+    place_after_ = now + RestartDelay(std::max(++failed_starts_, failures));
+  }
+  journal_.Warn(cause, now);
+}
+
+void Job::RemoveUnfit(Trainer& trainer, const std::string& cause, absl::Time now) {
+  Shun& shun = shunned_[trainer.record.worker()];
+  shun.length = std::max(timeouts_.shun, 2 * shun.length);
+  shun.until = now + shun.length;
+  RemoveFailed(trainer, cause, now);
+}
+
+}  // namespace lockstep::coordinator

@@ -1,0 +1,160 @@
+// What a job's trainers, their workers and its users are told.
+
+#include <algorithm>
+
+#include <absl/log/check.h>
+#include <absl/strings/str_join.h>
+#include <google/protobuf/util/json_util.h>
+
+#include "common/protocol.h"
+#include "coordinator/decisions/job.h"
+
+namespace lockstep::coordinator {
+namespace {
+
+std::string Activity(const Trainer& trainer) {
+  if (trainer.lost()) return "silent";
+  if (trainer.status.has_evaluation()) return "evaluating";
+  switch (trainer.status.phase()) {
+    case v1::PHASE_BETWEEN_STEPS:
+      return trainer.status.has_holding() ? "between epochs" : "warming up";
+    case v1::PHASE_HALTED:
+      return trainer.record.member() ? "halted" : "waiting for a seat";
+    case v1::PHASE_JOINING:
+      return trainer.record.receives() ? "receiving the state" : "forming the group";
+    case v1::PHASE_TRAINING:
+      return "training";
+    case v1::PHASE_AT_BARRIER:
+      return "at the barrier";
+    case v1::PHASE_AT_END:
+      return "finishing";
+    default:
+      return trainer.record.attached() && !trainer.heard() ? "reattaching" : "starting";
+  }
+}
+
+}  // namespace
+
+Facts Job::OwnFacts() const {
+  Facts facts{{"name", record_.spec().name()}};
+  if (!record_.spec().command().empty()) {
+    facts["command"] = absl::StrCat("[", absl::StrJoin(record_.spec().command(), ", "), "]");
+  }
+  return facts;
+}
+
+std::optional<v1::TrainerOrders> Job::OrdersFor(const std::string& trainer_id) const {
+  v1::TrainerOrders orders;
+  const auto found = trainers_.find(trainer_id);
+  if (found == trainers_.end()) {
+    orders.set_dismissed(true);
+    return orders;
+  }
+  const Trainer& trainer = found->second;
+  if (!trainer.heard()) return std::nullopt;
+  const GenerationRecord& generation = record_.generation();
+  orders.set_heartbeat_ms(timeouts_.heartbeat_interval_ms());
+  orders.set_recorded_step(journal_.progress().step());
+  orders.set_finished(record_.loop_finished());
+  if (record_.has_epoch()) orders.set_epoch(record_.epoch());
+
+  v1::Seat& seat = *orders.mutable_seat();
+  seat.set_generation(trainer.record.generation());
+  orders.set_halt(trainer.record.member() ? generation.halt() : v1::HALT_NOW);
+  if (trainer.record.member()) {
+    seat.set_rank(trainer.record.rank());
+    seat.set_world_size(generation.world_size());
+    *seat.mutable_position() = generation.position();
+    if (generation.has_source_rank()) seat.set_source_rank(generation.source_rank());
+    seat.set_receives(trainer.record.receives());
+    seat.set_check_links(generation.check_links());
+    orders.set_barriers_passed(record_.barriers_passed());
+    // After a `break` on some members, the others must not wait for them in a collective.
+    if (record_.loop_finished()) orders.set_halt(v1::HALT_NOW);
+  } else if (trainer.holds_state() && sourceless_) {
+    orders.clear_epoch();  // Moving on would spoil what may be the last copy of the state.
+  }
+
+  if (trainer.status.has_evaluation()) {
+    *orders.mutable_evaluation() =
+        evaluations_.Orders(trainer_id, trainer.status.evaluation().key(), IsCurrent(trainer));
+  }
+  if (trainer_id == record_.restorer() && !record_.has_epoch()) {
+    *orders.mutable_restore() = ledger_.RestoreOrder();
+    const Facts facts = OwnFacts();
+    orders.mutable_restore()->mutable_facts()->insert(facts.begin(), facts.end());
+  }
+  if (trainer_id == ledger_.owner() && !record_.loop_finished()) {
+    *orders.mutable_checkpoints() = ledger_.Orders(save_at_);
+    const Facts facts = OwnFacts();
+    orders.mutable_checkpoints()->mutable_facts()->insert(facts.begin(), facts.end());
+  }
+  return orders;
+}
+
+v1::Assignment Job::AssignmentOf(const Trainer& trainer) const {
+  const v1::JobSpec& spec = record_.spec();
+  v1::Assignment assignment;
+  assignment.set_trainer(trainer.id());
+  assignment.set_job(record_.id());
+  assignment.set_slot(trainer.record.slot());
+  assignment.set_rank(trainer.record.rank());
+  assignment.set_working_dir(spec.working_dir());
+  *assignment.mutable_command() = spec.command();
+  auto& environment = *assignment.mutable_environment();
+  environment[kJobVariable] = record_.id();
+  environment[kTrainerVariable] = trainer.id();
+  if (spec.command().empty()) {
+    assignment.add_command(kBuiltinTrainer);
+    assignment.add_command("train");
+    CHECK_OK(google::protobuf::util::MessageToJsonString(spec, &environment[kSpecVariable]));
+  }
+  return assignment;
+}
+
+v1::JobStatus Job::Describe(absl::Time now) const {
+  v1::JobStatus status;
+  status.set_id(record_.id());
+  status.set_name(record_.spec().name());
+  status.set_submit_time(record_.submit_time());
+  if (finished()) {
+    status.set_state(record_.outcome().state());
+  } else {
+    const bool running = record_.ending() || (record_.generation().number() > 0 && !starved_);
+    status.set_state(running ? v1::JOB_STATE_RUNNING : v1::JOB_STATE_WAITING);
+  }
+  status.set_waiting_for(waiting_for_);
+  status.set_generation(record_.generation().number());
+  status.set_step(journal_.progress().step());
+  status.set_total_steps(record_.definition().total_steps());
+  status.set_epoch(record_.epoch());
+  if (journal_.progress().has_loss()) status.set_loss(journal_.progress().loss());
+  if (const v1::CheckpointRef* newest = ledger_.newest()) {
+    status.set_checkpoint(ledger_.PathOf(*newest));
+  }
+  const bool paused =
+      !finished() && !record_.ending() && record_.generation().halt() == v1::HALT_NOW;
+  if (const auto goodput = journal_.Goodput(paused || starved_, now)) status.set_goodput(*goodput);
+  if (record_.outcome().has_error()) status.set_error(record_.outcome().error());
+
+  for (const auto& [id, trainer] : trainers_) {
+    v1::TrainerSummary& summary = *status.add_trainers();
+    if (trainer.record.member()) summary.set_rank(trainer.record.rank());
+    summary.set_node(trainer.record.node());
+    summary.set_slot(trainer.record.slot());
+    summary.set_pid(trainer.record.pid());
+    summary.set_activity(Activity(trainer));
+    if (const absl::Duration standstill = trainer.vitals.standstill();
+        standstill > timeouts_.heartbeat && trainer.record.member() && !trainer.lost()) {
+      absl::StrAppend(summary.mutable_activity(), " (", absl::ToInt64Seconds(standstill), " s in ",
+                      trainer.vitals.activity(), ")");
+    }
+  }
+  std::stable_sort(status.mutable_trainers()->begin(), status.mutable_trainers()->end(),
+                   [](const v1::TrainerSummary& a, const v1::TrainerSummary& b) {
+                     return std::pair(!a.has_rank(), a.rank()) < std::pair(!b.has_rank(), b.rank());
+                   });
+  return status;
+}
+
+}  // namespace lockstep::coordinator

@@ -1,0 +1,149 @@
+#include "coordinator/decisions/ledger.h"
+
+#include <algorithm>
+#include <filesystem>
+
+#include <absl/algorithm/container.h>
+#include <absl/strings/str_cat.h>
+
+#include "common/messages.h"
+
+namespace lockstep::coordinator {
+namespace {
+
+constexpr absl::Duration kFirstRetryDelay = absl::Milliseconds(250);
+constexpr absl::Duration kLongestRetryDelay = absl::Seconds(10);
+
+}  // namespace
+
+void Ledger::SetOwner(const std::string& trainer) {
+  if (trainer == record_.owner()) return;
+  if (!record_.lease().empty()) Retire(record_.lease());
+  record_.clear_lease();
+  record_.set_owner(trainer);
+}
+
+void Ledger::Follow(const v1::CheckpointStatus& status, absl::Time now) {
+  if (!record_.lease().empty() && status.written().lease() == record_.lease()) {
+    if (status.write_error().empty()) {
+      *record_.mutable_unmarked() = status.written();
+      *record_.mutable_saved() = status.written().position();
+      if (status.written().position().closed()) record_.set_final_lease(record_.lease());
+    } else {
+      Abandon(record_.lease(), status.write_error(), now);
+    }
+    record_.clear_lease();
+  }
+
+  if (record_.has_unmarked() && status.marked() == record_.unmarked().folder()) {
+    if (status.mark_error().empty()) {
+      Announce(record_.unmarked(), now);
+      *record_.add_kept() = record_.unmarked();
+      while (record_.kept_size() > job_.spec().checkpoint().keep()) {
+        Retire(record_.kept(0).lease());
+        record_.mutable_kept()->DeleteSubrange(0, 1);
+      }
+      error_.clear();
+      retry_delay_ = absl::ZeroDuration();
+    } else {
+      Abandon(record_.unmarked().lease(), status.mark_error(), now);
+      record_.clear_saved();
+    }
+    record_.clear_unmarked();
+  }
+
+  EraseIf(*record_.mutable_retired(),
+          [&](const std::string& lease) { return absl::c_linear_search(status.pruned(), lease); });
+
+  if (record_.lease().empty() && !record_.has_unmarked() && now >= retry_at_) {
+    record_.set_leases_granted(record_.leases_granted() + 1);
+    record_.set_lease(absl::StrCat(job_.id(), ".", record_.leases_granted()));
+  }
+}
+
+v1::CheckpointOrders Ledger::Orders(const std::optional<v1::Position>& save_at) const {
+  v1::CheckpointOrders orders;
+  orders.set_dir(job_.spec().checkpoint().dir());
+  orders.set_run(record_.run());
+  orders.set_every_steps(job_.spec().checkpoint().every_steps());
+  orders.set_lease(record_.lease());
+  orders.set_save_now(save_at && !HasCommitted(*save_at));
+  orders.set_mark(record_.unmarked().folder());
+  *orders.mutable_prune() = record_.retired();
+  return orders;
+}
+
+v1::Restore Ledger::RestoreOrder() const {
+  v1::Restore restore;
+  restore.set_dir(job_.spec().checkpoint().dir());
+  restore.set_run(record_.run());
+  restore.set_fresh(job_.fresh());
+  restore.set_final_lease(record_.final_lease());
+  *restore.mutable_committed() = record_.kept();
+  if (record_.has_unmarked()) *restore.add_committed() = record_.unmarked();
+  return restore;
+}
+
+void Ledger::Adopt(const v1::Restored& restored, absl::Time now) {
+  for (const std::string& warning : restored.warnings()) {
+    journal_.Warn(warning + "; using an older one", now);
+  }
+  record_.set_run(restored.run());
+  record_.clear_kept();
+  record_.clear_saved();
+  if (!restored.checkpoints().empty()) {
+    const v1::CheckpointRef& read = *restored.checkpoints().rbegin();
+    // It can be a retired one that was not pruned yet, if all newer ones are damaged.
+    EraseIf(*record_.mutable_retired(),
+            [&](const std::string& lease) { return lease == read.lease(); });
+    for (const v1::CheckpointRef& found : restored.checkpoints()) {
+      if (!absl::c_linear_search(record_.retired(), found.lease())) *record_.add_kept() = found;
+    }
+    *record_.mutable_saved() = read.position();
+    if (read.lease() == record_.unmarked().lease()) Announce(read, now);
+    v1::ResumedEvent& resumed = *journal_.Add(now).mutable_resumed();
+    resumed.set_step(read.position().step());
+    resumed.set_path(PathOf(read));
+  }
+  record_.clear_unmarked();
+}
+
+void Ledger::ContinueFrom(int64_t step) {
+  if (record_.saved().step() > step) record_.clear_saved();
+}
+
+bool Ledger::HasCommitted(const v1::Position& position) const {
+  // Before the first step there is nothing to lose.
+  if (position.step() == 0 && !position.closed()) return true;
+  return record_.has_saved() && Same(record_.saved(), position);
+}
+
+bool Ledger::Settled(const v1::Position& position) const {
+  return HasCommitted(position) && !record_.has_unmarked() && record_.retired().empty();
+}
+
+const v1::CheckpointRef* Ledger::newest() const {
+  return record_.kept().empty() ? nullptr : &*record_.kept().rbegin();
+}
+
+std::string Ledger::PathOf(const v1::CheckpointRef& checkpoint) const {
+  return std::filesystem::path(job_.spec().checkpoint().dir()) / checkpoint.folder();
+}
+
+void Ledger::Retire(const std::string& lease) { record_.add_retired(lease); }
+
+void Ledger::Abandon(const std::string& lease, const std::string& error, absl::Time now) {
+  Retire(lease);
+  error_ = error;
+  journal_.Warn(absl::StrCat("a checkpoint was not saved, and will be tried again: ", error), now);
+  retry_delay_ = std::clamp(2 * retry_delay_, kFirstRetryDelay, kLongestRetryDelay);
+  retry_at_ = now + retry_delay_;
+}
+
+void Ledger::Announce(const v1::CheckpointRef& checkpoint, absl::Time now) {
+  v1::CheckpointEvent& event = *journal_.Add(now).mutable_checkpoint();
+  event.set_step(checkpoint.position().step());
+  event.set_path(PathOf(checkpoint));
+}
+
+}  // namespace lockstep::coordinator

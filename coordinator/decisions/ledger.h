@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include <absl/time/time.h>
+
+#include "coordinator/decisions/journal.h"
+#include "coordinator/record.pb.h"
+
+namespace lockstep::coordinator {
+
+// Decides who may write a job's next checkpoint, which checkpoints count, and which are removed.
+// The coordinator never touches the folder: the owner, one of the trainers, does as it is told.
+//
+//   lease granted -> written -> committed -> marked -> retired -> pruned
+//
+// A lease that is lost before its commit goes straight to retired.
+class Ledger {
+ public:
+  // Works on `job`'s ledger. Both arguments must outlive it.
+  Ledger(JobRecord& job, Journal& journal)
+      : job_(job), record_(*job.mutable_ledger()), journal_(journal) {}
+
+  const std::string& owner() const { return record_.owner(); }
+  // Revokes the previous owner's lease. Empty means nobody.
+  void SetOwner(const std::string& trainer);
+
+  // Acts on what the owner has done so far, and grants it a lease if it should have one.
+  void Follow(const v1::CheckpointStatus& status, absl::Time now);
+  v1::CheckpointOrders Orders(const std::optional<v1::Position>& save_at) const;
+
+  v1::Restore RestoreOrder() const;
+  // Takes over the checkpoints that a restore found.
+  void Adopt(const v1::Restored& restored, absl::Time now);
+  // The job goes on after `step`, so a later checkpoint is no longer of its state.
+  void ContinueFrom(int64_t step);
+
+  // Whether the state at `position` is safe, and the owner has nothing left to do.
+  bool Settled(const v1::Position& position) const;
+  // The steps in the newest committed checkpoint that the job's state descends from.
+  int64_t saved_step() const { return record_.saved().step(); }
+  // The newest marked checkpoint, or null.
+  const v1::CheckpointRef* newest() const;
+  std::string PathOf(const v1::CheckpointRef& checkpoint) const;
+  // Why the last save failed, until one succeeds.
+  const std::string& error() const { return error_; }
+
+ private:
+  bool HasCommitted(const v1::Position& position) const;
+  void Retire(const std::string& lease);
+  void Abandon(const std::string& lease, const std::string& error, absl::Time now);
+  void Announce(const v1::CheckpointRef& checkpoint, absl::Time now);
+
+  const JobRecord& job_;
+  LedgerRecord& record_;
+  Journal& journal_;
+  std::string error_;
+  absl::Duration retry_delay_;
+  absl::Time retry_at_ = absl::InfinitePast();
+};
+
+}  // namespace lockstep::coordinator

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+#include <absl/time/time.h>
+
+namespace lockstep::coordinator {
+
+// How long the coordinator waits for things.
+struct Timeouts {
+  // A node or trainer that is silent for this long is dropped.
+  absl::Duration heartbeat = absl::Seconds(3);
+  // How long the last holder may be silent before the job goes back to a checkpoint.
+  absl::Duration holder_grace = absl::Seconds(10);
+  // How long a start waits for the rest of the placed trainers, once the state is restored.
+  absl::Duration last_call = absl::Seconds(30);
+  // How long a job keeps off a node on which its trainer could not work, the first time.
+  absl::Duration shun = absl::Seconds(60);
+  // A silent node is forgotten after this long, with its trainers.
+  absl::Duration forget = absl::Minutes(10);
+
+  // Several heartbeats in a row can be late or lost without consequence.
+  int heartbeat_interval_ms() const {
+    return static_cast<int>(absl::ToInt64Milliseconds(heartbeat / 6));
+  }
+};
+
+// A worker process, as the coordinator sees it.
+struct Node {
+  // Whether it may hold trainers.
+  bool open() const { return !draining && !closed; }
+
+  std::string name;
+  std::string device;
+  // 0 for a node that is known from the database and has not reattached yet.
+  int slots = 0;
+  // Its worker is about to exit; a user has drained it.
+  bool draining = false;
+  bool closed = false;
+  bool connected = false;
+  bool lost = false;
+  absl::Time last_heard;
+  // When it was first heard, or came back from being lost.
+  absl::Time live_since;
+};
+
+// By the worker's id.
+using Nodes = std::map<std::string, Node>;
+
+}  // namespace lockstep::coordinator

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+
+#include <absl/strings/str_cat.h>
+#include <absl/time/time.h>
+
+#include "coordinator/decisions/vitals.h"
+#include "coordinator/record.pb.h"
+
+namespace lockstep::coordinator {
+
+// A trainer process, as the coordinator sees it.
+struct Trainer {
+  const std::string& id() const { return record.id(); }
+  std::string Name() const {
+    return record.generation() > 0
+               ? absl::StrCat("rank ", record.rank(), " on ", record.node())
+               : absl::StrCat("the trainer in slot ", record.slot(), " of ", record.node());
+  }
+
+  // Whether this coordinator process has heard its status.
+  bool heard() const { return status.sequence() > 0; }
+  bool lost() const { return lost_at.has_value(); }
+  bool holds_state() const {
+    return status.has_holding() && status.holding().generation() >= record.trusted_from();
+  }
+  // Whether its state will stay as reported until it gets a new seat.
+  bool halted() const {
+    return status.phase() == v1::PHASE_HALTED && status.halted_after() >= record.generation();
+  }
+
+  TrainerRecord record;
+
+  // The rest is learnt anew after a restart.
+  v1::TrainerStatus status;
+  absl::Time last_heard;
+  Vitals vitals;
+  // Its stream was seen to break, and no other has replaced it.
+  bool disconnected = false;
+  // It was dropped for its silence. It keeps its slot, because it may come back with its state.
+  std::optional<absl::Time> lost_at;
+  // Its node is draining, or the job has too many.
+  bool leaving = false;
+  // What it gave as the cause of its coming exit.
+  std::string failure;
+};
+
+// By id, which sorts them oldest first.
+using Trainers = std::map<std::string, Trainer>;
+
+}  // namespace lockstep::coordinator

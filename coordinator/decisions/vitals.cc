@@ -1,0 +1,58 @@
+#include "coordinator/decisions/vitals.h"
+
+#include <algorithm>
+
+namespace lockstep::coordinator {
+
+void Vitals::Follow(const v1::Pulse& pulse, bool undisturbed, absl::Time now) {
+  if (pulse.beats() < pulse_.beats()) return;  // Overtaken on its way.
+  if (pulse.beats() > pulse_.beats() || pulse.beats() == 0) {
+    if (undisturbed && in_step()) longest_standstill_ = std::max(longest_standstill_, standstill());
+    advanced_at_ = now;
+  }
+  pulse_ = pulse;
+  heard_at_ = now;
+}
+
+bool Vitals::in_step() const {
+  return pulse_.activity() >= v1::ACTIVITY_LOADING && pulse_.activity() <= v1::ACTIVITY_STEP_BODY;
+}
+
+bool Vitals::in_collective() const {
+  return pulse_.activity() == v1::ACTIVITY_REDUCING || pulse_.activity() == v1::ACTIVITY_FORMING ||
+         pulse_.activity() == v1::ACTIVITY_TRANSFERRING;
+}
+
+absl::Duration Vitals::Allowance(absl::Duration timeout) const {
+  const bool brisk = in_step() ? pulse_.warm() : in_collective();
+  return std::max(timeout * (brisk ? 1 : kLeniency), longest_standstill_ * kLeniency);
+}
+
+std::string_view Vitals::activity() const {
+  switch (pulse_.activity()) {
+    case v1::ACTIVITY_LOADING:
+      return "the loading of its data";
+    case v1::ACTIVITY_FORWARD:
+      return "the forward pass";
+    case v1::ACTIVITY_BACKWARD:
+      return "the backward pass";
+    case v1::ACTIVITY_REDUCING:
+      return "the all-reduce";
+    case v1::ACTIVITY_STEP_BODY:
+      return "the step's body";
+    case v1::ACTIVITY_EVALUATING:
+      return "an evaluation";
+    case v1::ACTIVITY_COPYING:
+      return "the copying of its state";
+    case v1::ACTIVITY_FORMING:
+      return "the forming of the group";
+    case v1::ACTIVITY_TRANSFERRING:
+      return "the state transfer";
+    case v1::ACTIVITY_WAITING:
+      return "a wait for orders";
+    default:
+      return "the code outside its steps";
+  }
+}
+
+}  // namespace lockstep::coordinator

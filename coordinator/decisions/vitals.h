@@ -1,0 +1,42 @@
+#pragma once
+
+#include <string_view>
+
+#include <absl/time/time.h>
+
+#include "lockstep/v1/trainer.pb.h"
+
+namespace lockstep::coordinator {
+
+// Tells from a trainer's pulses whether it advances, waits for others, or hangs.
+class Vitals {
+ public:
+  // `undisturbed` says that no failure is being dealt with, so that the time which the last advance
+  // took is one that this trainer may need again.
+  void Follow(const v1::Pulse& pulse, bool undisturbed, absl::Time now);
+  void Excuse(absl::Time now) { advanced_at_ = heard_at_ = now; }
+
+  // How long it is known not to have advanced. Silence adds nothing to that.
+  absl::Duration standstill() const { return heard_at_ - advanced_at_; }
+  // How long it may stand still, given the job's hang timeout.
+  absl::Duration Allowance(absl::Duration timeout) const;
+
+  // Whether its next advance is up to its peers; or to them or the coordinator.
+  bool in_collective() const;
+  bool waiting() const { return in_collective() || pulse_.activity() == v1::ACTIVITY_WAITING; }
+  // "the forward pass"
+  std::string_view activity() const;
+
+  // What a slow kind of work, or a trainer that holds up nobody, gets on top.
+  static constexpr int kLeniency = 10;
+
+ private:
+  bool in_step() const;
+
+  v1::Pulse pulse_;
+  absl::Time advanced_at_;
+  absl::Time heard_at_;
+  absl::Duration longest_standstill_;
+};
+
+}  // namespace lockstep::coordinator

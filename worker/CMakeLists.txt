@@ -1,0 +1,54 @@
+add_library(lockstep_link STATIC link/grpc_control.cc link/grpc_store.cc link/pulse.cc)
+target_link_libraries(lockstep_link PUBLIC lockstep_common)
+
+# The engine, the collectives and the link. Users link them as the one library `lockstep`.
+add_library(lockstep SHARED
+  collective/c10d.cc
+  collective/gloo.cc
+  collective/group.cc
+  collective/links.cc
+  collective/vote.cc
+  engine/buffers.cc
+  engine/evaluator.cc
+  engine/gradients.cc
+  engine/loop.cc
+  engine/member.cc
+  engine/model.cc
+  engine/optimizers.cc
+  engine/overlapping_reducer.cc
+  engine/prefetcher.cc
+  engine/restore.cc
+  engine/run.cc
+  engine/runtime.cc
+  engine/sampler.cc
+  engine/saver.cc
+  engine/state.cc
+  engine/stepper.cc
+  engine/tally.cc
+  engine/transfer.cc
+  engine/tree_reducer.cc)
+target_include_directories(lockstep PUBLIC include)
+target_link_libraries(lockstep PUBLIC torch PRIVATE lockstep_checkpoint lockstep_link absl::leak_check)
+target_link_options(lockstep PRIVATE LINKER:--no-undefined)
+set_source_files_properties(collective/gloo.cc PROPERTIES
+  INCLUDE_DIRECTORIES ${CMAKE_CURRENT_SOURCE_DIR}/collective/gloo_declarations)
+
+if(LOCKSTEP_HAS_NCCL)
+  target_sources(lockstep PRIVATE collective/nccl.cc)
+  target_include_directories(lockstep SYSTEM BEFORE PRIVATE ${NCCL_INCLUDE_DIR})
+  target_link_libraries(lockstep PRIVATE ${TORCH_LIBRARIES})
+else()
+  target_sources(lockstep PRIVATE collective/nccl_absent.cc)
+endif()
+
+add_library(lockstep_daemon STATIC
+  daemon/daemon.cc daemon/slots.cc daemon/supervisor.cc daemon/uplink.cc)
+target_link_libraries(lockstep_daemon PUBLIC lockstep_common)
+add_executable(lockstep-worker daemon/main.cc)
+target_link_libraries(lockstep-worker PRIVATE lockstep_daemon lockstep_command_line)
+
+add_library(lockstep_arrays STATIC trainer/array.cc)
+target_link_libraries(lockstep_arrays PUBLIC lockstep_checkpoint PRIVATE ZLIB::ZLIB)
+add_executable(lockstep-trainer
+  trainer/datasets.cc trainer/export.cc trainer/main.cc trainer/models.cc trainer/train.cc)
+target_link_libraries(lockstep-trainer PRIVATE lockstep lockstep_arrays absl::log_initialize)

@@ -1,0 +1,97 @@
+#include "worker/collective/c10d.h"
+
+#include <chrono>
+#include <stdexcept>
+#include <utility>
+
+namespace lockstep::collective {
+namespace {
+
+// Gloo's abort can miss a half-sent broadcast, and its thread then lives until the timeout. All
+// members enter a broadcast together, so it can be short.
+constexpr std::chrono::minutes kBroadcastTimeout(2);
+
+void Check(const absl::Status& status) {
+  if (!status.ok()) {
+    throw std::runtime_error("the rendezvous failed: " + std::string(status.message()));
+  }
+}
+
+class StoreAdapter final : public c10d::Store {
+ public:
+  explicit StoreAdapter(std::shared_ptr<collective::Store> store)
+      : c10d::Store(absl::ToChronoMilliseconds(kConnectTimeout)), store_(std::move(store)) {}
+
+  c10::intrusive_ptr<c10d::Store> clone() override {
+    return c10::make_intrusive<StoreAdapter>(store_);
+  }
+
+  void set(const std::string& key, const std::vector<uint8_t>& value) override {
+    Check(store_->Set(key, {value.begin(), value.end()}));
+  }
+
+  std::vector<uint8_t> get(const std::string& key) override { return multiGet({key}).at(0); }
+
+  std::vector<std::vector<uint8_t>> multiGet(const std::vector<std::string>& keys) override {
+    const auto found = store_->Get(keys, kConnectTimeout);
+    Check(found.status());
+    std::vector<std::vector<uint8_t>> values;
+    for (const std::string& value : *found) values.emplace_back(value.begin(), value.end());
+    return values;
+  }
+
+  int64_t add(const std::string& key, int64_t value) override {
+    const auto sum = store_->Add(key, value);
+    Check(sum.status());
+    return *sum;
+  }
+
+  bool check(const std::vector<std::string>& keys) override {
+    const absl::Status status = store_->Get(keys, absl::ZeroDuration()).status();
+    if (!absl::IsNotFound(status)) Check(status);
+    return status.ok();
+  }
+
+  void wait(const std::vector<std::string>& keys) override { multiGet(keys); }
+  void wait(const std::vector<std::string>& keys,
+            const std::chrono::milliseconds& timeout) override {
+    Check(store_->Get(keys, timeout == kNoTimeout ? kConnectTimeout : absl::FromChrono(timeout))
+              .status());
+  }
+
+  // Neither backend calls these, and a store is dropped whole with its generation.
+  bool deleteKey(const std::string& /*key*/) override {
+    throw std::logic_error("Lockstep's store cannot delete keys");
+  }
+  int64_t getNumKeys() override { throw std::logic_error("Lockstep's store cannot count keys"); }
+
+ private:
+  std::shared_ptr<collective::Store> store_;
+};
+
+}  // namespace
+
+c10::intrusive_ptr<c10d::Store> AsC10dStore(std::shared_ptr<Store> store) {
+  return c10::make_intrusive<StoreAdapter>(std::move(store));
+}
+
+// PyTorch 2.14 renames the two `_base` collectives, and only the old names exist in every version.
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+
+c10::intrusive_ptr<c10d::Work> StartOn(c10d::Backend& backend, Operation operation) {
+  std::vector<at::Tensor> tensors{operation.output};
+  switch (operation.kind) {
+    case Operation::Kind::kAllReduce:
+      return backend.allreduce(tensors, {.timeout = kStepTimeout});
+    case Operation::Kind::kBroadcast:
+      return backend.broadcast(tensors, {.rootRank = operation.root, .timeout = kBroadcastTimeout});
+    case Operation::Kind::kAllToAll:
+      return backend.alltoall_base(operation.output, operation.input, operation.output_sizes,
+                                   operation.input_sizes, {.timeout = kStepTimeout});
+    case Operation::Kind::kAllGather:
+      return backend._allgather_base(operation.output, operation.input, {.timeout = kStepTimeout});
+  }
+  throw std::logic_error("unknown collective");
+}
+
+}  // namespace lockstep::collective

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <memory>
+
+#include <absl/status/status.h>
+#include <absl/time/time.h>
+
+#include "worker/collective/backend.h"
+
+namespace lockstep::collective {
+
+// One generation's process group. No call on it waits for a peer once Abort() has been called.
+//
+// That is more than either backend offers: they can block while connecting, while aborting and
+// while being destroyed, and NCCL forbids calls from two threads. So the backend lives on a thread
+// of its own, which the Group leaves behind to clean up. Thread-safe.
+class Group {
+ public:
+  // Starts connecting. The first Wait() also waits for that.
+  Group(const BackendKind& kind, std::shared_ptr<Store> store, const Membership& self);
+  Group(const Group&) = delete;
+  Group& operator=(const Group&) = delete;
+  ~Group();
+
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+
+  // Returns at once. The operation begins after the work that is queued on the caller's stream.
+  void Start(Operation operation);
+
+  // Waits until every started operation has its true result. After an error the group is finished,
+  // and the backend may go on writing to those tensors: never use them again.
+  absl::Status Wait();
+
+  // The error that finished the group, if any.
+  absl::Status status() const;
+
+  // Finishes the group with Cancelled.
+  void Abort();
+
+  // Waits until the threads of all destroyed groups have ended, as they should before the process
+  // does. Returns whether they have.
+  static bool AwaitCleanUp(absl::Duration timeout);
+
+ private:
+  class Driver;
+
+  const int rank_;
+  const int size_;
+  const std::shared_ptr<Driver> driver_;
+};
+
+}  // namespace lockstep::collective

@@ -1,0 +1,19 @@
+// Takes the place of nccl.cc in a build without CUDA.
+
+#include <stdexcept>
+
+#include "worker/collective/backend.h"
+
+namespace lockstep::collective {
+namespace {
+
+constexpr char kExplanation[] =
+    "this trainer has a GPU slot, but Lockstep was built without CUDA; use a CUDA build, or pass "
+    "--device cpu";
+
+}  // namespace
+
+BackendKind Nccl() { throw std::runtime_error(kExplanation); }
+std::string GpuModel() { throw std::runtime_error(kExplanation); }
+
+}  // namespace lockstep::collective

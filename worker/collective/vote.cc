@@ -1,0 +1,127 @@
+#include "worker/collective/vote.h"
+
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <sys/eventfd.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+
+#include <absl/log/check.h>
+#include <absl/strings/str_split.h>
+#include <absl/time/clock.h>
+
+#include "common/address.h"
+#include "common/protocol.h"
+#include "common/status.h"
+
+namespace lockstep::collective {
+namespace {
+
+constexpr std::string_view kYes = "y";
+
+std::string KeyOf(int rank) { return absl::StrCat("lockstep/vote/", rank); }
+
+void SendWithoutDelay(const Descriptor& socket) {
+  const int on = 1;
+  setsockopt(socket.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
+}
+
+}  // namespace
+
+Vote::Vote() : cancelled_(eventfd(0, EFD_CLOEXEC)) { CHECK(cancelled_.valid()); }
+
+void Vote::Cancel() { eventfd_write(cancelled_.get(), 1); }
+
+void Vote::Close() {
+  parent_ = {};
+  children_.clear();
+}
+
+absl::Status Vote::Connect(Store& store, const Membership& self) {
+  const absl::Time deadline = absl::Now() + kConnectTimeout;
+  const int children = std::clamp(self.size - 1 - (self.rank * kFanOut), 0, kFanOut);
+  // Keeps out a member of an older generation that dials a port which has been reused.
+  const std::string password = RandomToken();
+  Descriptor listener;
+  if (children > 0) {
+    Address address{.host = self.address};
+    ASSIGN_OR_RETURN(listener, Listen(address));
+    RETURN_IF_ERROR(store.Set(KeyOf(self.rank), absl::StrCat(address.ToString(), " ", password)));
+  }
+  if (self.rank > 0) {
+    ASSIGN_OR_RETURN(const auto values,
+                     store.Get({KeyOf((self.rank - 1) / kFanOut)}, kConnectTimeout));
+    const std::pair<std::string, std::string> entry = absl::StrSplit(values.at(0), ' ');
+    ASSIGN_OR_RETURN(const Address address, Address::Parse(entry.first));
+    ASSIGN_OR_RETURN(parent_, StartConnecting(address));
+    SendWithoutDelay(parent_);
+    RETURN_IF_ERROR(
+        WithContext(Send(parent_, entry.second, deadline), "cannot reach " + entry.first));
+  }
+  while (std::ssize(children_) < children) {
+    RETURN_IF_ERROR(Await(listener, POLLIN, deadline));
+    Descriptor child(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+    if (!child.valid() || !Expect(child, password, deadline).ok()) continue;
+    SendWithoutDelay(child);
+    children_.push_back(std::move(child));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Vote::Cast() {
+  const absl::Time never = absl::InfiniteFuture();
+  for (const Descriptor& child : children_) RETURN_IF_ERROR(Expect(child, kYes, never));
+  if (parent_.valid()) {
+    RETURN_IF_ERROR(Send(parent_, kYes, never));
+    RETURN_IF_ERROR(Expect(parent_, kYes, never));
+  }
+  // The result stands even if a child is no longer there to hear it.
+  for (const Descriptor& child : children_) Send(child, kYes, never).IgnoreError();
+  return absl::OkStatus();
+}
+
+absl::Status Vote::Await(const Descriptor& socket, short events, absl::Time deadline) const {
+  std::array<pollfd, 2> watched{
+      {{.fd = cancelled_.get(), .events = POLLIN}, {.fd = socket.get(), .events = events}}};
+  const timespec limit = absl::ToTimespec(std::max(deadline - absl::Now(), absl::ZeroDuration()));
+  const auto ready =
+      TEMP_FAILURE_RETRY(ppoll(watched.data(), watched.size(),
+                               deadline == absl::InfiniteFuture() ? nullptr : &limit, nullptr));
+  if (ready < 0) return absl::ErrnoToStatus(errno, "the vote failed");
+  if (ready == 0) return absl::DeadlineExceededError("a peer did not connect for the vote in time");
+  return watched[0].revents != 0 ? absl::CancelledError("the vote was cancelled")
+                                 : absl::OkStatus();
+}
+
+absl::Status Vote::Send(const Descriptor& socket, std::string_view bytes,
+                        absl::Time deadline) const {
+  while (!bytes.empty()) {
+    RETURN_IF_ERROR(Await(socket, POLLOUT, deadline));
+    const ssize_t sent = send(socket.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
+    if (sent < 0 && errno != EAGAIN) return absl::ErrnoToStatus(errno, "a peer left the vote");
+    bytes.remove_prefix(std::max<ssize_t>(sent, 0));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Vote::Expect(const Descriptor& socket, std::string_view bytes,
+                          absl::Time deadline) const {
+  while (!bytes.empty()) {
+    RETURN_IF_ERROR(Await(socket, POLLIN, deadline));
+    char byte = 0;
+    const ssize_t received = recv(socket.get(), &byte, 1, 0);
+    if (received < 0 && errno == EAGAIN) continue;
+    if (received <= 0 || byte != bytes.front()) {
+      return absl::UnavailableError("a peer left the vote");
+    }
+    bytes.remove_prefix(1);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace lockstep::collective

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include <absl/status/status.h>
+#include <absl/time/time.h>
+
+#include "common/files.h"
+#include "worker/collective/store.h"
+
+namespace lockstep::collective {
+
+// Lets the members of a group confirm, outside the backend, that all of them completed something.
+//
+// The members form a tree of TCP connections, so none has more than kFanOut + 1. Each passes a yes
+// up once it has one from every child, and the root's yes comes back down. There is no no: a member
+// that failed closes its connections. So a yes from Cast() proves that every member called it,
+// while an error only means that this member cannot know.
+//
+// Cancel() is thread-safe. The rest belongs to one thread.
+class Vote {
+ public:
+  static constexpr int kFanOut = 8;
+
+  Vote();
+
+  absl::Status Connect(Store& store, const Membership& self);
+  absl::Status Cast();
+  // Ends a Connect() or Cast(), now or later.
+  void Cancel();
+  void Close();
+
+ private:
+  absl::Status Await(const Descriptor& socket, short events, absl::Time deadline) const;
+  absl::Status Send(const Descriptor& socket, std::string_view bytes, absl::Time deadline) const;
+  absl::Status Expect(const Descriptor& socket, std::string_view bytes, absl::Time deadline) const;
+
+  Descriptor cancelled_;
+  Descriptor parent_;
+  std::vector<Descriptor> children_;
+};
+
+}  // namespace lockstep::collective

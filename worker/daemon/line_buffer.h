@@ -1,0 +1,43 @@
+#pragma once
+
+#include <algorithm>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include <absl/functional/function_ref.h>
+
+namespace lockstep::daemon {
+
+// Cuts a stream of bytes into whole lines, however the bytes arrive.
+class LineBuffer {
+ public:
+  using Sink = absl::FunctionRef<void(std::string)>;
+
+  // A longer line is split, so that a program that never ends one cannot use up the memory.
+  static constexpr size_t kLongestLine = 1U << 20U;
+
+  void Append(std::string_view bytes, Sink sink) {
+    while (!bytes.empty()) {
+      const size_t room = kLongestLine - partial_.size();
+      const size_t newline = bytes.substr(0, room + 1).find('\n');
+      if (newline == std::string_view::npos && bytes.size() <= room) {
+        partial_ += bytes;
+        return;
+      }
+      partial_ += bytes.substr(0, std::min(newline, room));
+      bytes.remove_prefix(newline == std::string_view::npos ? room : newline + 1);
+      sink(std::exchange(partial_, {}));
+    }
+  }
+
+  // The stream has ended, maybe in mid-line.
+  void Flush(Sink sink) {
+    if (!partial_.empty()) sink(std::exchange(partial_, {}));
+  }
+
+ private:
+  std::string partial_;
+};
+
+}  // namespace lockstep::daemon

@@ -1,0 +1,38 @@
+#include <absl/log/initialize.h>
+
+#include "common/command_line.h"
+#include "common/protocol.h"
+#include "worker/daemon/daemon.h"
+
+namespace lockstep::daemon {
+namespace {
+
+int Main(int argc, char** argv) {
+  CLI::App app("Lends this node's GPUs or cores to a Lockstep coordinator.", "lockstep-worker");
+  Options options{.coordinator = kDefaultCoordinator};
+  app.add_option("--coordinator", options.coordinator, "HOST:PORT")
+      ->envname(kCoordinatorVariable)
+      ->capture_default_str();
+  app.add_option("--slots", options.slots,
+                 "Trainers to run at once; default: one per GPU, or per usable core")
+      ->check(CLI::Range(1, 4096));
+  app.add_option("--device", options.device, "What a slot is; auto takes GPUs if there are any")
+      ->check(CLI::IsMember({"auto", "cpu", "cuda"}))
+      ->capture_default_str();
+  app.add_option("--name", options.name, "This node's name; default: the host's");
+  app.add_option("--advertise", options.advertise,
+                 "The IP address at which peers reach this node; default: the one that reaches the "
+                 "coordinator");
+  AddSeconds(app, "--connect-timeout", options.connect_timeout,
+             "How long to try for the first contact");
+  AddSeconds(app, "--grace", options.grace, "How long trainers get to hand over after SIGTERM");
+  app.add_flag("--quiet", options.quiet, "Print errors only");
+  if (const auto exit_status = ParseCommandLine(app, argc, argv)) return *exit_status;
+  absl::InitializeLog();
+  return ExitStatus(app, Run(options));
+}
+
+}  // namespace
+}  // namespace lockstep::daemon
+
+int main(int argc, char** argv) { return lockstep::daemon::Main(argc, argv); }

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include <absl/status/statusor.h>
+
+#include "common/devices.h"
+
+namespace lockstep::daemon {
+
+// What confines a trainer to its share of the machine.
+struct Slot {
+  // Its affinity mask; empty to leave that to the scheduler.
+  std::vector<int> cores;
+  // Always set.
+  std::map<std::string, std::string> environment;
+  // Set unless the user has.
+  std::map<std::string, std::string> defaults;
+};
+
+// Cuts the machine into `count` slots: one GPU each if there are any, and an equal share of the
+// usable cores.
+absl::StatusOr<std::vector<Slot>> MakeSlots(const Devices& devices, int count);
+
+}  // namespace lockstep::daemon

@@ -1,0 +1,125 @@
+#include "worker/daemon/uplink.h"
+
+#include <sys/eventfd.h>
+
+#include <utility>
+
+#include <absl/log/check.h>
+#include <absl/strings/str_cat.h>
+
+namespace lockstep::daemon {
+namespace {
+
+// Beyond this, lines are dropped: blocking the trainers would stop the job along with the
+// coordinator.
+constexpr size_t kBacklogBytes = 64U << 20U;
+constexpr size_t kMessageBytes = 1U << 20U;
+constexpr absl::Duration kLineDelay = absl::Milliseconds(10);
+
+size_t Cost(const v1::OutputLine& line) { return line.text().size() + sizeof(line); }
+
+}  // namespace
+
+Uplink::Uplink(const Address& coordinator, v1::AttachWorkerRequest self)
+    : stub_(OpenChannel(coordinator)),
+      wake_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)),
+      self_(std::move(self)),
+      conversation_(
+          {.open = [this](grpc::ClientContext* context) { return stub_.AttachWorker(context); },
+           .compose = [this](bool first) { return Compose(first); },
+           .receive = [this](v1::AttachWorkerResponse orders) { Receive(std::move(orders)); },
+           .broken = [this](const absl::Status& status) { OnBroken(status); }}) {
+  CHECK(wake_.valid());
+  conversation_.Start();
+}
+
+Uplink::News Uplink::TakeNews() {
+  eventfd_t ignored = 0;
+  eventfd_read(wake_.get(), &ignored);
+  const absl::MutexLock lock(mutex_);
+  return {std::exchange(news_.orders, std::nullopt), news_.connection, news_.drain_heard};
+}
+
+void Uplink::AddLine(v1::OutputLine line) {
+  {
+    const absl::MutexLock lock(mutex_);
+    if (line_bytes_ > kBacklogBytes) {
+      ++lines_dropped_;
+      return;
+    }
+    if (lines_dropped_ > 0) {
+      v1::OutputLine notice = line;
+      notice.set_from_stderr(true);
+      notice.set_text(
+          absl::StrCat("lockstep: ", std::exchange(lines_dropped_, 0),
+                       " lines from this node were dropped on their way to the coordinator"));
+      Append(std::move(notice));
+    }
+    Append(std::move(line));
+  }
+  conversation_.Poke(kLineDelay);
+}
+
+void Uplink::Append(v1::OutputLine line) {
+  line.set_seq(++last_line_);
+  line_bytes_ += Cost(line);
+  lines_.push_back(std::move(line));
+}
+
+void Uplink::SetProcess(const v1::TrainerProcess& process) {
+  {
+    const absl::MutexLock lock(mutex_);
+    processes_[process.trainer()] = {process, last_line_};
+  }
+  conversation_.Poke();
+}
+
+void Uplink::ForgetProcess(const std::string& trainer) {
+  const absl::MutexLock lock(mutex_);
+  processes_.erase(trainer);
+}
+
+void Uplink::Drain() {
+  {
+    const absl::MutexLock lock(mutex_);
+    self_.set_draining(true);
+  }
+  conversation_.Poke();
+}
+
+v1::AttachWorkerRequest Uplink::Compose(bool first) {
+  const absl::MutexLock lock(mutex_);
+  v1::AttachWorkerRequest request = self_;
+  drain_sent_ = self_.draining();
+  const int64_t last_stored = last_line_ - std::ssize(lines_);
+  if (first || last_line_sent_ < last_stored) last_line_sent_ = last_stored;
+  for (size_t bytes = 0; last_line_sent_ < last_line_ && bytes < kMessageBytes; ++last_line_sent_) {
+    bytes += Cost(*request.add_output() = lines_[last_line_sent_ - last_stored]);
+  }
+  if (last_line_sent_ < last_line_) conversation_.Poke();
+  for (const auto& [trainer, entry] : processes_) {
+    v1::TrainerProcess& process = *request.add_processes() = entry.process;
+    if (entry.last_line > last_line_sent_) process.clear_end();
+  }
+  return request;
+}
+
+void Uplink::Receive(v1::AttachWorkerResponse orders) {
+  conversation_.SetHeartbeat(absl::Milliseconds(orders.heartbeat_ms()));
+  const absl::MutexLock lock(mutex_);
+  for (; !lines_.empty() && lines_.front().seq() <= orders.stored_output(); lines_.pop_front()) {
+    line_bytes_ -= Cost(lines_.front());
+  }
+  self_.set_name(orders.name());
+  self_.set_closed(orders.closed());
+  news_ = {std::move(orders), absl::OkStatus(), drain_sent_};
+  eventfd_write(wake_.get(), 1);
+}
+
+void Uplink::OnBroken(const absl::Status& status) {
+  const absl::MutexLock lock(mutex_);
+  news_.connection = status.ok() ? absl::UnavailableError("it closed the connection") : status;
+  eventfd_write(wake_.get(), 1);
+}
+
+}  // namespace lockstep::daemon

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include <ATen/core/Tensor.h>
+
+namespace lockstep::engine {
+
+// A model's buffers, such as BatchNorm's statistics, which a forward pass may change.
+class Buffers {
+ public:
+  explicit Buffers(std::vector<at::Tensor> tensors);
+
+  // Copies the present values aside, and back.
+  void Remember();
+  void Restore();
+
+  // The buffers' bytes as whole numbers in float32, two bytes to a number. Adding zeros to those
+  // changes no bit, so they come through an all-reduce exactly, whatever the buffers' types.
+  int64_t packed_size() const { return packed_size_; }
+  at::Tensor Pack() const;
+  void Unpack(const at::Tensor& packed);
+
+ private:
+  std::vector<at::Tensor> tensors_;
+  std::vector<at::Tensor> remembered_;
+  // One block of bytes, and a view into it for each buffer.
+  at::Tensor block_;
+  std::vector<at::Tensor> views_;
+  int64_t packed_size_ = 0;
+};
+
+}  // namespace lockstep::engine

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+
+#include <absl/functional/function_ref.h>
+#include <absl/status/statusor.h>
+#include <absl/time/time.h>
+
+#include "lockstep/v1/trainer.pb.h"
+#include "worker/collective/store.h"
+
+namespace lockstep::engine {
+
+// The engine's line to the coordinator. It keeps up the heartbeat and reconnects by itself, and
+// only Await() ever waits. When the trainer is dismissed, it ends the process. Thread-safe.
+class Control {
+ public:
+  using Orders = std::shared_ptr<const v1::TrainerOrders>;
+  using Listener = std::function<void(const v1::TrainerOrders&)>;
+
+  virtual ~Control() = default;
+
+  // Changes the status and sends it.
+  virtual void Update(absl::FunctionRef<void(v1::TrainerStatus&)> change) = 0;
+  // Keeps a step or skipped event until the coordinator has recorded that step. A `reporter` sends
+  // it soon; any other trainer only once it leaves PHASE_TRAINING.
+  virtual void ReportStep(v1::Event step, bool reporter) = 0;
+
+  virtual Orders orders() const = 0;
+  // The first orders that satisfy `wanted`, which must depend on nothing else that changes.
+  virtual Orders Await(absl::FunctionRef<bool(const v1::TrainerOrders&)> wanted) = 0;
+  // `listener` sees all later orders on another thread, before Await() does. It must not block.
+  // Once this returns, the previous listener is no longer running.
+  virtual void Listen(Listener listener) = 0;
+  virtual bool connected() const = 0;
+
+  virtual std::shared_ptr<collective::Store> OpenStore(int64_t generation) = 0;
+  // The IP address that this trainer's peers can reach.
+  virtual const std::string& address() const = 0;
+};
+
+// Says that the training thread begins `activity`. The next heartbeat carries that, and a trainer
+// whose beats stop is taken to hang. It costs two atomic writes.
+void Beat(v1::Activity activity);
+
+// These two find the coordinator through the environment. worker/link defines all three.
+absl::StatusOr<std::unique_ptr<Control>> Connect(const v1::Definition& definition);
+// See TrainerService.ReportFailure. Prints the message instead if it cannot be delivered.
+void ReportFailure(const std::string& message, bool permanent);
+
+}  // namespace lockstep::engine

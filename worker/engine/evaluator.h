@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "lockstep/run.h"
+#include "worker/engine/control.h"
+#include "worker/engine/model.h"
+#include "worker/engine/stepper.h"
+
+namespace lockstep::engine {
+
+// One call of Run::evaluate. Batch i holds the samples from i * batch_size on.
+struct Evaluation {
+  Model& model;
+  const Dataset& data;
+  const LossFunction& loss;
+  Numerics numerics;
+  int64_t batch_size;
+  int64_t seed;
+  std::string name;
+  v1::EvaluationKey key;
+};
+
+// Computes the batches that the coordinator deals to this trainer, and returns the joint result.
+// It needs no process group, so it goes on through any change of membership. Without `control`,
+// this trainer computes all batches.
+Scores Evaluate(const Evaluation& evaluation, Control* control);
+
+}  // namespace lockstep::engine

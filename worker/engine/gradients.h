@@ -1,0 +1,88 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+#include <ATen/core/Tensor.h>
+
+namespace lockstep::engine {
+
+// A model's gradients, kept in a few flat buckets that can be reduced whole.
+//
+// Parameters fill the buckets in reverse order, which is roughly the order in which backward
+// reaches them. A hook moves a parameter's first gradient into its bucket and makes .grad a view of
+// that, so later ones accumulate in place and nothing has to be zeroed beforehand. The last bucket
+// ends in a tail of float32 for the caller's own values, which thereby need no collective of their
+// own.
+class Gradients {
+ public:
+  Gradients(std::vector<at::Tensor> parameters, int64_t tail_size, c10::Device device);
+  Gradients(const Gradients&) = delete;
+  Gradients& operator=(const Gradients&) = delete;
+  ~Gradients();
+
+  const std::vector<at::Tensor>& buckets() const { return buckets_; }
+  const at::Tensor& tail() const { return tail_; }
+  // For each parameter, whether it has had a gradient since Clear().
+  const std::vector<bool>& used() const { return used_; }
+
+  void Clear();
+
+  // Adds the gradient of `loss` times `scale`. With `on_complete`, this is the last pass before
+  // Clear(): each bucket but the last is sealed and announced, in order, as soon as the pass has
+  // filled it, and must not be touched by anyone else from then on.
+  void Backward(const at::Tensor& loss, double scale,
+                std::function<void(size_t)> on_complete = nullptr);
+
+  // Seals the remaining buckets, and returns the index of the first of them. Sealing zeroes the
+  // places of unused parameters, and adds to squared_norm().
+  size_t SealRest();
+  // Of the sealed buckets; a scalar on the device. It is finite only if every gradient is.
+  const at::Tensor& squared_norm() const { return squared_norm_; }
+
+  // After the reduction: scales the sums, and gives them to the parameters that anyone used.
+  void Publish(const std::vector<bool>& used_anywhere, double scale);
+
+  // Moves to new memory, because a failed collective may still write to the old.
+  void Reallocate();
+
+ private:
+  struct Place {
+    size_t bucket = 0;
+    int64_t offset = 0;
+    at::Tensor view;
+  };
+
+  struct Layout {
+    at::ScalarType type;
+    int64_t size = 0;
+    std::vector<size_t> parameters;
+    // Those that the current pass has yet to reach.
+    size_t missing = 0;
+  };
+
+  void OnGradient(size_t index);
+  void SealNext();
+  at::Tensor WithoutTail(size_t bucket) const {
+    return buckets_[bucket].narrow(0, 0, layouts_[bucket].size);
+  }
+
+  const std::vector<at::Tensor> parameters_;
+  const int64_t tail_size_;
+  const c10::Device device_;
+  std::vector<Layout> layouts_;
+  std::vector<Place> places_;
+  std::vector<at::Tensor> buckets_;
+  at::Tensor tail_;
+  std::vector<std::function<void()>> unhook_;
+
+  std::vector<bool> used_;
+  std::vector<bool> reached_;
+  size_t sealed_ = 0;
+  at::Tensor squared_norm_;
+  bool in_backward_ = false;
+  std::function<void(size_t)> on_complete_;
+};
+
+}  // namespace lockstep::engine

@@ -1,0 +1,215 @@
+#include "worker/engine/member.h"
+
+#include <utility>
+
+#include <ATen/ops/zeros.h>
+#include <absl/debugging/leak_check.h>
+#include <absl/time/clock.h>
+
+#include "common/status.h"
+#include "worker/engine/transfer.h"
+
+namespace lockstep::engine {
+
+Member::Member(std::unique_ptr<Control> control, State& state, collective::BackendKind backend,
+               const Facts& definition)
+    : control_(std::move(control)),
+      state_(state),
+      backend_(std::move(backend)),
+      saver_(*control_, definition, [&state] {
+        Beat(v1::ACTIVITY_COPYING);
+        return state.TakeSnapshot();
+      }) {
+  control_->Listen([this](const v1::TrainerOrders& orders) { OnOrders(orders); });
+  Report(v1::PHASE_STARTING);
+}
+
+Member::~Member() {
+  control_->Listen(nullptr);
+  group_.reset();
+  // A thread that is still inside NCCL when the process exits can crash it. One that waits out a
+  // timeout inside Gloo is harmless.
+  collective::Group::AwaitCleanUp(absl::Seconds(backend_.device.is_cpu() ? 1 : 60));
+  // The job waits for whatever the program does after its loop, so the heartbeat must go on.
+  if (finished_) absl::IgnoreLeak(control_.release());
+}
+
+void Member::OnOrders(const v1::TrainerOrders& orders) {
+  saver_.Follow(orders);
+  const absl::MutexLock lock(mutex_);
+  ended_generation_ = orders.seat().generation() - (orders.halt() == v1::HALT_NOW ? 0 : 1);
+  if (group_ != nullptr && group_generation_ <= ended_generation_) group_->Abort();
+}
+
+void Member::Report(v1::Phase phase) {
+  control_->Update([&](v1::TrainerStatus& status) {
+    status.set_phase(phase);
+    if (epoch_) status.set_epoch(*epoch_);
+    status.clear_holding();
+    if (holds_state_) {
+      status.mutable_holding()->set_generation(state_generation_);
+      *status.mutable_holding()->mutable_position() = position_;
+    }
+    if (phase == v1::PHASE_HALTED) status.set_halted_after(generation_);
+    status.set_group_error(group_error_);
+    status.set_state_hash(state_hash_);
+    status.set_epoch_samples(epoch_samples_);
+    status.set_abandoned_step(abandoned_step_);
+    status.mutable_unreachable()->Assign(unreachable_.begin(), unreachable_.end());
+  });
+}
+
+void Member::Hold(const v1::Position& position) {
+  holds_state_ = true;
+  position_ = position;
+}
+
+void Member::Discard() {
+  holds_state_ = false;
+  seated_ = false;
+  Report(v1::PHASE_BETWEEN_STEPS);
+}
+
+void Member::EnterEpoch(int64_t epoch) {
+  epoch_ = epoch;
+  position_.set_epoch(epoch);
+  Report(v1::PHASE_BETWEEN_STEPS);
+}
+
+void Member::EnterSteps() {
+  if (seated_) Report(v1::PHASE_TRAINING);
+}
+
+Control::Orders Member::AwaitSaving(absl::FunctionRef<bool(const v1::TrainerOrders&)> wanted) {
+  while (true) {
+    Control::Orders orders = control_->Await([&](const v1::TrainerOrders& candidate) {
+      return wanted(candidate) || (holds_state_ && saver_.MustSave(candidate));
+    });
+    if (wanted(*orders)) return orders;
+    saver_.Save(orders->checkpoints(), position_);
+  }
+}
+
+bool Member::TakeSeat() {
+  const int64_t epoch = epoch_.value_or(0);
+  while (true) {
+    Report(v1::PHASE_HALTED);
+    const Control::Orders orders = AwaitSaving([&](const v1::TrainerOrders& candidate) {
+      return candidate.seat().generation() > generation_ || candidate.epoch() > epoch;
+    });
+    if (orders->seat().generation() <= generation_) {
+      Discard();
+      return false;
+    }
+    generation_ = orders->seat().generation();
+    group_error_.clear();
+    abandoned_step_ = 0;
+    unreachable_.clear();
+    if (orders->halt() == v1::HALT_NOW || orders->seat().position().epoch() != epoch) continue;
+    const absl::Status joined = Join(orders->seat());
+    if (joined.ok()) return true;
+    LeaveSeat(joined);
+  }
+}
+
+absl::Status Member::Join(const v1::Seat& seat) {
+  Report(v1::PHASE_JOINING);
+  Beat(v1::ACTIVITY_FORMING);
+  const std::shared_ptr<collective::Store> store = control_->OpenStore(generation_);
+  const collective::Membership self{
+      .rank = seat.rank(), .size = seat.world_size(), .address = control_->address()};
+  if (seat.check_links()) {
+    ASSIGN_OR_RETURN(unreachable_, link_check_.Run(*store, self));
+    if (!unreachable_.empty()) return absl::UnavailableError("a peer cannot be reached");
+  }
+  auto group = std::make_unique<collective::Group>(backend_, store, self);
+  {
+    const absl::MutexLock lock(mutex_);
+    group_.swap(group);
+    group_generation_ = generation_;
+    if (generation_ <= ended_generation_) group_->Abort();
+  }
+  // NCCL finishes connecting in its first collective.
+  if (!backend_.device.is_cpu()) {
+    group_->Start(collective::Operation::AllReduce(at::zeros({1}, backend_.device)));
+  }
+  RETURN_IF_ERROR(group_->Wait());
+  const absl::Time connected = absl::Now();
+  int64_t transferred = 0;
+  if (seat.has_source_rank()) {
+    TransferRole role =
+        seat.source_rank() == seat.rank() ? TransferRole::kSend : TransferRole::kRelay;
+    if (seat.receives()) {
+      role = holds_state_ ? TransferRole::kReceiveStaged : TransferRole::kReceiveInPlace;
+    }
+    ASSIGN_OR_RETURN(transferred,
+                     TransferState(state_, role, *group_, seat.source_rank(), backend_.device));
+  }
+  control_->Update([&](v1::TrainerStatus& status) {
+    status.set_transfer_bytes(transferred);
+    status.set_transfer_seconds(transferred > 0 ? absl::ToDoubleSeconds(absl::Now() - connected)
+                                                : 0);
+  });
+  Hold(seat.position());
+  state_generation_ = generation_;
+  seated_ = true;
+  Report(v1::PHASE_TRAINING);
+  return absl::OkStatus();
+}
+
+void Member::LeaveSeat(const absl::Status& cause) {
+  const bool was_stepping = std::exchange(seated_, false);
+  // After a planned halt the group stays open, as a peer may still be finishing the last step.
+  if (cause.ok()) return;
+  if (was_stepping) abandoned_step_ = position_.step() + 1;
+  if (group_ != nullptr) group_->Abort();
+  const absl::MutexLock lock(mutex_);
+  if (generation_ > ended_generation_) group_error_ = ValidUtf8(cause.message());
+}
+
+void Member::Commit(v1::Event event) {
+  position_.set_step(position_.step() + 1);
+  const auto locate = [&](auto& step) {
+    step.set_generation(generation_);
+    step.set_step(position_.step());
+    step.set_epoch(position_.epoch());
+  };
+  if (event.has_step()) {
+    locate(*event.mutable_step());
+    event.mutable_step()->set_world_size(group_->size());
+  } else {
+    locate(*event.mutable_skipped());
+  }
+  control_->ReportStep(std::move(event), /*reporter=*/group_->rank() == 0);
+}
+
+void Member::SaveIfDue() { saver_.AfterStep(position_); }
+
+bool Member::PassBarrier() {
+  Beat(v1::ACTIVITY_COPYING);
+  state_hash_ = group_->size() > 1 ? state_.Hash() : "";
+  Report(v1::PHASE_AT_BARRIER);
+  const auto passed = [&](const v1::TrainerOrders& orders) {
+    return orders.barriers_passed() > position_.epoch();
+  };
+  const Control::Orders orders = control_->Await([&](const v1::TrainerOrders& candidate) {
+    return passed(candidate) || candidate.halt() != v1::HALT_UNSPECIFIED;
+  });
+  if (!passed(*orders)) LeaveSeat();
+  return seated_;
+}
+
+void Member::LeaveSteps(int64_t samples) {
+  epoch_samples_ = samples;
+  Report(v1::PHASE_BETWEEN_STEPS);
+}
+
+void Member::Finish(bool close) {
+  if (close) position_.set_closed(true);
+  // One that holds nothing waits here until it is dismissed.
+  Report(holds_state_ ? v1::PHASE_AT_END : v1::PHASE_BETWEEN_STEPS);
+  AwaitSaving([&](const v1::TrainerOrders& orders) { return holds_state_ && orders.finished(); });
+  finished_ = true;
+}
+
+}  // namespace lockstep::engine

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include <absl/status/status.h>
+
+#include "worker/collective/group.h"
+#include "worker/engine/gradients.h"
+#include "worker/engine/tally.h"
+
+namespace lockstep::engine {
+
+// Sums one step's micro-batches, over all trainers, into the gradients' buckets and tail.
+//
+// For each micro-batch of its share, in order, the trainer adds the loss to the tally, calls
+// Backward() unless the weight is zero, and calls EndMicroBatch(). Then it calls Finish().
+class Reducer {
+ public:
+  // Everything here must outlive the reducer.
+  struct Context {
+    Gradients& gradients;
+    Tally& tally;
+    collective::Group& group;
+    // Over all trainers.
+    int64_t micro_batches;
+    // Whether this trainer asks for a halt after the step.
+    bool halt;
+  };
+
+  virtual ~Reducer() = default;
+
+  virtual void Backward(int64_t micro_batch, const at::Tensor& loss, double scale) = 0;
+  virtual void EndMicroBatch(int64_t micro_batch) = 0;
+  virtual absl::Status Finish() = 0;
+};
+
+// Accumulates locally, and all-reduces each bucket while the last backward pass is still running.
+std::unique_ptr<Reducer> MakeOverlappingReducer(const Reducer::Context& context);
+
+// Adds the micro-batches in an order that does not depend on who computed them.
+std::unique_ptr<Reducer> MakeTreeReducer(const Reducer::Context& context);
+
+}  // namespace lockstep::engine

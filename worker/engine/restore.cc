@@ -1,0 +1,82 @@
+#include "worker/engine/restore.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "common/status.h"
+#include "worker/engine/saver.h"
+
+namespace lockstep::engine {
+namespace {
+
+constexpr char kWayOut[] = "; pass --fresh to start over beside it, or set another checkpoint.dir";
+
+absl::StatusOr<int64_t> ChooseRun(const checkpoint::Store& store, const v1::Restore& order) {
+  if (order.run() != 0) return order.run();
+  ASSIGN_OR_RETURN(const auto entries, store.List());
+  if (entries.empty()) return 1;
+  return entries.back().name.run + (order.fresh() ? 1 : 0);
+}
+
+absl::Status CheckSameJob(Facts job, Facts saved, const std::string& dir) {
+  // Cutting a step differently changes the result only in what reproducible mode pins down.
+  if (job["reproducible"] == "false" && saved["reproducible"] == "false") {
+    saved["micro_batch"] = job["micro_batch"];
+  }
+  const std::string differences = DescribeDifferences(job, saved);
+  if (differences.empty()) return absl::OkStatus();
+  return BadInput(dir, " holds a checkpoint of a different job (here ", differences, ")", kWayOut);
+}
+
+v1::CheckpointRef Reference(const checkpoint::Store::Entry& entry) {
+  v1::CheckpointRef reference;
+  reference.set_lease(entry.name.lease);
+  reference.set_folder(entry.name.ToString());
+  reference.mutable_position()->set_epoch(entry.manifest->epoch);
+  reference.mutable_position()->set_step(entry.manifest->step);
+  reference.mutable_position()->set_closed(entry.manifest->closed);
+  reference.set_weights_hash(checkpoint::WeightsHash(*entry.manifest));
+  return reference;
+}
+
+}  // namespace
+
+absl::StatusOr<Restoration> FindCheckpoint(const v1::Restore& order, const Facts& definition) {
+  const checkpoint::Store store(order.dir());
+  // Its owner may have died between the commit and the mark. If it is missing, that shows below.
+  for (const v1::CheckpointRef& committed : order.committed()) {
+    store.Mark(committed.folder()).IgnoreError();
+  }
+
+  Restoration restoration;
+  ASSIGN_OR_RETURN(const int64_t run, ChooseRun(store, order));
+  restoration.report.set_run(run);
+  absl::StatusOr<checkpoint::Store::Newest> newest = store.ReadNewest(run);
+  if (newest.ok()) {
+    RETURN_IF_ERROR(CheckSameJob(WithFacts(definition, order.facts()),
+                                 newest->checkpoint.manifest.definition, order.dir()));
+    for (const auto& entry : newest->history) {
+      *restoration.report.add_checkpoints() = Reference(entry);
+    }
+    for (const std::string& warning : newest->warnings) {
+      restoration.report.add_warnings(ValidUtf8(warning));
+    }
+    restoration.checkpoint = std::move(newest->checkpoint);
+  } else if (absl::IsDataLoss(newest.status())) {
+    return absl::DataLossError(absl::StrCat(newest.status().message(), kWayOut));
+  } else if (!absl::IsNotFound(newest.status())) {
+    return newest.status();
+  } else if (!order.committed().empty()) {
+    return absl::NotFoundError(
+        absl::StrCat("the job's checkpoints are not in ", order.dir(),
+                     " on this node; checkpoint.dir must be a folder that all workers share"));
+  }
+
+  // Better to learn now than at the first save that there can be none.
+  RETURN_IF_ERROR(CreateFolders(order.dir()));
+  if (access(order.dir().c_str(), W_OK | X_OK) != 0) return FileError("write to", order.dir());
+  return restoration;
+}
+
+}  // namespace lockstep::engine

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <thread>
+
+#include <absl/synchronization/mutex.h>
+
+#include "checkpoint/store.h"
+#include "worker/engine/control.h"
+
+namespace lockstep::engine {
+
+// Does the work of the checkpoint folder's owner, whenever this trainer is that: it writes, marks
+// and prunes on a thread of its own. Training only pauses for the snapshot.
+class Saver {
+ public:
+  // `definition` goes into each manifest. `control` must outlive the saver.
+  Saver(Control& control, Facts definition, std::function<checkpoint::Snapshot()> take_snapshot);
+  ~Saver();
+
+  // Must see all orders. Thread-safe.
+  void Follow(const v1::TrainerOrders& orders);
+
+  // The rest is for the training thread, at moments when the state is whole and at `position`.
+
+  // Saves if this step is due, or if an earlier one was and had to be put off.
+  void AfterStep(const v1::Position& position);
+  // Whether `orders` ask for a save at once that has not been started.
+  bool MustSave(const v1::TrainerOrders& orders) const;
+  void Save(const v1::CheckpointOrders& orders, const v1::Position& position);
+
+ private:
+  struct Write {
+    v1::CheckpointOrders orders;
+    v1::Position position;
+    checkpoint::Snapshot snapshot;
+  };
+
+  void Run();
+  void Perform(const Write& write);
+  void TidyUp(const v1::CheckpointOrders& orders);
+
+  Control& control_;
+  const Facts definition_;
+  const std::function<checkpoint::Snapshot()> take_snapshot_;
+
+  // The training thread's.
+  std::string used_lease_;
+  bool overdue_ = false;
+  // The saver thread's.
+  v1::CheckpointOrders tidied_;
+
+  absl::Mutex mutex_;
+  v1::CheckpointOrders orders_ ABSL_GUARDED_BY(mutex_);
+  bool orders_changed_ ABSL_GUARDED_BY(mutex_) = false;
+  std::optional<Write> write_ ABSL_GUARDED_BY(mutex_);
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
+  std::thread thread_;
+};
+
+// `definition` with the facts that the coordinator adds to it.
+Facts WithFacts(Facts definition, const google::protobuf::Map<std::string, std::string>& added);
+
+}  // namespace lockstep::engine

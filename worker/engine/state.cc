@@ -1,0 +1,118 @@
+#include "worker/engine/state.h"
+
+#include <algorithm>
+#include <optional>
+#include <utility>
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_join.h>
+#include <c10/core/GradMode.h>
+
+#include "common/hash.h"
+#include "worker/engine/runtime.h"
+#include "worker/torch_types.h"
+
+namespace lockstep {
+
+void copy_state(const StateDict& source, const StateDict& target) {
+  const auto shapes = [](const StateDict& state) {
+    Facts facts;
+    for (const auto& [name, tensor] : state) facts[name] = c10::str(tensor.sizes());
+    return facts;
+  };
+  const std::string differences = DescribeDifferences(shapes(source), shapes(target));
+  TORCH_CHECK(differences.empty(), "a state does not fit: ", differences);
+  const c10::NoGradGuard no_grad;
+  for (const auto& [name, tensor] : target) {
+    const at::Tensor& value = source.at(name);
+    const bool in_place =
+        value.device() == tensor.device() && value.const_data_ptr() == tensor.const_data_ptr();
+    if (!in_place) tensor.copy_(value);
+  }
+}
+
+namespace engine {
+namespace {
+
+std::string_view BytesOf(const at::Tensor& contiguous) {
+  return {static_cast<const char*>(contiguous.const_data_ptr()), contiguous.nbytes()};
+}
+
+}  // namespace
+
+checkpoint::TensorView DescribeTensor(const std::string& name, const at::Tensor& tensor) {
+  const std::optional<std::string_view> type = NameOfType(tensor.scalar_type());
+  if (!type || tensor.layout() != at::kStrided) {
+    Refuse(absl::StrCat("the tensor '", name, "' is a ", tensor.toString(),
+                        ", which a checkpoint cannot hold"));
+  }
+  return {.name = name, .dtype = std::string(*type), .shape = tensor.sizes().vec()};
+}
+
+State::Tensors ViewTensors(const checkpoint::Parts& parts) {
+  State::Tensors tensors;
+  for (const auto& [part, views] : parts) {
+    StateDict& state = tensors[part];
+    for (const checkpoint::TensorView& view : views) {
+      state[view.name] =
+          at::from_blob(const_cast<char*>(view.bytes.data()), view.shape, TypeNamed(view.dtype));
+    }
+  }
+  return tensors;
+}
+
+State::Tensors State::Collect() const {
+  Tensors tensors;
+  for (const auto& [name, part] : parts_) tensors[name] = part->state_dict();
+  return tensors;
+}
+
+void State::Load(const Tensors& tensors) {
+  for (const auto& [name, part] : parts_) {
+    const auto found = tensors.find(name);
+    part->load_state_dict(found == tensors.end() ? StateDict() : found->second);
+  }
+}
+
+Facts State::Describe() const {
+  Facts facts;
+  for (const auto& [name, part] : parts_) facts["state." + name] = "registered";
+  for (const auto& [name, tensor] : parts_.at(checkpoint::kModelPart)->state_dict()) {
+    const checkpoint::TensorView view = DescribeTensor(name, tensor);
+    facts["tensor " + name] = absl::StrCat(view.dtype, "[", absl::StrJoin(view.shape, ", "), "]");
+  }
+  return facts;
+}
+
+std::string State::Hash() const {
+  Hasher hasher;
+  for (const auto& [part, state] : Collect()) {
+    for (const auto& [name, tensor] : state) {
+      hasher.Add(name).Add(BytesOf(tensor.cpu().contiguous()));
+    }
+  }
+  return hasher.Hex();
+}
+
+checkpoint::Snapshot State::TakeSnapshot() const {
+  const c10::NoGradGuard no_grad;
+  const auto copies = std::make_shared<std::vector<at::Tensor>>();
+  checkpoint::Snapshot snapshot{.owner = copies};
+  for (const auto& [part, state] : Collect()) {
+    std::vector<checkpoint::TensorView>& views = snapshot.parts[part];
+    for (const auto& [name, tensor] : state) {
+      copies->push_back(at::empty(tensor.sizes(), tensor.scalar_type()).copy_(tensor));
+      views.emplace_back(DescribeTensor(name, tensor)).bytes = BytesOf(copies->back());
+    }
+    // With the widest types first, every tensor is aligned in the file.
+    std::ranges::stable_sort(views, std::greater(), [](const auto& view) {
+      return c10::elementSize(TypeNamed(view.dtype));
+    });
+  }
+  return snapshot;
+}
+
+}  // namespace engine
+}  // namespace lockstep

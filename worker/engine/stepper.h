@@ -1,0 +1,72 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+
+#include <absl/status/statusor.h>
+
+#include "lockstep/run.h"
+#include "worker/collective/group.h"
+#include "worker/engine/buffers.h"
+#include "worker/engine/gradients.h"
+#include "worker/engine/model.h"
+#include "worker/engine/prefetcher.h"
+#include "worker/engine/sampler.h"
+#include "worker/engine/tally.h"
+
+namespace lockstep::engine {
+
+// How the loss function is run.
+struct Numerics {
+  c10::Device device = c10::kCPU;
+  bool bf16 = false;
+  bool reproducible = false;
+};
+
+// Runs the loss function on one batch, checks what it gave, and fills in the weight.
+Loss Forward(const LossFunction& function, const Prefetcher::Loaded& input,
+             const Numerics& numerics);
+
+// Computes the gradients of steps: everything between the end of one body and the start of the
+// next.
+class Stepper {
+ public:
+  // Runs one micro-batch and discards it. That pays for every lazy start-up before any other
+  // trainer waits for this one, and shows which metrics there are. The first two arguments must
+  // outlive the stepper.
+  Stepper(Model& model, const Dataset& data, const Batching& batching, const Numerics& numerics,
+          const LossFunction& loss);
+
+  // Computes this trainer's share of `step`, which counts from 1, and reduces it over `group`. If
+  // the totals are finite and have weight, .grad then holds the step's gradient and the buffers are
+  // micro-batch 0's. Otherwise, and after an error, the model is as it was.
+  absl::StatusOr<Totals> Run(int64_t step, const LossFunction& loss, collective::Group& group,
+                             bool ask_for_halt);
+
+ private:
+  // Where the prefetcher stands: which trainer it loads for, and for which step next.
+  struct Cursor {
+    bool operator==(const Cursor&) const = default;
+
+    int rank = 0;
+    int world_size = 0;
+    int64_t step = 0;
+  };
+
+  void Seek(const Cursor& cursor);
+  absl::Status Reduce(int64_t step, const LossFunction& loss, collective::Group& group,
+                      bool ask_for_halt);
+
+  const Dataset& data_;
+  const Batching batching_;
+  const Numerics numerics_;
+  Buffers buffers_;
+  std::unique_ptr<Tally> tally_;
+  std::unique_ptr<Gradients> gradients_;
+  std::optional<EpochOrder> order_;
+  Cursor cursor_;
+  std::unique_ptr<Prefetcher> prefetcher_;
+};
+
+}  // namespace lockstep::engine

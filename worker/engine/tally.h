@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "lockstep/run.h"
+#include "worker/engine/gradients.h"
+
+namespace lockstep::engine {
+
+// What all trainers know about a step once its reduction is done.
+struct Totals {
+  double weight = 0;
+  // Weighted means, if the weight is not zero.
+  double loss = 0;
+  std::map<std::string, double> metrics;
+  // Some trainer was asked to halt at a step boundary, so all halt after this step.
+  bool halt = false;
+  // Some loss or gradient was not finite; and whose, if only one trainer's.
+  bool non_finite = false;
+  std::optional<int> culprit;
+  std::vector<bool> used;
+  // Micro-batch 0's buffers, as Buffers::Pack() gave them.
+  at::Tensor buffers;
+};
+
+// Writes a trainer's small values into the gradients' tail, and reads their sums back. Everything
+// but the loss and the metrics is a whole number below 2^24, which float32 adds exactly. Only
+// Read() waits for the device.
+class Tally {
+ public:
+  Tally(std::vector<std::string> metrics, int64_t parameters, int64_t packed_buffers,
+        c10::Device device);
+
+  int64_t size() const { return host_size_ + device_size_ + packed_buffers_; }
+
+  void Clear();
+  // `loss` must have exactly the metrics that were named.
+  void Add(const Loss& loss, double weight);
+  void SetBuffers(at::Tensor packed) { buffers_ = std::move(packed); }
+
+  // `gradients` must be sealed.
+  void Write(const Gradients& gradients, int rank, bool halt) const;
+  Totals Read(const at::Tensor& tail) const;
+
+ private:
+  const std::vector<std::string> metrics_;
+  const c10::Device device_;
+  const int64_t host_size_;
+  const int64_t device_size_;
+  const int64_t packed_buffers_;
+
+  double weight_ = 0;
+  at::Tensor sums_;
+  at::Tensor buffers_;
+};
+
+// The loss and then the metrics in the order of their names, detached, as one float32 vector.
+at::Tensor StackValues(const Loss& loss, c10::Device device);
+
+}  // namespace lockstep::engine

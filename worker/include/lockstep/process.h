@@ -1,0 +1,23 @@
+#pragma once
+
+#include <stdexcept>
+#include <string_view>
+
+#include <c10/core/Device.h>
+
+namespace lockstep {
+
+// The device of this trainer's slot. Move the model there before making a Run.
+c10::Device device();
+
+// Exits because of something that another attempt would not cure, such as bad input. The job fails
+// with `message` as its error, and is not retried.
+[[noreturn]] void fail(std::string_view message);
+
+// Thrown for a fault of the same kind that Lockstep itself finds. The coordinator has been told.
+class Error : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,162 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <iterator>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "lockstep/data.h"
+#include "lockstep/stateful.h"
+
+namespace torch::nn {
+class Module;
+}
+
+// The training loop:
+//
+//   lockstep::Run run(*model, optimizer, train, {.global_batch = 128, .micro_batch = 32});
+//   for (lockstep::Epoch epoch : run.epochs(10)) {
+//     for (const lockstep::Step& step : epoch.steps(loss)) {
+//       optimizer.step(schedule.at(step.number));
+//     }
+//     lockstep::Scores scores = run.evaluate(test, loss, "test");
+//   }
+//
+// A step's body runs only once the whole gradient is in .grad, so it needs no retry and no test of
+// the rank. Every trainer must run the same code. Nothing here is thread-safe.
+namespace lockstep {
+
+namespace engine {
+class Loop;
+}
+
+// What a micro-batch gave.
+struct Loss {
+  // The mean over the micro-batch: a scalar.
+  at::Tensor value;
+  // What that is a mean over, such as labelled tokens. Default: the number of samples.
+  std::optional<double> weight;
+  // Further scalar means, under the same names for every micro-batch.
+  std::map<std::string, at::Tensor> metrics;
+};
+
+// Runs the model on one micro-batch, which is on the device. A trainer also calls it once before
+// its first step, to warm up, and discards the result.
+using LossFunction = std::function<Loss(const Batch&)>;
+
+// Weighted means by name: "loss", and each metric.
+using Scores = std::map<std::string, double>;
+
+struct RunOptions {
+  // Samples per step, over all trainers.
+  int64_t global_batch = 0;
+  // Samples per forward pass. Divides global_batch, which is its default.
+  std::optional<int64_t> micro_batch;
+  // Decides the sample order and every random stream within the loop.
+  int64_t seed = 0;
+  // Ends the job after this step, even in mid-epoch.
+  std::optional<int64_t> max_steps;
+  bool shuffle = true;
+  // Leaves out an epoch's last step if it is short.
+  bool drop_last = false;
+  // Runs the loss function under bfloat16 autocast.
+  bool bf16 = false;
+  // Makes the result the same bit for bit on any number of trainers.
+  bool reproducible = false;
+  // Whatever else decides the result, such as the learning rate. A trainer or a checkpoint that
+  // differs in it is refused.
+  std::map<std::string, std::string> definition;
+};
+
+struct Step {
+  // Counts from 1, across epochs.
+  int64_t number = 0;
+  // Weighted means over the step's micro-batches.
+  double loss = 0;
+  std::map<std::string, double> metrics;
+};
+
+// What a range-based for statement runs over, once. Leaving it by `break` ends the job, with a
+// final checkpoint. Leaving it by an exception gives up this trainer's state.
+template <typename Item>
+class Range {
+ public:
+  class Iterator {
+   public:
+    explicit Iterator(Range& range) : range_(&range) {}
+    const Item& operator*() const {
+      return *range_->item_;
+    }  // NOLINT(bugprone-unchecked-optional-access)
+    void operator++() { range_->item_ = range_->next_(); }
+    bool operator==(std::default_sentinel_t /*end*/) const { return !range_->item_; }
+
+   private:
+    Range* range_;
+  };
+
+  // `leave` is called if the range is left before `next` has run dry, and told if by an exception.
+  Range(std::function<std::optional<Item>()> next, std::function<void(bool)> leave)
+      : next_(std::move(next)), leave_(std::move(leave)) {}
+  Range(const Range&) = delete;
+  Range& operator=(const Range&) = delete;
+  ~Range() noexcept(false) {
+    if (item_) leave_(std::uncaught_exceptions() > exceptions_);
+  }
+
+  Iterator begin() {
+    item_ = next_();
+    return Iterator(*this);
+  }
+  std::default_sentinel_t end() const { return {}; }
+
+ private:
+  std::function<std::optional<Item>()> next_;
+  std::function<void(bool)> leave_;
+  std::optional<Item> item_;
+  int exceptions_ = std::uncaught_exceptions();
+};
+
+class Epoch {
+ public:
+  // The epoch's remaining steps. It ends once every trainer holds the last one.
+  Range<Step> steps(LossFunction loss) const;
+
+  // Counts from 0.
+  int64_t number;
+
+ private:
+  friend class Run;
+  Epoch(engine::Loop& loop, int64_t epoch) : number(epoch), loop_(&loop) {}
+
+  engine::Loop* loop_;
+};
+
+// One trainer's part in a job. A process has one, and must have been started by a worker.
+class Run {
+ public:
+  // The model must be on lockstep::device(). The first three arguments must outlive the Run.
+  Run(torch::nn::Module& model, Stateful& optimizer, const Dataset& train, RunOptions options);
+  ~Run();
+
+  // Adds `thing` to the state, before the loop. `name` may hold letters, digits and underscores.
+  void register_state(const std::string& name, Stateful& thing);
+
+  int64_t steps_per_epoch() const;
+
+  // The job's remaining epochs, out of `count`. It ends once the final checkpoint is committed. A
+  // trainer that the job has no use for exits instead of returning from it.
+  Range<Epoch> epochs(int64_t count);
+
+  // The weighted means over all of `data`, in eval mode and without gradients. The trainers share
+  // the work, so all must make the same calls. The state is left as it was.
+  Scores evaluate(const Dataset& data, const LossFunction& loss, const std::string& name = "eval");
+
+ private:
+  std::unique_ptr<engine::Loop> loop_;
+};
+
+}  // namespace lockstep

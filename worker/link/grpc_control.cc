@@ -1,0 +1,229 @@
+// engine::Control over TrainerService.
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <deque>
+#include <iostream>
+
+#include "common/conversation.h"
+#include "common/protocol.h"
+#include "common/status.h"
+#include "common/steps.h"
+#include "lockstep/v1/trainer_service.grpc.pb.h"
+#include "worker/engine/control.h"
+#include "worker/link/grpc_store.h"
+#include "worker/link/pulse.h"
+
+namespace lockstep::link {
+namespace {
+
+// Steps that follow each other within this time share a message.
+constexpr absl::Duration kStepDelay = absl::Milliseconds(50);
+// Bounds the memory and the first message after a very long absence of the coordinator.
+constexpr size_t kStepsKept = 200'000;
+constexpr absl::Duration kFailureTimeout = absl::Seconds(5);
+
+// What the worker told this process.
+struct Identity {
+  Address coordinator;
+  std::string job;
+  std::string trainer;
+  std::string address;
+};
+
+absl::StatusOr<Identity> ReadIdentity() {
+  const auto read = [](const char* name) -> absl::StatusOr<std::string> {
+    if (const char* value = std::getenv(name)) return value;
+    return absl::FailedPreconditionError(
+        absl::StrCat("this program is a trainer, but ", name,
+                     " is not set; start it as a job's command with 'lockstep run'"));
+  };
+  Identity identity;
+  ASSIGN_OR_RETURN(identity.trainer, read(kTrainerVariable));
+  ASSIGN_OR_RETURN(identity.job, read(kJobVariable));
+  ASSIGN_OR_RETURN(identity.address, read(kAddressVariable));
+  ASSIGN_OR_RETURN(const std::string coordinator, read(kCoordinatorVariable));
+  ASSIGN_OR_RETURN(identity.coordinator, Address::Parse(coordinator));
+  return identity;
+}
+
+[[noreturn]] void Exit(int status) {
+  (void)std::fflush(stdout);
+  std::_Exit(status);
+}
+
+class GrpcControl final : public engine::Control {
+ public:
+  GrpcControl(Identity identity, v1::Definition definition)
+      : identity_(std::move(identity)),
+        definition_(std::move(definition)),
+        channel_(OpenChannel(identity_.coordinator)),
+        stub_(channel_),
+        conversation_(
+            {.open = [this](grpc::ClientContext* context) { return stub_.AttachTrainer(context); },
+             .compose = [this](bool first) { return Compose(first); },
+             .receive =
+                 [this](v1::AttachTrainerResponse response) { Receive(std::move(response)); },
+             .broken = [this](const absl::Status& status) { OnBroken(status); }}) {
+    conversation_.Start();
+  }
+
+  void Update(absl::FunctionRef<void(v1::TrainerStatus&)> change) override {
+    {
+      const absl::MutexLock lock(mutex_);
+      change(status_);
+      status_.set_sequence(status_.sequence() + 1);
+    }
+    conversation_.Poke();
+  }
+
+  void ReportStep(v1::Event step, bool reporter) override {
+    {
+      const absl::MutexLock lock(mutex_);
+      // The coordinator took what it wanted of a generation's steps before it began the next.
+      const int64_t generation = GenerationAndStep(step).first;
+      DropSteps([&](const v1::Event& old) {
+        return GenerationAndStep(old).first != generation || steps_.size() >= kStepsKept;
+      });
+      steps_.push_back(std::move(step));
+      reporter_ = reporter;
+      warm_ = true;
+    }
+    if (reporter) conversation_.Poke(kStepDelay);
+  }
+
+  Orders orders() const override {
+    const absl::MutexLock lock(mutex_);
+    return orders_;
+  }
+
+  Orders Await(absl::FunctionRef<bool(const v1::TrainerOrders&)> wanted) override {
+    engine::Beat(v1::ACTIVITY_WAITING);
+    const auto satisfied = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return wanted(*orders_); };
+    const absl::MutexLock lock(mutex_, absl::Condition(&satisfied));
+    return orders_;
+  }
+
+  void Listen(Listener listener) override {
+    const absl::MutexLock lock(listener_mutex_);
+    listener_ = std::move(listener);
+  }
+
+  bool connected() const override {
+    const absl::MutexLock lock(mutex_);
+    return connected_;
+  }
+
+  std::shared_ptr<collective::Store> OpenStore(int64_t generation) override {
+    return OpenGrpcStore(channel_, identity_.job, generation);
+  }
+
+  const std::string& address() const override { return identity_.address; }
+
+ private:
+  void DropSteps(absl::FunctionRef<bool(const v1::Event&)> obsolete)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    while (!steps_.empty() && obsolete(steps_.front())) {
+      steps_.pop_front();
+      if (steps_sent_ > 0) --steps_sent_;
+    }
+  }
+
+  v1::AttachTrainerRequest Compose(bool first) {
+    v1::AttachTrainerRequest request;
+    request.set_protocol_version(kProtocolVersion);
+    request.set_job(identity_.job);
+    request.set_trainer(identity_.trainer);
+    const absl::MutexLock lock(mutex_);
+    *request.mutable_pulse() = ReadPulse();
+    request.mutable_pulse()->set_warm(warm_);
+    if (first) {
+      *request.mutable_definition() = definition_;
+      steps_sent_ = 0;
+      sequence_sent_ = 0;
+    }
+    if (reporter_ || status_.phase() != v1::PHASE_TRAINING) {
+      while (steps_sent_ < steps_.size()) *request.add_steps() = steps_[steps_sent_++];
+    }
+    if (std::exchange(sequence_sent_, status_.sequence()) != status_.sequence()) {
+      *request.mutable_status() = status_;
+    }
+    return request;
+  }
+
+  void Receive(v1::AttachTrainerResponse response) {
+    auto orders = std::make_shared<const v1::TrainerOrders>(std::move(*response.mutable_orders()));
+    if (orders->dismissed()) Exit(0);
+    conversation_.SetHeartbeat(absl::Milliseconds(orders->heartbeat_ms()));
+    {
+      const absl::MutexLock lock(listener_mutex_);
+      if (listener_) listener_(*orders);
+    }
+    const absl::MutexLock lock(mutex_);
+    DropSteps([&](const v1::Event& step) {
+      return GenerationAndStep(step).second <= orders->recorded_step();
+    });
+    orders_ = std::move(orders);
+    connected_ = true;
+  }
+
+  void OnBroken(const absl::Status& status) {
+    if (absl::IsFailedPrecondition(status)) {
+      engine::ReportFailure(std::string(status.message()), /*permanent=*/true);
+      Exit(1);
+    }
+    const absl::MutexLock lock(mutex_);
+    connected_ = false;
+  }
+
+  const Identity identity_;
+  const v1::Definition definition_;
+  const std::shared_ptr<grpc::Channel> channel_;
+  v1::TrainerService::Stub stub_;
+
+  absl::Mutex listener_mutex_;
+  Listener listener_ ABSL_GUARDED_BY(listener_mutex_);
+
+  mutable absl::Mutex mutex_;
+  v1::TrainerStatus status_ ABSL_GUARDED_BY(mutex_);
+  int64_t sequence_sent_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::deque<v1::Event> steps_ ABSL_GUARDED_BY(mutex_);
+  size_t steps_sent_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool reporter_ ABSL_GUARDED_BY(mutex_) = false;
+  bool warm_ ABSL_GUARDED_BY(mutex_) = false;
+  Orders orders_ ABSL_GUARDED_BY(mutex_) = std::make_shared<const v1::TrainerOrders>();
+  bool connected_ ABSL_GUARDED_BY(mutex_) = false;
+
+  // Last, so that its threads end before anything that they use.
+  Conversation<v1::AttachTrainerRequest, v1::AttachTrainerResponse> conversation_;
+};
+
+}  // namespace
+}  // namespace lockstep::link
+
+namespace lockstep::engine {
+
+absl::StatusOr<std::unique_ptr<Control>> Connect(const v1::Definition& definition) {
+  ASSIGN_OR_RETURN(link::Identity identity, link::ReadIdentity());
+  return std::make_unique<link::GrpcControl>(std::move(identity), definition);
+}
+
+void ReportFailure(const std::string& message, bool permanent) {
+  if (const auto identity = link::ReadIdentity(); identity.ok()) {
+    v1::ReportFailureRequest request;
+    request.set_job(identity->job);
+    request.set_trainer(identity->trainer);
+    request.set_message(message);
+    request.set_permanent(permanent);
+    v1::ReportFailureResponse response;
+    grpc::ClientContext context;
+    context.set_deadline(absl::ToChronoTime(absl::Now() + link::kFailureTimeout));
+    context.set_wait_for_ready(true);
+    v1::TrainerService::Stub stub(OpenChannel(identity->coordinator));
+    if (stub.ReportFailure(&context, request, &response).ok()) return;
+  }
+  std::cerr << "lockstep: " << message << '\n';
+}
+
+}  // namespace lockstep::engine

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include <absl/status/statusor.h>
+
+// Reads data files. A file's contents decide its format, not its name. Errors name the file.
+namespace lockstep::trainer {
+
+// A file's contents: mapped, so that a node's trainers share them, or else decompressed.
+struct Contents {
+  // Tells files apart without reading all of a large one.
+  std::string Fingerprint() const;
+
+  std::string_view bytes;
+  std::shared_ptr<const void> owner;
+};
+
+absl::StatusOr<Contents> ReadContents(const std::filesystem::path& path);
+
+// An array with at least one dimension and one element, in this machine's byte order.
+struct Array {
+  // As safetensors spells it: "U8", "F32" and so on.
+  std::string dtype;
+  std::vector<int64_t> shape;
+  // The first index changes fastest.
+  bool column_major = false;
+  Contents data;
+};
+
+// From an IDX or .npy file.
+absl::StatusOr<Array> ReadArray(const std::filesystem::path& path);
+
+}  // namespace lockstep::trainer

@@ -1,0 +1,66 @@
+#include <cstdlib>
+#include <exception>
+#include <iostream>
+#include <string_view>
+#include <vector>
+
+#include <absl/log/initialize.h>
+#include <google/protobuf/util/json_util.h>
+
+#include "common/job_spec.h"
+#include "common/protocol.h"
+#include "common/status.h"
+#include "lockstep/process.h"
+#include "worker/collective/errors.h"
+#include "worker/trainer/export.h"
+#include "worker/trainer/train.h"
+
+namespace lockstep::trainer {
+namespace {
+
+constexpr char kUsage[] =
+    R"(Lockstep's built-in trainer. Other programs run it; use 'lockstep run' instead.
+
+usage: lockstep-trainer train
+       lockstep-trainer export INPUT.safetensors OUTPUT.pt
+)";
+
+absl::Status TrainFromEnvironment() {
+  const char* json = std::getenv(kSpecVariable);
+  if (json == nullptr) return BadInput("a worker starts this program; use 'lockstep run JOB.yaml'");
+  v1::JobSpec spec;
+  RETURN_IF_ERROR(WithContext(google::protobuf::util::JsonStringToMessage(json, &spec),
+                              "this worker's Lockstep does not understand the job; upgrade it"));
+  if (const auto fault = CompleteJobSpec(spec)) return BadInput(fault->message);
+  return Train(spec);
+}
+
+int Main(const std::vector<std::string_view>& arguments) {
+  absl::InitializeLog();
+  if (arguments.size() == 1 && arguments[0] == "train") {
+    if (const absl::Status status = TrainFromEnvironment(); !status.ok()) fail(status.message());
+    return 0;
+  }
+  if (arguments.size() == 3 && arguments[0] == "export") {
+    const absl::Status status = ConvertToPt(arguments[1], arguments[2]);
+    if (!status.ok()) std::cerr << status.message() << '\n';
+    return status.ok() ? 0 : 1;
+  }
+  const bool asked = arguments.size() == 1 && (arguments[0] == "--help" || arguments[0] == "-h");
+  (asked ? std::cout : std::cerr) << kUsage;
+  return asked ? 0 : 2;
+}
+
+}  // namespace
+}  // namespace lockstep::trainer
+
+int main(int argc, char** argv) {
+  try {
+    return lockstep::trainer::Main({argv + 1, argv + argc});
+  } catch (const lockstep::Error&) {
+    return 1;  // It has been reported.
+  } catch (const std::exception& error) {
+    std::cerr << lockstep::collective::Summary(error) << '\n';
+    return 1;
+  }
+}

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include <absl/functional/function_ref.h>
+#include <absl/status/statusor.h>
+
+#include "common/address.h"
+#include "lockstep/v1/job_service.pb.h"
+
+namespace lockstep::client {
+
+// JobService, with errors worded for the terminal. Thread-safe.
+class Client {
+ public:
+  // `coordinator` is HOST:PORT. Nothing is sent yet.
+  static absl::StatusOr<std::unique_ptr<Client>> Open(const std::string& coordinator);
+  explicit Client(Address coordinator);
+  ~Client();
+
+  // These two return the job's id.
+  absl::StatusOr<std::string> Submit(const v1::JobSpec& spec, bool fresh);
+  absl::StatusOr<std::string> Cancel(const std::string& job, bool now);
+  absl::StatusOr<v1::ScaleJobResponse> Scale(const std::string& job, std::optional<int> min,
+                                             std::optional<int> max);
+  absl::Status Drain(const std::string& node, bool undo);
+  // Of one job, or of everything if `job` is empty.
+  absl::StatusOr<v1::GetStatusResponse> Status(const std::string& job);
+
+  // These pass on each page after `since`, up to the present, or with `follow` up to the job's end.
+  // Once they have reached the coordinator, they wait for it if it goes away.
+  absl::Status ReadEvents(const std::string& job, int64_t since, bool follow,
+                          absl::FunctionRef<void(const v1::ReadEventsResponse&)> take);
+  absl::Status ReadLogs(const std::string& job, bool follow,
+                        absl::FunctionRef<void(const v1::ReadLogsResponse&)> take);
+  // Makes them fail instead of waiting.
+  void StopWaiting() { patient_ = false; }
+
+ private:
+  class Connection;
+
+  template <typename Method, typename Request, typename Take>
+  absl::Status ReadPages(Method method, Request request, Take take);
+
+  const std::unique_ptr<Connection> connection_;
+  std::atomic<bool> patient_ = true;
+};
+
+}  // namespace lockstep::client

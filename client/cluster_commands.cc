@@ -1,0 +1,118 @@
+// The commands that talk to a running coordinator.
+
+#include <iostream>
+
+#include <absl/time/time.h>
+
+#include "client/client.h"
+#include "client/commands.h"
+#include "client/display.h"
+#include "client/job_file.h"
+#include "client/json.h"
+#include "client/tables.h"
+#include "common/status.h"
+
+namespace lockstep::client {
+
+absl::StatusOr<int> SubmitCommand(const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const v1::JobSpec spec, LoadJobFile(arguments.job, arguments.overrides));
+  ASSIGN_OR_RETURN(const auto client, Client::Open(arguments.coordinator));
+  ASSIGN_OR_RETURN(const std::string job, client->Submit(spec, arguments.fresh));
+  std::cout << job << '\n';
+  return 0;
+}
+
+absl::StatusOr<int> StatusCommand(const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const auto client, Client::Open(arguments.coordinator));
+  ASSIGN_OR_RETURN(const v1::GetStatusResponse status, client->Status(arguments.job));
+  if (arguments.job.empty()) {
+    std::cout << (arguments.json ? ToJson(status) + "\n" : FormatCluster(status));
+    return 0;
+  }
+  for (const v1::JobStatus& job : status.jobs()) {
+    std::cout << (arguments.json ? ToJson(job) + "\n" : FormatJob(job));
+  }
+  return 0;
+}
+
+absl::StatusOr<int> WatchCommand(const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const auto client, Client::Open(arguments.coordinator));
+  Display display(arguments.json);
+  v1::JobState state = v1::JOB_STATE_UNSPECIFIED;
+  RETURN_IF_ERROR(client->ReadEvents(arguments.job, arguments.since, /*follow=*/true,
+                                     [&](const v1::ReadEventsResponse& page) {
+                                       display.Show(page);
+                                       state = page.final_state();
+                                     }));
+  if (state == v1::JOB_STATE_SUCCEEDED) return 0;
+  const v1::FinishedEvent outcome = display.outcome().value_or(v1::FinishedEvent());
+  return absl::AbortedError(outcome.has_error() ? outcome.error()
+                                                : "the job has ended as " + StateName(state));
+}
+
+absl::StatusOr<int> EventsCommand(const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const auto client, Client::Open(arguments.coordinator));
+  RETURN_IF_ERROR(client->ReadEvents(
+      arguments.job, 0, arguments.follow, [&](const v1::ReadEventsResponse& page) {
+        for (const v1::Event& event : page.events()) {
+          // Those tell how training goes, not what happened to the job.
+          if (event.has_step() || event.has_epoch() || event.has_eval() || event.has_checkpoint()) {
+            continue;
+          }
+          if (arguments.json) {
+            std::cout << EventToJson(event) << '\n';
+          } else if (const std::optional<std::string> line = FormatEvent(event)) {
+            const absl::Time time = absl::UnixEpoch() + absl::Seconds(event.time());
+            std::cout << absl::FormatTime("%F %H:%M:%E3S  ", time, absl::LocalTimeZone()) << *line
+                      << '\n';
+          }
+        }
+        std::cout << std::flush;
+      }));
+  return 0;
+}
+
+absl::StatusOr<int> ScaleCommand(const Arguments& arguments) {
+  if (!arguments.min && !arguments.max) return BadInput("scale needs --min, --max or both");
+  ASSIGN_OR_RETURN(const auto client, Client::Open(arguments.coordinator));
+  ASSIGN_OR_RETURN(const auto size, client->Scale(arguments.job, arguments.min, arguments.max));
+  std::cout << "job " << arguments.job << " now takes " << size.min() << " to " << size.max()
+            << " slots\n";
+  return 0;
+}
+
+absl::StatusOr<int> DrainCommand(const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const auto client, Client::Open(arguments.coordinator));
+  RETURN_IF_ERROR(client->Drain(arguments.node, arguments.undo));
+  std::cout << "node " << arguments.node
+            << (arguments.undo ? " takes trainers again\n" : " is draining\n");
+  return 0;
+}
+
+absl::StatusOr<int> LogsCommand(const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const auto client, Client::Open(arguments.coordinator));
+  RETURN_IF_ERROR(
+      client->ReadLogs(arguments.job, arguments.follow, [&](const v1::ReadLogsResponse& page) {
+        for (const v1::LogLine& line : page.lines()) {
+          if (arguments.rank && line.rank() != *arguments.rank) continue;
+          std::cout << (arguments.json ? ToJson(line) : FormatLogLine(line)) << '\n';
+        }
+        std::cout << std::flush;
+      }));
+  return 0;
+}
+
+absl::StatusOr<int> CancelCommand(const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const auto client, Client::Open(arguments.coordinator));
+  ASSIGN_OR_RETURN(const std::string job, client->Cancel(arguments.job, arguments.now));
+  ASSIGN_OR_RETURN(const v1::GetStatusResponse status, client->Status(job));
+  for (const v1::JobStatus& now : status.jobs()) {
+    const bool over = now.state() != v1::JOB_STATE_RUNNING && now.state() != v1::JOB_STATE_WAITING;
+    std::cout << "job " << job
+              << (over ? " has ended as " + StateName(now.state()) : " is saving and stopping")
+              << '\n';
+  }
+  return 0;
+}
+
+}  // namespace lockstep::client

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <absl/status/statusor.h>
+
+// The subcommands of `lockstep`. Each returns its exit status, or an error for the caller to print.
+namespace lockstep::client {
+
+// What the command line said. A command reads the fields for which it has flags.
+struct Arguments {
+  std::string coordinator;
+  // A job file, or a job's id or name.
+  std::string job;
+  std::vector<std::string> overrides;
+  bool fresh = false;
+  bool json = false;
+  std::optional<int> workers;
+  std::string device = "auto";
+  int64_t since = 0;
+  bool follow = false;
+  std::optional<int> rank;
+  bool now = false;
+  std::optional<int> min;
+  std::optional<int> max;
+  std::string node;
+  bool undo = false;
+  std::string output;
+  std::optional<int64_t> step;
+  bool force = false;
+};
+
+absl::StatusOr<int> RunCommand(const Arguments& arguments);
+absl::StatusOr<int> SubmitCommand(const Arguments& arguments);
+absl::StatusOr<int> StatusCommand(const Arguments& arguments);
+absl::StatusOr<int> WatchCommand(const Arguments& arguments);
+absl::StatusOr<int> EventsCommand(const Arguments& arguments);
+absl::StatusOr<int> ScaleCommand(const Arguments& arguments);
+absl::StatusOr<int> DrainCommand(const Arguments& arguments);
+absl::StatusOr<int> LogsCommand(const Arguments& arguments);
+absl::StatusOr<int> CancelCommand(const Arguments& arguments);
+absl::StatusOr<int> ExportCommand(const Arguments& arguments);
+
+}  // namespace lockstep::client

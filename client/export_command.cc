@@ -1,0 +1,131 @@
+#include <unistd.h>
+
+#include <iostream>
+#include <ranges>
+
+#include <absl/cleanup/cleanup.h>
+#include <absl/strings/ascii.h>
+#include <absl/strings/str_join.h>
+
+#include "checkpoint/store.h"
+#include "client/client.h"
+#include "client/commands.h"
+#include "client/job_file.h"
+#include "common/process.h"
+#include "common/protocol.h"
+#include "common/status.h"
+
+namespace lockstep::client {
+namespace {
+
+namespace fs = std::filesystem;
+
+// The job's checkpoint folder, given as itself, by a job file, or by a job's id or name.
+absl::StatusOr<fs::path> FindFolder(const Arguments& arguments) {
+  std::error_code ignored;
+  if (fs::is_directory(arguments.job, ignored)) return arguments.job;
+  const fs::path source = arguments.job;
+  if (fs::exists(source, ignored) || source.extension() == ".yaml" ||
+      source.extension() == ".yml") {
+    ASSIGN_OR_RETURN(const v1::JobSpec spec, LoadJobFile(source, arguments.overrides));
+    return spec.checkpoint().dir();
+  }
+  if (source.has_parent_path()) {
+    return absl::NotFoundError(arguments.job +
+                               " does not exist; give a job, a job file or a checkpoint folder");
+  }
+  ASSIGN_OR_RETURN(const auto client, Client::Open(arguments.coordinator));
+  const auto status = client->Status(arguments.job);
+  RETURN_IF_ERROR(WithContext(status.status(), arguments.job + " is no file or folder"));
+  if (status->jobs().empty() || !status->jobs(0).has_checkpoint()) {
+    return absl::NotFoundError("the job " + arguments.job + " has no checkpoint yet");
+  }
+  // Another job may since have used the same folder, so this job's own is named exactly.
+  return status->jobs(0).checkpoint();
+}
+
+absl::StatusOr<checkpoint::Checkpoint> ReadNamed(const fs::path& folder) {
+  absl::StatusOr<checkpoint::Checkpoint> read = checkpoint::Read(folder);
+  RETURN_IF_ERROR(WithContext(read.status(), "cannot read the checkpoint " + folder.string()));
+  return read;
+}
+
+absl::StatusOr<checkpoint::Checkpoint> ReadChosen(fs::path folder, std::optional<int64_t> step) {
+  std::optional<int64_t> run;
+  if (checkpoint::IsMarked(folder)) {
+    std::error_code ignored;
+    const fs::path own = fs::canonical(folder, ignored);
+    const auto name = checkpoint::FolderName::Parse(own.filename().string());
+    if (!step || !name) return ReadNamed(folder);
+    run = name->run;
+    folder = own.parent_path();
+  }
+  const checkpoint::Store store(folder);
+  ASSIGN_OR_RETURN(auto entries, store.List());
+  if (entries.empty()) {
+    return absl::NotFoundError(folder.string() + " holds no committed checkpoint");
+  }
+  if (!run) run = entries.back().name.run;
+  if (!step) {
+    ASSIGN_OR_RETURN(checkpoint::Store::Newest newest, store.ReadNewest(*run));
+    for (const std::string& warning : newest.warnings) {
+      std::cerr << "lockstep: warning: " << warning << '\n';
+    }
+    return std::move(newest.checkpoint);
+  }
+  std::vector<int64_t> steps;
+  for (const checkpoint::Store::Entry& entry : std::views::reverse(entries)) {
+    if (entry.name.run != *run) continue;
+    if (entry.name.step == *step) return ReadNamed(folder / entry.name.ToString());
+    steps.push_back(entry.name.step);
+  }
+  return absl::NotFoundError(absl::StrCat(folder.string(), " has no checkpoint of step ", *step,
+                                          "; choose from ", absl::StrJoin(steps, ", ")));
+}
+
+// Only the trainer links libtorch, which knows that format.
+absl::Status WritePt(const fs::path& safetensors, const fs::path& output) {
+  ASSIGN_OR_RETURN(
+      Process trainer,
+      Process::Start({.command = {SiblingProgram(kBuiltinTrainer), "export", safetensors, output},
+                      .capture_stderr = true}));
+  std::string complaint;
+  const int pipe = trainer.err().get();
+  for (char byte = 0; AwaitReadable(pipe, absl::InfiniteDuration()) && read(pipe, &byte, 1) == 1;) {
+    complaint += byte;
+  }
+  if (trainer.Wait(absl::InfiniteDuration()) == 0) return absl::OkStatus();
+  return absl::InternalError(
+      absl::StrCat("cannot write a .pt file: ", absl::StripAsciiWhitespace(complaint)));
+}
+
+}  // namespace
+
+absl::StatusOr<int> ExportCommand(const Arguments& arguments) {
+  const fs::path output = arguments.output;
+  const bool pt = output.extension() == ".pt" || output.extension() == ".pth";
+  if (!pt && output.extension() != ".safetensors") {
+    return BadInput("cannot tell the format of ", arguments.output,
+                    "; end its name in .safetensors or .pt");
+  }
+  std::error_code error;
+  if (!arguments.force && fs::exists(output, error)) {
+    return absl::AlreadyExistsError(arguments.output +
+                                    " exists; choose another name, or pass --force to replace it");
+  }
+  ASSIGN_OR_RETURN(const fs::path folder, FindFolder(arguments));
+  ASSIGN_OR_RETURN(const checkpoint::Checkpoint saved, ReadChosen(folder, arguments.step));
+
+  // The output appears whole or not at all.
+  RETURN_IF_ERROR(CreateFolders(output.parent_path()));
+  const fs::path partial = absl::StrCat(arguments.output, ".", RandomToken(), ".part");
+  const absl::Cleanup tidy_up = [&] { unlink(partial.c_str()); };
+  RETURN_IF_ERROR(pt ? WritePt(saved.path / "model.safetensors", partial)
+                     : WriteFile(partial, saved.files.at(checkpoint::kModelPart).bytes()));
+  if (rename(partial.c_str(), output.c_str()) != 0) return FileError("create", output);
+  std::cout << "wrote the model of step " << saved.manifest.step << " to " << arguments.output
+            << '\n';
+  return 0;
+}
+
+}  // namespace lockstep::client

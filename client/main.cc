@@ -1,0 +1,136 @@
+#include <map>
+
+#include <absl/log/initialize.h>
+
+#include "client/commands.h"
+#include "common/command_line.h"
+#include "common/protocol.h"
+
+namespace lockstep::client {
+namespace {
+
+class CommandLine {
+ public:
+  CommandLine() {
+    app_.require_subcommand(0, 1);
+    app_.fallthrough();  // So --coordinator may come before or after the command.
+    app_.add_option("--coordinator", arguments_.coordinator, "HOST:PORT")
+        ->envname(kCoordinatorVariable)
+        ->capture_default_str();
+
+    CLI::App& run =
+        Add("run", "Train a job on this machine, resuming it if it has a checkpoint", RunCommand);
+    AddJobFile(run);
+    run.add_option("-w,--workers", arguments_.workers,
+                   "Trainers; default: one per GPU or core, within the job's range")
+        ->check(CLI::Range(1, 4096));
+    run.add_option("--device", arguments_.device, "auto takes GPUs if there are any")
+        ->check(CLI::IsMember({"auto", "cpu", "cuda"}))
+        ->capture_default_str();
+    AddJson(run, "Print one event per line");
+
+    AddJobFile(Add("submit", "Give a job to the coordinator, and print its id", SubmitCommand));
+
+    CLI::App& status = Add("status", "Show one job, or all jobs and nodes", StatusCommand);
+    AddJob(status)->required(false);
+    AddJson(status, "Print one object");
+
+    CLI::App& watch = Add("watch", "Follow a job to its end; exits 0 if it succeeds", WatchCommand);
+    AddJob(watch);
+    watch.add_option("--since", arguments_.since, "Begin after the event with this seq")
+        ->check(CLI::NonNegativeNumber);
+    AddJson(watch, "Print one event per line");
+
+    CLI::App& events =
+        Add("events", "List a job's changes of membership, and what each cost", EventsCommand);
+    AddJob(events);
+    events.add_flag("-f,--follow", arguments_.follow, "Go on until the job ends");
+    AddJson(events, "Print one event per line");
+
+    CLI::App& logs = Add("logs", "Print what a job's trainers printed", LogsCommand);
+    AddJob(logs);
+    logs.add_flag("-f,--follow", arguments_.follow, "Go on until the job ends");
+    logs.add_option("--rank", arguments_.rank, "Only this rank's lines")
+        ->check(CLI::NonNegativeNumber);
+    AddJson(logs, "Print one object per line");
+
+    CLI::App& scale = Add("scale", "Change how many slots a job uses", ScaleCommand);
+    AddJob(scale);
+    scale.add_option("--min", arguments_.min, "With fewer trainers the job saves and waits");
+    scale.add_option("--max", arguments_.max, "The job grows into free slots up to here");
+
+    CLI::App& drain =
+        Add("drain", "Move trainers off a node, and keep new ones away", DrainCommand);
+    drain.add_option("node", arguments_.node, "The worker's name")->required();
+    drain.add_flag("--undo", arguments_.undo, "Let the node take trainers again");
+
+    CLI::App& cancel = Add("cancel", "Save a job and stop it", CancelCommand);
+    AddJob(cancel);
+    cancel.add_flag("--now", arguments_.now, "Stop without saving");
+
+    CLI::App& save = Add("export", "Write a checkpoint's model to a file", ExportCommand);
+    save.add_option("source", arguments_.job,
+                    "A job's id or name, a job file, or a checkpoint folder")
+        ->required();
+    save.add_option("output,-o,--output", arguments_.output,
+                    "A name that ends in .safetensors or .pt")
+        ->required();
+    save.add_option("--step", arguments_.step, "The checkpoint of this step; default: the newest");
+    save.add_flag("--force", arguments_.force, "Replace the output if it exists");
+    AddOverrides(save);
+  }
+
+  int Execute(int argc, char** argv) {
+    if (const auto exit_status = ParseCommandLine(app_, argc, argv)) return *exit_status;
+    if (app_.get_subcommands().empty()) {
+      std::cerr << app_.help();
+      return kExitUsage;
+    }
+    absl::InitializeLog();
+    const absl::StatusOr<int> result =
+        commands_.at(app_.get_subcommands()[0]->get_name())(arguments_);
+    return result.ok() ? *result : ExitStatus(app_, result.status());
+  }
+
+ private:
+  using Command = absl::StatusOr<int> (*)(const Arguments&);
+
+  CLI::App& Add(const std::string& name, const std::string& description, Command command) {
+    commands_[name] = command;
+    return *app_.add_subcommand(name, description);
+  }
+
+  CLI::Option* AddJob(CLI::App& command) {
+    return command.add_option("job", arguments_.job, "The job's id or name")->required();
+  }
+
+  void AddJobFile(CLI::App& command) {
+    command.add_option("file", arguments_.job, "The job file")->required();
+    AddOverrides(command);
+    command.add_flag("--fresh", arguments_.fresh,
+                     "Start over, and leave existing checkpoints as they are");
+  }
+
+  void AddOverrides(CLI::App& command) {
+    // As a list option, CLI11 would split a value such as [1, 2] and take the words after it too.
+    command
+        .add_option_function<std::string>(
+            "--set",
+            [this](const std::string& assignment) { arguments_.overrides.push_back(assignment); },
+            "Override a key of the job file, as in optimizer.lr=0.01; may be repeated")
+        ->trigger_on_parse();
+  }
+
+  void AddJson(CLI::App& command, const std::string& effect) {
+    command.add_flag("--json", arguments_.json, effect + ", as JSON");
+  }
+
+  CLI::App app_{"Elastic data-parallel training for PyTorch models.", "lockstep"};
+  Arguments arguments_{.coordinator = kDefaultCoordinator};
+  std::map<std::string, Command> commands_;
+};
+
+}  // namespace
+}  // namespace lockstep::client
+
+int main(int argc, char** argv) { return lockstep::client::CommandLine().Execute(argc, argv); }

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <string_view>
+
+#include <absl/status/status.h>
+#include <google/protobuf/message.h>
+
+namespace lockstep::client {
+
+// Fills a Protobuf message from YAML, with the message's fields as the schema. It is strict: an
+// unknown key, a repeated key or a value of the wrong type is an error that says where it stands.
+class YamlReader {
+ public:
+  // `message` must outlive the reader.
+  explicit YamlReader(google::protobuf::Message& message) : message_(message) {}
+
+  absl::Status ReadDocument(const std::string& text, const std::string& file_name);
+  // Replaces one key, given as "a.b=value". A string is taken as it is, and anything else as YAML.
+  absl::Status Override(const std::string& assignment);
+
+  // Where the dotted `key`, or else the nearest key above it, got its value: "job.yaml:7".
+  std::string Origin(std::string_view key) const;
+
+ private:
+  class Visitor;
+
+  google::protobuf::Message& message_;
+  std::map<std::string, std::string, std::less<>> origins_;
+};
+
+}  // namespace lockstep::client

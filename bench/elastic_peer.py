@@ -1,0 +1,49 @@
+"""The mlp workload as torchrun's users write it: it resumes from its own checkpoint.
+
+usage: elastic_peer.py CHECKPOINT. Rank 0 prints each step as Lockstep's events do.
+"""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import workloads
+from peers import Samples, build, indexed_batches
+from reference_models import cross_entropy
+
+SAVE_EVERY = 100
+
+
+def main(checkpoint: Path) -> None:
+    samples = Samples("mlp")
+    dist.init_process_group("gloo")
+    model, optimizer = build("tuned", "mlp")
+    step = 0
+    if checkpoint.exists():
+        saved = torch.load(checkpoint)
+        model.load_state_dict(saved["model"])
+        optimizer.load_state_dict(saved["optimizer"])
+        step = saved["step"]
+    world = dist.get_world_size()
+    batch = workloads.TRAINERS * workloads.MICRO_BATCH["mlp"] // world
+    for inputs, targets in indexed_batches(samples, batch):
+        optimizer.zero_grad()
+        torch.autograd.backward(cross_entropy(model(inputs), targets))
+        optimizer.step()
+        step += 1
+        if dist.get_rank() != 0:
+            continue
+        event = {"event": "step", "time": time.time(), "step": step, "world_size": world}
+        print(json.dumps(event | {"generation": os.getpid()}), flush=True)
+        if step % SAVE_EVERY == 0:
+            state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}
+            torch.save(state, checkpoint.with_suffix(".part"))
+            checkpoint.with_suffix(".part").replace(checkpoint)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

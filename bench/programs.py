@@ -1,0 +1,212 @@
+"""Starts Lockstep's real programs and waits on what they print, for benchmarks and tests."""
+
+import contextlib
+import json
+import os
+import re
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+ROOT = Path(__file__).resolve().parents[1]
+BUILD = ROOT / os.environ.get("LOCKSTEP_BUILD_DIR", "build")
+# Only a hang takes this long.
+TIMEOUT = 120
+
+Event = dict[str, Any]
+T = TypeVar("T")
+
+
+def environment(gpus: bool = False, **additions: str) -> dict[str, str]:
+    """By default, trainers get no GPU and one thread each."""
+    variables = {k: v for k, v in os.environ.items() if not k.startswith("LOCKSTEP_")}
+    if not gpus:
+        variables |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    return variables | additions
+
+
+def memory_mb(pid: int, field: str) -> float:
+    """A size from /proc/PID/status, such as VmRSS."""
+    return (
+        int(Path(f"/proc/{pid}/status").read_text().split(f"{field}:")[1].split()[0]) * 1024 / 1e6
+    )
+
+
+def descendants(pid: int) -> list[int]:
+    found = []
+    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
+        with contextlib.suppress(OSError):
+            for child in map(int, listing.read_text().split()):
+                found += [child, *descendants(child)]
+    return found
+
+
+class Events(list[Event]):
+    @classmethod
+    def parse(cls, lines: Iterable[str]) -> Self:
+        return cls(map(json.loads, lines))
+
+    def of(self, kind: str) -> list[Event]:
+        return [event for event in self if event["event"] == kind]
+
+    def values(self, kind: str, key: str) -> list[Any]:
+        return [event[key] for event in self.of(kind)]
+
+    @property
+    def finished(self) -> Event:
+        (event,) = self.of("finished")
+        return event
+
+
+class Program:
+    """A running program whose standard output is collected. `name` is in build/bin, or absolute."""
+
+    def __init__(
+        self,
+        name: str,
+        *arguments: object,
+        env: Mapping[str, str] | None = None,
+        prefix: Sequence[str] = (),
+        stderr: int | None = None,
+    ) -> None:
+        command = [*prefix, str(BUILD / "bin" / name), *map(str, arguments)]
+        self.process = subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=stderr, text=True, env=env or environment()
+        )
+        self.lines: list[str] = []
+        self._ended = False
+        self._changed = threading.Condition()
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    def _read(self) -> None:
+        assert self.process.stdout is not None
+        with self.process.stdout as output:
+            for line in output:
+                with self._changed:
+                    self.lines.append(line.rstrip("\n"))
+                    self._changed.notify_all()
+        with self._changed:
+            self._ended = True
+            self._changed.notify_all()
+
+    def expect(self, convert: Callable[[str], T | None], start: int = 0) -> T:
+        """The first result of `convert` that is not None, on the lines from number `start` on."""
+        deadline = time.monotonic() + TIMEOUT
+        with self._changed:
+            while True:
+                for line in self.lines[start:]:
+                    if (result := convert(line)) is not None:
+                        return result
+                start = max(start, len(self.lines))
+                if self._ended or time.monotonic() > deadline:
+                    tail = [line for line in self.lines if "world_size" not in line][-15:]
+                    what = "the program ended" if self._ended else "time ran out"
+                    raise RuntimeError("\n".join([f"{what} after:", *tail]))
+                self._changed.wait(deadline - time.monotonic())
+
+    def event(
+        self, kind: str, where: Callable[[Event], bool] = lambda _: True, after: Event | None = None
+    ) -> Event:
+        """The first such event in the output, or the first that follows the event `after`."""
+
+        def convert(line: str) -> Event | None:
+            event: Event = json.loads(line)
+            return event if event["event"] == kind and where(event) else None
+
+        return self.expect(convert, after["seq"] if after else 0)
+
+    def events(self) -> Events:
+        with self._changed:
+            return Events.parse(self.lines)
+
+    def signal(self, number: int) -> None:
+        self.process.send_signal(number)
+
+    def signal_all(self, number: int) -> None:
+        """Signals it with all that it has started, as a whole node's death or freeze would."""
+        if self.process.poll() is None:
+            for pid in [self.process.pid, *descendants(self.process.pid)]:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, number)
+
+    def wait(self) -> int:
+        status = self.process.wait(TIMEOUT)
+        self._reader.join(TIMEOUT)
+        return status
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.signal_all(9)
+        self.wait()
+
+
+class Cluster(contextlib.ExitStack):
+    """A coordinator, and the workers and watchers that are added to it.
+
+    `prefix` goes before the commands of the coordinator and the CLI.
+    """
+
+    def __init__(
+        self, state_dir: Path, *flags: object, host: str = "127.0.0.1", prefix: Sequence[str] = ()
+    ) -> None:
+        super().__init__()
+        self.flags = ("--state-dir", state_dir, *flags)
+        self.prefix = prefix
+        self.address = f"{host}:0"
+        self.start_coordinator()
+
+    def start(
+        self,
+        name: str,
+        *arguments: object,
+        env: Mapping[str, str] | None = None,
+        prefix: Sequence[str] = (),
+    ) -> Program:
+        return self.enter_context(Program(name, *arguments, env=env, prefix=prefix))
+
+    def start_coordinator(self) -> None:
+        arguments = ("--listen", self.address, *self.flags)
+        self.coordinator = self.start("lockstep-coordinator", *arguments, prefix=self.prefix)
+        self.address = self.coordinator.expect(re.compile("listening on (.*)").match)[1]
+
+    def restart_coordinator(self) -> None:
+        self.coordinator.signal(9)
+        self.coordinator.wait()
+        self.start_coordinator()
+
+    def worker(
+        self,
+        name: str,
+        slots: int = 1,
+        *flags: object,
+        env: Mapping[str, str] | None = None,
+        prefix: Sequence[str] = (),
+    ) -> Program:
+        arguments = ("--coordinator", self.address, "--name", name, "--slots", slots, *flags)
+        worker = self.start("lockstep-worker", *arguments, env=env, prefix=prefix)
+        worker.expect(re.compile("connected").match)
+        return worker
+
+    def cli(self, *arguments: object) -> str:
+        """What a `lockstep` command prints."""
+        command = [*self.prefix, str(BUILD / "bin/lockstep"), *map(str, arguments)]
+        return subprocess.check_output(
+            [*command, "--coordinator", self.address], text=True, timeout=TIMEOUT
+        )
+
+    def submit(self, job: Path, *flags: object) -> str:
+        return self.cli("submit", job, *flags).strip()
+
+    def watch(self, job: str) -> Program:
+        arguments = ("watch", job, "--json", "--coordinator", self.address)
+        return self.start("lockstep", *arguments, prefix=self.prefix)
+
+    def status(self, *job: str) -> dict[str, Any]:
+        status: dict[str, Any] = json.loads(self.cli("status", *job, "--json"))
+        return status

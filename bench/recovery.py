@@ -1,0 +1,229 @@
+"""Times what a lost, new or frozen node costs the mlp workload, beside tightly tuned torchrun."""
+
+import argparse
+import contextlib
+import itertools
+import json
+import math
+import os
+import random
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import workloads
+from programs import Cluster, Event, Program, descendants, environment, memory_mb
+from step_time import free_port, positive
+
+HEARTBEAT_TIMEOUT = 3
+KILL_INTERVAL = 15
+# Before each fault, training runs for at least this many steps and at most twice as many.
+CALM_STEPS = 15
+
+Figures = dict[str, list[float]]
+
+
+class Steps:
+    """A job's step events, as they come."""
+
+    def __init__(self, source: Program) -> None:
+        self.source = source
+
+    def next(self, wanted: Callable[[Event], bool] = lambda _: True) -> Event:
+        def convert(line: str) -> Event | None:
+            event: Event = json.loads(line)
+            return event if event["event"] == "step" and wanted(event) else None
+
+        return self.source.expect(convert, len(self.source.lines))
+
+    def settle(self, world_size: int) -> Event:
+        first = self.next(lambda step: step["world_size"] == world_size)
+        target = first["step"] + random.randint(CALM_STEPS, 2 * CALM_STEPS)
+        return self.next(lambda step: step["step"] >= target)
+
+    def time_to_recover(self, fault: Callable[[], None]) -> float:
+        """From the fault to the first step that the survivor commits alone."""
+        self.settle(2)
+        # Events arrive just after a step, and the fault should land anywhere in one.
+        time.sleep(random.uniform(0, 0.03))
+        began = time.time()
+        fault()
+        return float(self.next(lambda step: step["world_size"] == 1)["time"] - began)
+
+    def pause_for_join(self, join: Callable[[], None]) -> float:
+        """The time between the last step alone and the first together, less a usual step."""
+        self.settle(1)
+        join()
+        self.settle(2)
+        steps = self.source.events().of("step")
+        pairs = list(itertools.pairwise(steps))
+        at = max(i for i, (a, b) in enumerate(pairs) if a["world_size"] < b["world_size"])
+        gaps = [float(b["time"] - a["time"]) for a, b in pairs[at:]]
+        return gaps[0] - statistics.median(gaps[1:])
+
+
+@contextlib.contextmanager
+def lockstep_job(**keys: object) -> Iterator[tuple[Cluster, Program]]:
+    """The job and its watcher, with one node that stays."""
+    with tempfile.TemporaryDirectory() as scratch, Cluster(Path(scratch, "state")) as cluster:
+        cluster.worker("stays")
+        job = workloads.write_job(Path(scratch), "mlp", epochs=10**6, **keys)
+        yield cluster, cluster.watch(cluster.submit(job))
+
+
+def measure_lockstep(trials: int, figures: Figures) -> None:
+    with lockstep_job() as (cluster, watch):
+        steps = Steps(watch)
+        nodes: list[Program] = []
+
+        def add_node() -> None:
+            nodes.append(cluster.worker("goes"))
+
+        for _ in range(trials):
+            figures["lockstep join"].append(steps.pause_for_join(add_node))
+            frozen = steps.time_to_recover(lambda: nodes[-1].signal_all(signal.SIGSTOP))
+            figures["lockstep freeze"].append(frozen)
+            nodes[-1].signal_all(signal.SIGCONT)
+            killed = steps.time_to_recover(lambda: nodes[-1].signal_all(signal.SIGKILL))
+            figures["lockstep kill"].append(killed)
+
+
+def measure_torchrun(trials: int, figures: Figures) -> None:
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
+        endpoint = f"127.0.0.1:{free_port()}"
+        nodes: list[Program] = []
+
+        def add_node() -> None:
+            # These take whole seconds. With fewer attempts a live node counts as dead, and the two
+            # train apart. The first node hosts the store, and stays.
+            tight = "last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=3"
+            flags = {
+                "nnodes": "1:2",
+                "rdzv-backend": "c10d",
+                "rdzv-id": "bench",
+                "rdzv-endpoint": endpoint,
+                "rdzv-conf": f"{tight},is_host={not nodes}",
+                "local-addr": "127.0.0.1",
+                "monitor-interval": 0.05,
+                "max-restarts": 10**6,
+            }
+            arguments = ["-m", "torch.distributed.run", *(f"--{k}={v}" for k, v in flags.items())]
+            arguments += [str(Path(__file__).with_name("elastic_peer.py")), f"{scratch}/state.pt"]
+            # With a shared store, a restarted group would read the last one's addresses.
+            env = environment(GLOO_SOCKET_IFNAME="lo", TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")
+            agent = Program(sys.executable, *arguments, env=env, stderr=subprocess.DEVNULL)
+            nodes.append(stack.enter_context(agent))
+
+        add_node()
+        steps = Steps(nodes[0])
+        for _ in range(trials):
+            figures["torchrun join"].append(steps.pause_for_join(add_node))
+            killed = steps.time_to_recover(lambda: nodes[-1].signal_all(signal.SIGKILL))
+            figures["torchrun kill"].append(killed)
+
+
+def compare(trials: int) -> None:
+    figures: Figures = defaultdict(list)
+    # In turns, so that a slow spell of the machine hits both.
+    for share in filter(None, (math.ceil(trials / 2), trials // 2)):
+        measure_lockstep(share, figures)
+        measure_torchrun(share, figures)
+
+    def cell(name: str) -> str:
+        return f"{statistics.median(figures[name]):.3f} ({max(figures[name]):.3f})"
+
+    print(f"seconds: median (worst) of {trials}")
+    print(f"{'':28}{'lockstep':18}{'torchrun':18}torchrun / lockstep")
+    for fault, title in {"kill": "kill -9 to the next step", "join": "pause for a join"}.items():
+        ours, theirs = f"lockstep {fault}", f"torchrun {fault}"
+        ratio = statistics.median(figures[theirs]) / statistics.median(figures[ours])
+        print(f"{title:28}{cell(ours):18}{cell(theirs):18}{ratio:.0f}")
+    print(f"{'freeze to the next step':28}{cell('lockstep freeze')}")
+    print(f"A freeze includes the heartbeat timeout of {HEARTBEAT_TIMEOUT} s.")
+
+
+def transfer(megabytes: int) -> None:
+    # With AdamW, the state has 12 bytes for each parameter.
+    layers = 8
+    width = round(
+        math.sqrt(784**2 / 4 / layers**2 + megabytes * 1e6 / 12 / layers) - 784 / 2 / layers
+    )
+    sizes = {
+        "model": {"kind": "mlp", "hidden": [width] * (layers + 1)},
+        "global_batch": 8,
+        "micro_batch": 4,
+    }
+    with lockstep_job(**sizes, checkpoint={"every_steps": 0}) as (cluster, watch):
+        steps = Steps(watch)
+        steps.next(lambda step: step["step"] >= 3)
+        sender = watch.event("generation")["members"][0]["pid"]
+        alone = memory_mb(sender, "VmHWM")
+        seconds, growth = [], []
+        for _ in range(3):
+            node = cluster.worker("joins")
+            generation = steps.next(lambda step: step["world_size"] == 2)["generation"]
+            recovery = next(
+                e for e in watch.events().of("recovery") if e["generation"] == generation
+            )
+            seconds.append(recovery["transfer_seconds"])
+            growth.append(
+                [
+                    memory_mb(pid, "VmHWM") - alone
+                    for pid in (sender, *descendants(node.process.pid))
+                ]
+            )
+            node.signal(signal.SIGTERM)
+            node.wait()
+    size, median = recovery["transfer_bytes"] / 1e6, statistics.median(seconds)
+    sender_growth, joiner_growth = map(max, zip(*growth, strict=True))
+    print(f"transfer of {size:.0f} MB: {median:.3f} s, {size / median:.0f} MB/s")
+    growths = f"sender {sender_growth:+.0f} MB, joiner {joiner_growth:+.0f} MB"
+    print(f"  peak memory, against {alone:.0f} MB for a trainer alone: {growths}")
+
+
+def goodput(kills: int) -> None:
+    with lockstep_job() as (cluster, watch):
+        cluster.worker("other")
+        steps = Steps(watch)
+        began = steps.settle(2)
+        for number in range(kills):
+            time.sleep(max(0.0, began["time"] + (number + 0.5) * KILL_INTERVAL - time.time()))
+            members = watch.events().of("generation")[-1]["members"]
+            os.kill(members[number % len(members)]["pid"], signal.SIGKILL)
+        ended = steps.next(lambda step: step["time"] >= began["time"] + kills * KILL_INTERVAL)
+        events = [e for e in watch.events().of("step") if began["seq"] <= e["seq"] <= ended["seq"]]
+    # From the steps' times alone: all of each gap between two generations, and every repeated step.
+    lost, furthest = 0.0, began["step"]
+    for before, after in itertools.pairwise(events):
+        if before["generation"] != after["generation"] or after["step"] <= furthest:
+            lost += after["time"] - before["time"]
+        furthest = max(furthest, after["step"])
+    share = lost / (ended["time"] - began["time"])
+    print(f"{kills} kills, one every {KILL_INTERVAL} s: {share:.1%} of the time was lost")
+
+
+def main() -> None:
+    parts = ["faults", "transfer", "goodput"]
+    parser = argparse.ArgumentParser(prog="./dev bench recovery", description=__doc__)
+    parser.add_argument("--trials", type=positive, default=20)
+    parser.add_argument("--kills", type=positive, default=8, help="for the goodput")
+    parser.add_argument("--only", action="append", choices=parts)
+    arguments = parser.parse_args()
+    chosen = arguments.only or parts
+    if "faults" in chosen:
+        compare(arguments.trials)
+    if "transfer" in chosen:
+        for megabytes in (100, 1000):
+            transfer(megabytes)
+    if "goodput" in chosen:
+        goodput(arguments.kills)
+
+
+if __name__ == "__main__":
+    main()

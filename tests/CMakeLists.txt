@@ -1,0 +1,50 @@
+find_package(GTest CONFIG REQUIRED)
+include(GoogleTest)
+
+# Test programs stay out of bin/, and are not worth optimising.
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+add_compile_options(-O0)
+
+function(lockstep_add_gtest name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "LABEL" "SOURCES;LIBRARIES")
+  add_executable(${name} ${arg_SOURCES})
+  target_link_libraries(${name} PRIVATE ${arg_LIBRARIES} lockstep_common GTest::gmock_main)
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 120
+                       PROPERTIES LABELS ${arg_LABEL} TIMEOUT 600)
+endfunction()
+
+lockstep_add_gtest(coordinator_tests LABEL coordinator LIBRARIES lockstep_server
+  SOURCES coordinator/cluster_test.cc coordinator/edges_test.cc coordinator/script.cc)
+lockstep_add_gtest(simulation_tests LABEL simulation LIBRARIES lockstep_decisions
+  SOURCES simulation/model_trainer.cc simulation/simulation.cc simulation/simulation_test.cc)
+target_compile_options(simulation_tests PRIVATE -O1)
+lockstep_add_gtest(daemon_tests LABEL daemon LIBRARIES lockstep_daemon SOURCES unit/daemon_test.cc)
+lockstep_add_gtest(wire_tests LABEL wire LIBRARIES lockstep_daemon lockstep_link lockstep_server
+  SOURCES unit/wire_test.cc)
+lockstep_add_gtest(unit_tests LABEL unit LIBRARIES lockstep_client
+  SOURCES unit/checkpoint_test.cc unit/client_test.cc)
+lockstep_add_gtest(engine_tests LABEL engine LIBRARIES lockstep
+  SOURCES engine/group_test.cc engine/reducer_test.cc)
+lockstep_add_gtest(gpu_tests LABEL gpu LIBRARIES lockstep SOURCES engine/gpu_test.cc)
+
+add_executable(probe-trainer programs/probe_faults.cc programs/probe_trainer.cc)
+target_link_libraries(probe-trainer PRIVATE lockstep lockstep_arrays nlohmann_json::nlohmann_json)
+# So that liblockstep calls the functions that probe_faults.cc interposes.
+set_target_properties(probe-trainer PROPERTIES ENABLE_EXPORTS ON)
+
+# Each file under system/ drives the real programs, and is one test here.
+find_package(Python3 REQUIRED COMPONENTS Interpreter)
+file(GLOB system_tests system/test_*.py)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS system)
+foreach(file IN LISTS system_tests)
+  cmake_path(GET file STEM stem)
+  string(REPLACE "test_" "system." name ${stem})
+  add_test(NAME ${name} COMMAND Python3::Interpreter -m pytest -m "not slow" ${file}
+           WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  set_tests_properties(${name} PROPERTIES LABELS system TIMEOUT 900 COST 100
+                       ENVIRONMENT LOCKSTEP_BUILD_DIR=${PROJECT_BINARY_DIR})
+endforeach()
+set_tests_properties(system.gpu PROPERTIES LABELS gpu)
+# pytest's summary begins with the count of skipped tests only if no test passed or failed.
+set_tests_properties(system.gpu system.partitions PROPERTIES
+                     SKIP_REGULAR_EXPRESSION "= [0-9]+ skipped in")

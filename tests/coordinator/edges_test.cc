@@ -1,0 +1,155 @@
+// The coordinator's database, and its services over real gRPC.
+
+#include <future>
+#include <thread>
+
+#include "common/protocol.h"
+#include "common/rpc.h"
+#include "coordinator/edges/server.h"
+#include "coordinator/persistence/database.h"
+#include "lockstep/v1/job_service.grpc.pb.h"
+#include "lockstep/v1/store_service.grpc.pb.h"
+#include "lockstep/v1/worker_service.grpc.pb.h"
+#include "tests/support/matchers.h"
+
+namespace lockstep::coordinator {
+namespace {
+
+using test::FailsWith;
+using test::IsOk;
+
+TEST(Database, NewerFormatOrSecondCoordinator_IsRefused) {
+  const test::TemporaryFolder folder;
+  {
+    const auto first = Database::Open(folder.path());
+    ASSERT_THAT(first, IsOk());
+    EXPECT_THAT(Database::Open(folder.path()), FailsWith("another coordinator"));
+  }
+  ASSERT_THAT(Sqlite::Open(folder.path() / "lockstep.db")->Script("PRAGMA user_version = 99"),
+              IsOk());
+  EXPECT_THAT(Database::Open(folder.path()), FailsWith("format version 99"));
+}
+
+TEST(Database, Commit_ThatFailsHalfway_StoresNothing) {
+  const test::TemporaryFolder folder;
+  auto database = Database::Open(folder.path());
+  JobChanges changes{
+      .job = "job", .record = JobRecord(), .events = {{}, {}}};  // Twice the same seq.
+  EXPECT_THAT(database->Commit({&changes, 1}, {}), FailsWith("UNIQUE"));
+  EXPECT_TRUE(database->LoadJobs()->empty());
+  changes.events.pop_back();
+  EXPECT_THAT(database->Commit({&changes, 1}, {}), IsOk());
+  EXPECT_EQ(database->LoadJobs()->size(), 1);
+}
+
+TEST(Database, Logs_BeyondTheLimit_LoseTheOldest) {
+  const test::TemporaryFolder folder;
+  auto database = Database::Open(folder.path());
+  ASSERT_THAT(database->Commit({}, std::vector<Database::JobLine>(100'005, {.job = "job"})),
+              IsOk());
+  EXPECT_EQ(database->ReadLogs("job", 0)->front().seq(), 6);
+}
+
+// A coordinator whose database holds a job in its third generation.
+class Services : public testing::Test {
+ protected:
+  Services() {
+    JobChanges changes{.job = "job", .record = JobRecord()};
+    changes.record->set_id("job");
+    changes.record->mutable_generation()->set_number(3);
+    CHECK_OK(Database::Open(folder_.path())->Commit({&changes, 1}, {}));
+    server_ = Server::Start({.listen = {"127.0.0.1", 0}, .state_dir = folder_.path()}).value();
+    thread_ = std::jthread([this] { EXPECT_THAT(server_->Run(), IsOk()); });
+    channel_ = OpenChannel(server_->address());
+  }
+  ~Services() override { server_->Stop(); }
+
+  template <typename Stub, typename Request, typename Response>
+  absl::StatusOr<Response> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
+                                                             Response*),
+                                const Request& request, absl::Duration timeout = absl::Minutes(1)) {
+    grpc::ClientContext context;
+    context.set_deadline(absl::ToChronoTime(absl::Now() + timeout));
+    Response response;
+    const absl::Status status = FromGrpc((Stub(channel_).*method)(&context, request, &response));
+    if (!status.ok()) return status;
+    return response;
+  }
+
+  template <typename Request>
+  static Request In(int64_t generation) {
+    Request request;
+    request.mutable_scope()->set_job("job");
+    request.mutable_scope()->set_generation(generation);
+    return request;
+  }
+
+  absl::StatusOr<v1::GetResponse> Get(const std::vector<std::string>& keys, bool wait,
+                                      absl::Duration timeout = absl::Minutes(1)) {
+    auto request = In<v1::GetRequest>(3);
+    request.mutable_keys()->Assign(keys.begin(), keys.end());
+    request.set_wait(wait);
+    return Call(&v1::StoreService::Stub::Get, request, timeout);
+  }
+
+  absl::Status Set(int64_t generation, const std::string& key, const std::string& value) {
+    auto request = In<v1::SetRequest>(generation);
+    request.set_key(key);
+    request.set_value(value);
+    return Call(&v1::StoreService::Stub::Set, request).status();
+  }
+
+  test::TemporaryFolder folder_;
+  std::unique_ptr<Server> server_;
+  std::jthread thread_;
+  std::shared_ptr<grpc::Channel> channel_;
+};
+
+TEST_F(Services, Store_Get_WaitsForAllKeys) {
+  auto waiting = std::async(std::launch::async, [&] { return Get({"a", "b"}, true); });
+  EXPECT_TRUE(absl::IsDeadlineExceeded(Get({"b"}, true, absl::Milliseconds(50)).status()));
+  ASSERT_THAT(Set(3, "a", "1"), IsOk());
+  EXPECT_TRUE(absl::IsNotFound(Get({"a", "b"}, false).status()));
+  ASSERT_THAT(Set(3, "b", "2"), IsOk());
+  EXPECT_THAT(waiting.get().value().values(), testing::ElementsAre("1", "2"));
+}
+
+TEST_F(Services, Store_Add_CountsFromZero) {
+  auto request = In<v1::AddRequest>(3);
+  request.set_key("n");
+  request.set_amount(4);
+  EXPECT_EQ(Call(&v1::StoreService::Stub::Add, request)->value(), 4);
+  EXPECT_EQ(Call(&v1::StoreService::Stub::Add, request)->value(), 8);
+  ASSERT_THAT(Set(3, "n", "text"), IsOk());
+  EXPECT_TRUE(absl::IsInvalidArgument(Call(&v1::StoreService::Stub::Add, request).status()));
+}
+
+TEST_F(Services, Store_OldGenerationOrEndedJob_IsAborted) {
+  EXPECT_TRUE(absl::IsAborted(Set(2, "a", "stale")));
+  auto waiting = std::async(std::launch::async, [&] { return Get({"a"}, true); });
+  v1::CancelJobRequest cancel;
+  cancel.set_job("job");
+  cancel.set_now(true);
+  ASSERT_THAT(Call(&v1::JobService::Stub::CancelJob, cancel), IsOk());
+  EXPECT_TRUE(absl::IsAborted(waiting.get().status()));
+}
+
+TEST_F(Services, SubmitJob_InvalidSpec_IsRefusedByKey) {
+  v1::SubmitJobRequest request;
+  request.mutable_spec()->set_name("job");
+  request.mutable_spec()->add_command("train");
+  request.mutable_spec()->mutable_checkpoint()->set_dir("relative");
+  EXPECT_THAT(Call(&v1::JobService::Stub::SubmitJob, request), FailsWith("checkpoint.dir"));
+}
+
+TEST_F(Services, AttachWorker_OtherProtocolVersion_IsRefused) {
+  grpc::ClientContext context;
+  const auto stream = v1::WorkerService::Stub(channel_).AttachWorker(&context);
+  v1::AttachWorkerRequest request;
+  request.set_protocol_version(kProtocolVersion + 1);
+  stream->Write(request);
+  EXPECT_THAT(FromGrpc(stream->Finish()), FailsWith("protocol version"));
+}
+
+}  // namespace
+}  // namespace lockstep::coordinator

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "coordinator/decisions/cluster.h"
+
+namespace lockstep::coordinator {
+
+// Plays workers and trainers against the real decisions, on a clock of its own, for one job. Each
+// method is one thing that happens, after which the cluster advances. Trainers are numbered in the
+// order of their placement, from 1.
+class Script {
+ public:
+  static constexpr char kJob[] = "job";
+
+  Script();
+
+  void AddNode(const std::string& name, int slots, const std::string& device = "cpu");
+  void DrainNode(const std::string& name);
+  void Submit(int min, int max);
+  // Time passes. Everyone who is not silent sends heartbeats.
+  void Pass(absl::Duration time);
+  void Silence(int trainer) { silent_.insert(Id(trainer)); }
+  void SilenceNode(const std::string& name) { silent_.insert(name); }
+  void Wake() { silent_.clear(); }
+  // A new coordinator starts from what was stored, and everyone reattaches.
+  void RestartCoordinator();
+  // The coordinator stands still.
+  void Stall(absl::Duration time);
+
+  void Report(int trainer, const std::function<void(v1::TrainerStatus&)>& change);
+  // It has started and warmed up, restoring the initial state if told to.
+  void Arrive(int trainer);
+  // Everyone arrives and takes a seat.
+  void StartAll();
+  void TakeSeat(int trainer);
+  void Halt(int trainer, int64_t step, const std::string& group_error = "");
+  void ReachBarrier(int trainer, int64_t step, const std::string& hash = "same");
+  void ReportSteps(int trainer, int64_t generation, int64_t first, int64_t last);
+  // The owner writes a checkpoint under its lease; and does the marking and pruning it is told to.
+  void WriteCheckpoint(int trainer, int64_t step, const std::string& error = "");
+  void TidyUp(int trainer);
+  void Exit(int trainer, int signal, int code = 0);
+  void Advance();
+
+  Cluster& cluster() { return *cluster_; }
+  Job& job() { return *cluster_->Find(kJob); }
+  absl::Time now() const { return now_; }
+  v1::TrainerOrders Orders(int trainer) { return job().OrdersFor(Id(trainer)).value(); }
+  std::vector<v1::Event> Events(v1::Event::KindCase kind) const;
+  static std::string Id(int trainer);
+
+ private:
+  void Send(const std::string& id, const std::vector<v1::Event>& steps = {});
+  void Heartbeats();
+
+  absl::Time now_ = absl::UnixEpoch();
+  std::unique_ptr<Cluster> cluster_;
+  std::map<std::string, v1::AttachWorkerRequest> workers_;
+  std::map<std::string, v1::TrainerStatus> trainers_;
+  std::set<std::string> silent_;
+  JobRecord stored_record_;
+  ProgressRecord stored_progress_;
+  std::vector<v1::Event> events_;
+};
+
+}  // namespace lockstep::coordinator

@@ -1,0 +1,107 @@
+// The probe's faults. To place them inside the engine without hooks in the product, it interposes
+// two functions that liblockstep calls.
+
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cerrno>
+#include <chrono>
+#include <csignal>
+#include <ctime>
+#include <fstream>
+#include <map>
+#include <mutex>
+#include <thread>
+
+#include "tests/programs/probe.h"
+#include "worker/engine/control.h"
+
+namespace probe {
+namespace {
+
+std::atomic<int64_t> last_step = 0;
+
+bool Exists(const std::string& file) { return access(file.c_str(), F_OK) == 0; }
+
+// Whether this process is the first to create `file`.
+bool Claim(const std::string& file) {
+  const int created = open(file.c_str(), O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+  return created >= 0 && close(created) == 0;
+}
+
+void Freeze(int seconds) {
+  // The kernel keeps a stopped process's timers running.
+  sigevent wake{.sigev_signo = SIGCONT, .sigev_notify = SIGEV_SIGNAL};
+  timer_t timer = nullptr;
+  const itimerspec when{.it_value = {.tv_sec = seconds}};
+  if (timer_create(CLOCK_MONOTONIC, &wake, &timer) == 0) timer_settime(timer, 0, &when, nullptr);
+  (void)raise(SIGSTOP);
+}
+
+void Commit(const Json& fault) {
+  Note({{"fault", fault}, {"pid", getpid()}});
+  const std::string action = fault.at("do");
+  const double seconds = fault.value("seconds", 1e6);
+  if (action == "throw") {
+    throw std::runtime_error("the probe gave up at " + fault.at("at").get<std::string>());
+  }
+  if (action == "kill") (void)raise(SIGKILL);
+  if (action == "freeze") Freeze(static_cast<int>(seconds));
+  if (action == "sleep") std::this_thread::sleep_for(std::chrono::duration<double>(seconds));
+}
+
+}  // namespace
+
+const Json& Settings() {
+  static const Json settings = Json::parse(std::ifstream("probe.json"));
+  return settings;
+}
+
+void Note(const Json& observation) {
+  static std::mutex mutex;
+  static std::ofstream log("probe-" + std::to_string(getpid()) + ".jsonl");
+  const std::scoped_lock lock(mutex);
+  log << observation.dump() << '\n' << std::flush;
+}
+
+void SetStep(int64_t step) { last_step = step; }
+
+void Reach(const std::string& point) {
+  static const Json faults = Settings().value("faults", Json::array());
+  for (int index = 0; const Json& fault : faults) {
+    const std::string claim = "fault-" + std::to_string(index++);
+    if (fault.at("at") != point || last_step < fault.value("step", 0)) continue;
+    if (fault.contains("joiner") && fault.at("joiner") != (last_step == 0)) continue;
+    if (fault.contains("after") && !Exists("fault-" + fault.at("after").dump())) continue;
+    if (Claim(claim) || fault.value("everyone", false)) Commit(fault);
+  }
+}
+
+}  // namespace probe
+
+void lockstep::engine::Beat(v1::Activity activity) {
+  static const auto real = reinterpret_cast<decltype(&Beat)>(
+      dlsym(RTLD_NEXT, "_ZN8lockstep6engine4BeatENS_2v18ActivityE"));
+  static const std::map<v1::Activity, std::string> points{
+      {v1::ACTIVITY_REDUCING, "reducing"},
+      {v1::ACTIVITY_FORMING, "forming"},
+      {v1::ACTIVITY_TRANSFERRING, "transferring"},
+      {v1::ACTIVITY_WAITING, "waiting"}};
+  real(activity);
+  if (const auto point = points.find(activity); point != points.end()) probe::Reach(point->second);
+}
+
+// Only the saver syncs regular files.
+extern "C" int fsync(int fd) {
+  static const auto real = reinterpret_cast<decltype(&fsync)>(dlsym(RTLD_NEXT, "fsync"));
+  if ((static_cast<unsigned>(fcntl(fd, F_GETFL)) & O_DIRECTORY) == 0) {
+    probe::Reach("saving");
+    if (probe::Exists("disk-is-full")) {
+      errno = ENOSPC;
+      return -1;
+    }
+  }
+  return real(fd);
+}

@@ -1,0 +1,366 @@
+#include "tests/simulation/simulation.h"
+
+#include <csignal>
+#include <functional>
+#include <iostream>
+#include <memory>
+#include <set>
+#include <vector>
+
+#include <absl/log/check.h>
+#include <absl/strings/str_cat.h>
+
+#include "common/hash.h"
+#include "coordinator/decisions/cluster.h"
+#include "tests/simulation/model_trainer.h"
+
+namespace lockstep::simulation {
+namespace {
+
+constexpr char kJob[] = "job";
+constexpr absl::Duration kTick = absl::Milliseconds(100);
+constexpr int kTicksPerHeartbeat = 4;
+constexpr int kFaultyTicks = 300;
+constexpr int kTicksToRecover = 6000;
+constexpr int kNodes = 3;
+
+struct Child {
+  std::unique_ptr<ModelTrainer> trainer;
+  v1::TrainerProcess process;
+  int64_t frozen_until = 0;
+  // Of the newest orders that it has heard. A real stream never delivers older ones after them.
+  int64_t last_orders = 0;
+};
+
+struct ModelWorker {
+  std::string id;
+  std::map<std::string, Child> children;
+  // Every trainer that it has ever started.
+  std::set<std::string> started;
+  bool closed = false;
+  int64_t frozen_until = 0;
+  int64_t cut_off_until = 0;
+  int64_t last_orders = 0;
+};
+
+class Simulation {
+ public:
+  Simulation(uint64_t seed, bool trace) : world_(seed), trace_(trace), workers_(kNodes) {
+    for (int node = 0; node < kNodes; ++node) ReplaceWorker(node);
+    v1::SubmitJobRequest request;
+    v1::JobSpec& spec = *request.mutable_spec();
+    spec.set_name("simulated");
+    spec.add_command("train");
+    spec.mutable_workers()->set_min(1 + world_.Below(2));
+    spec.mutable_workers()->set_max(2 + world_.Below(3));
+    spec.mutable_workers()->set_spares(world_.Below(2));
+    spec.mutable_workers()->set_max_restarts(1000);
+    spec.mutable_workers()->set_hang_timeout(2);
+    spec.mutable_checkpoint()->set_dir("/out");
+    spec.mutable_checkpoint()->set_every_steps(world_.Below(6));
+    spec.mutable_checkpoint()->set_keep(1 + world_.Below(2));
+    CHECK_OK(cluster_->Submit(kJob, request, Now()));
+    Advance();
+    ticks_per_fault_ = 4 + world_.Below(40);
+  }
+
+  Outcome Run() {
+    for (; !world_.violation && !job().finished() && tick_ < kFaultyTicks + kTicksToRecover;
+         ++tick_) {
+      world_.faulty = tick_ < kFaultyTicks;
+      if (world_.faulty && world_.OneIn(ticks_per_fault_)) InjectFault();
+      if (!world_.faulty && tick_ % 10 == 0) Reopen();
+      for (int node = 0; node < kNodes; ++node) MoveWorker(node);
+      while (!network_.empty() && network_.begin()->first <= tick_) {
+        network_.extract(network_.begin()).mapped()();
+      }
+      if (tick_ >= stalled_until_) Advance();
+    }
+    if (!world_.violation) CheckEnd();
+    outcome_.violation = world_.violation;
+    outcome_.digest = hasher_.Hex();
+    return outcome_;
+  }
+
+ private:
+  absl::Time Now() const { return absl::UnixEpoch() + tick_ * kTick; }
+  coordinator::Job& job() { return *cluster_->Find(kJob); }
+  static std::string NameOf(int node) { return absl::StrCat("node", node); }
+
+  void Note(const std::string& text) {
+    hasher_.Add(text);
+    if (trace_) std::cout << tick_ << ": " << text << '\n';
+  }
+
+  // Sends a message between the coordinator and a process on `node`.
+  void Transmit(int node, const std::function<void()>& deliver) {
+    if (tick_ < workers_[node].cut_off_until) return;
+    int copies = 1;
+    if (world_.faulty && world_.OneIn(10)) copies = 2 * world_.Below(2);
+    for (; copies > 0; --copies) {
+      network_.emplace(
+          tick_ + (world_.faulty && world_.OneIn(10) ? world_.Below(20) : world_.Below(2)),
+          deliver);
+    }
+  }
+
+  void SendToCoordinator(int node, const std::function<void()>& handle) {
+    Transmit(node, [this, handle, life = coordinator_lives_] {
+      if (life != coordinator_lives_ || tick_ < stalled_until_) return;
+      handle();
+      // The dispatcher advances after each batch of messages, however those fall.
+      if (world_.OneIn(4)) Advance();
+    });
+  }
+
+  void ReplaceWorker(int node) {
+    ModelWorker& worker = workers_[node];
+    for (auto& [id, child] : worker.children) End(child, SIGKILL, node);
+    if (cluster_ != nullptr && world_.OneIn(2)) cluster_->OnWorkerDisconnect(worker.id);
+    worker = {.id = absl::StrCat("worker", ++workers_started_),
+              .frozen_until = tick_ + world_.Below(40)};
+  }
+
+  void End(Child& child, int signal, int node) {
+    if (child.trainer == nullptr) return;
+    child.trainer->Die();
+    child.trainer.reset();
+    child.process.mutable_end()->set_signal(signal);
+    SendToCoordinator(node, [this, id = child.process.trainer()] { job().OnDisconnect(id); });
+  }
+
+  void InjectFault() {
+    const int node = world_.Below(kNodes);
+    ModelWorker& worker = workers_[node];
+    Child* child = nullptr;
+    if (!worker.children.empty()) {
+      child = &std::next(worker.children.begin(),
+                         world_.Below(static_cast<int>(worker.children.size())))
+                   ->second;
+      if (child->trainer == nullptr) child = nullptr;
+    }
+    const int64_t until = tick_ + 1 + world_.Below(world_.OneIn(4) ? 160 : 50);
+    const std::string who = child == nullptr ? "nobody" : child->process.trainer();
+    const std::vector<std::pair<std::string, std::function<void()>>> faults{
+        {"kill " + who,
+         [&] {
+           if (child != nullptr) End(*child, SIGKILL, node);
+         }},
+        {"freeze " + who,
+         [&] {
+           if (child != nullptr) child->frozen_until = until;
+         }},
+        {"hang " + who,
+         [&] {
+           if (child != nullptr) child->trainer->Hang();
+         }},
+        {"break the stream of " + who, [&] { job().OnDisconnect(who); }},
+        {"kill " + NameOf(node), [&] { ReplaceWorker(node); }},
+        {"freeze " + NameOf(node), [&] { worker.frozen_until = until; }},
+        {"cut off " + NameOf(node), [&] { worker.cut_off_until = until; }},
+        {"drain or reopen " + NameOf(node),
+         [&] { cluster_->Drain(NameOf(node), world_.OneIn(2)).IgnoreError(); }},
+        {"scale", [&] { CHECK_OK(job().Scale(std::nullopt, 1 + world_.Below(4))); }},
+        {"freeze the coordinator", [&] { stalled_until_ = until; }},
+        {"restart the coordinator", [&] { RestartCoordinator(); }}};
+    const auto& [name, inject] = faults[world_.Below(static_cast<int>(faults.size()))];
+    Note(absl::StrCat("FAULT ", name, " (until ", until, ")"));
+    inject();
+  }
+
+  void Reopen() {
+    for (const auto status = cluster_->Describe(); const v1::NodeStatus& node : status.nodes()) {
+      cluster_->Drain(node.name(), /*undo=*/true).IgnoreError();
+    }
+  }
+
+  void RestartCoordinator() {
+    ++coordinator_lives_;
+    cluster_ = std::make_unique<coordinator::Cluster>(coordinator::Timeouts(), Now());
+    cluster_->Load(stored_record_, stored_progress_, Now());
+    owed_.clear();
+  }
+
+  void MoveWorker(int node) {
+    ModelWorker& worker = workers_[node];
+    if (tick_ < worker.frozen_until) return;
+    const bool heartbeat = (tick_ + node) % kTicksPerHeartbeat == 0;
+    v1::AttachWorkerRequest report;
+    for (auto& [id, child] : worker.children) {
+      if (child.trainer != nullptr && tick_ >= child.frozen_until) {
+        MoveTrainer(node, child, heartbeat);
+      }
+      *report.add_processes() = child.process;
+    }
+    if (!heartbeat) return;
+    report.set_worker(worker.id);
+    report.set_name(NameOf(node));
+    report.set_device("cpu");
+    report.set_slots(2);
+    report.set_closed(worker.closed);
+    SendToCoordinator(node, [this, report] {
+      CHECK_OK(cluster_->OnWorkerRequest(report, Now()));
+      owed_.insert(report.worker());
+    });
+  }
+
+  void MoveTrainer(int node, Child& child, bool heartbeat) {
+    for (int moves = world_.Below(3); moves > 0; --moves) child.trainer->Move();
+    if (child.trainer->exited()) return End(child, 0, node);
+    if (!heartbeat && !child.trainer->has_news()) return;
+    SendToCoordinator(node, [this, request = child.trainer->Compose()] {
+      job().OnRequest(request, Now());
+      owed_.insert(request.trainer());
+    });
+  }
+
+  void Obey(int node, const v1::AttachWorkerResponse& orders) {
+    ModelWorker& worker = workers_[node];
+    worker.closed = orders.closed();
+    std::set<std::string> assigned;
+    for (const v1::Assignment& assignment : orders.assignments()) {
+      assigned.insert(assignment.trainer());
+      if (!worker.started.insert(assignment.trainer()).second) continue;
+      Child& child = worker.children[assignment.trainer()];
+      child.trainer = std::make_unique<ModelTrainer>(world_, assignment.trainer());
+      child.process.set_trainer(assignment.trainer());
+      child.frozen_until = tick_ + world_.Below(8);
+    }
+    for (auto& [id, child] : worker.children) {
+      if (!assigned.contains(id)) End(child, SIGTERM, node);
+    }
+    std::erase_if(worker.children,
+                  [&](const auto& entry) { return !assigned.contains(entry.first); });
+  }
+
+  // What the dispatcher does in a round: decide, store, and only then answer.
+  void Advance() {
+    const coordinator::Cluster::Effects effects = cluster_->Advance(Now());
+    for (const coordinator::JobChanges& changes : effects.changes) {
+      if (changes.record) stored_record_ = *changes.record;
+      stored_progress_ = changes.progress;
+      for (const v1::Event& event : changes.events) CheckEvent(event);
+    }
+    CheckCoordinator();
+    for (int node = 0; node < kNodes; ++node) SendOrders(node, !effects.reordered.empty());
+    owed_.clear();
+  }
+
+  void SendOrders(int node, bool reordered) {
+    const ModelWorker& worker = workers_[node];
+    if (owed_.contains(worker.id)) {
+      Transmit(node, [this, node, id = worker.id, orders = cluster_->WorkerOrders()[worker.id],
+                      number = ++orders_sent_] {
+        ModelWorker& target = workers_[node];
+        if (target.id != id || tick_ < target.frozen_until || number <= target.last_orders) return;
+        target.last_orders = number;
+        Obey(node, orders);
+      });
+    }
+    for (const auto& [id, child] : worker.children) {
+      if (!reordered && !owed_.contains(id)) continue;
+      std::optional<v1::TrainerOrders> orders = job().OrdersFor(id);
+      if (!orders) continue;
+      world_.Require(orders->seat().generation() <= stored_record_.generation().number(),
+                     "a generation was told before it was stored");
+      Transmit(node, [this, node, id, orders = *std::move(orders), number = ++orders_sent_] {
+        const auto found = workers_[node].children.find(id);
+        if (found == workers_[node].children.end()) return;
+        Child& target = found->second;
+        if (target.trainer == nullptr || number <= target.last_orders) return;
+        target.last_orders = number;
+        target.trainer->Hear(orders);
+      });
+    }
+  }
+
+  void CheckEvent(const v1::Event& event) {
+    ++outcome_.events[std::string(
+        v1::Event::descriptor()->FindFieldByNumber(event.kind_case())->name())];
+    Note(trace_ ? absl::StrCat(event) : event.SerializeAsString());
+    world_.Require(event.seq() == ++last_seq_, "the events have a gap");
+    if (event.has_generation()) {
+      world_.Require(event.generation().generation() == ++generation_,
+                     "the generations have a gap");
+      // Steps that only lost trainers knew of cannot be reported.
+      last_step_ = event.generation().step();
+    } else if (event.has_rollback()) {
+      last_step_ = event.rollback().step();
+    } else if (event.has_step()) {
+      world_.Require(event.step().generation() == generation_,
+                     "a step of an old generation was recorded");
+      world_.Require(event.step().step() == ++last_step_,
+                     "a step was reported twice or out of order");
+    } else if (event.has_eval()) {
+      constexpr double kMean = ((1U << kEvaluationBatches) - 1.0) / kEvaluationBatches;
+      world_.Require(event.eval().scores().values().at("loss") == kMean,
+                     "an evaluation batch did not count once");
+    } else if (event.has_epoch()) {
+      epochs_.insert(event.epoch().epoch());
+    } else if (event.has_warning()) {
+      world_.Require(event.warning().message().find("differed") == std::string::npos,
+                     "members differed at a barrier");
+    }
+  }
+
+  void CheckCoordinator() {
+    for (const v1::CheckpointRef& kept : stored_record_.ledger().kept()) {
+      const auto found = world_.disk.find(kept.lease());
+      world_.Require(found != world_.disk.end() && found->second.marked,
+                     "a committed checkpoint is gone");
+    }
+    std::set<std::pair<std::string, int>> slots;
+    for (const auto& [id, trainer] : job().trainers()) {
+      world_.Require(slots.emplace(trainer.record.worker(), trainer.record.slot()).second,
+                     "two trainers share a slot");
+    }
+  }
+
+  void CheckEnd() {
+    const v1::JobStatus status = job().Describe(Now());
+    if (status.state() != v1::JOB_STATE_SUCCEEDED) {
+      world_.violation =
+          absl::StrCat("the job did not succeed once the faults had stopped; it waits for ",
+                       status.waiting_for(), status.error());
+      return;
+    }
+    const ModelState& result =
+        world_.disk.at(stored_record_.ledger().kept().rbegin()->lease()).state;
+    world_.Require(result.bodies == kTotalSteps && result.epoch_ends == kEpochs,
+                   "the final checkpoint is not of the final state");
+    world_.Require(status.step() == kTotalSteps && std::ssize(epochs_) == kEpochs,
+                   "a step or an epoch was never announced");
+  }
+
+  World world_;
+  const bool trace_;
+  int64_t tick_ = 0;
+  int ticks_per_fault_ = 1;
+  std::multimap<int64_t, std::function<void()>> network_;
+  int64_t orders_sent_ = 0;
+
+  int coordinator_lives_ = 0;
+  int64_t stalled_until_ = 0;
+  std::unique_ptr<coordinator::Cluster> cluster_ =
+      std::make_unique<coordinator::Cluster>(coordinator::Timeouts(), Now());
+  coordinator::JobRecord stored_record_;
+  coordinator::ProgressRecord stored_progress_;
+  // The workers and trainers whose requests await an answer.
+  std::set<std::string> owed_;
+
+  int workers_started_ = 0;
+  std::vector<ModelWorker> workers_;
+
+  int64_t last_seq_ = 0;
+  int64_t generation_ = 0;
+  int64_t last_step_ = 0;
+  std::set<int64_t> epochs_;
+  Hasher hasher_;
+  Outcome outcome_;
+};
+
+}  // namespace
+
+Outcome Simulate(uint64_t seed, bool trace) { return Simulation(seed, trace).Run(); }
+
+}  // namespace lockstep::simulation

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+
+namespace lockstep::simulation {
+
+struct Outcome {
+  // The first invariant that broke, or that the job did not succeed once the faults had stopped.
+  std::optional<std::string> violation;
+  // The job's events by kind.
+  std::map<std::string, int> events;
+  // A hash of the whole run.
+  std::string digest;
+};
+
+// Runs one job on the real coordinator::Cluster, with model workers and trainers. For a while,
+// messages are lost, delayed and repeated, and anything may crash, freeze, hang or be cut off. Then
+// the faults stop. Everything follows from `seed`. `trace` prints what happens.
+Outcome Simulate(uint64_t seed, bool trace);
+
+}  // namespace lockstep::simulation

@@ -1,0 +1,97 @@
+#pragma once
+
+#include <algorithm>
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include <absl/synchronization/mutex.h>
+
+#include "worker/collective/group.h"
+
+// Process groups whose members are threads of the test.
+namespace lockstep::test {
+
+// The keys of one generation, and each member's view of them.
+class MemoryStores {
+ public:
+  std::shared_ptr<collective::Store> Open() { return std::make_shared<View>(shared_); }
+
+ private:
+  struct Shared {
+    absl::Mutex mutex;
+    std::map<std::string, std::string> values;
+  };
+
+  class View final : public collective::Store {
+   public:
+    explicit View(std::shared_ptr<Shared> shared) : shared_(std::move(shared)) {}
+
+    absl::Status Set(const std::string& key, const std::string& value) override {
+      const absl::MutexLock lock(shared_->mutex);
+      shared_->values[key] = value;
+      return absl::OkStatus();
+    }
+
+    absl::StatusOr<std::vector<std::string>> Get(const std::vector<std::string>& keys,
+                                                 absl::Duration timeout) override {
+      const auto over = [&] {
+        return cancelled_ || std::ranges::all_of(keys, [&](const auto& key) {
+                 return shared_->values.contains(key);
+               });
+      };
+      const absl::MutexLock lock(shared_->mutex);
+      if (!shared_->mutex.AwaitWithTimeout(absl::Condition(&over), timeout)) {
+        return absl::NotFoundError("no such key");
+      }
+      if (cancelled_) return absl::CancelledError("cancelled");
+      std::vector<std::string> values;
+      values.reserve(keys.size());
+      for (const std::string& key : keys) values.push_back(shared_->values.at(key));
+      return values;
+    }
+
+    absl::StatusOr<int64_t> Add(const std::string& key, int64_t amount) override {
+      const absl::MutexLock lock(shared_->mutex);
+      std::string& value = shared_->values.try_emplace(key, "0").first->second;
+      value = std::to_string(std::stoll(value) + amount);
+      return std::stoll(value);
+    }
+
+    void Cancel() override {
+      const absl::MutexLock lock(shared_->mutex);
+      cancelled_ = true;
+    }
+
+   private:
+    std::shared_ptr<Shared> shared_;
+    bool cancelled_ = false;
+  };
+
+  std::shared_ptr<Shared> shared_ = std::make_shared<Shared>();
+};
+
+// Runs `body` for each of `size` members at once. No group is destroyed before all bodies are done.
+inline void WithGroups(int size, const std::function<collective::BackendKind(int)>& kind_of_rank,
+                       const std::function<void(collective::Group&)>& body) {
+  {
+    MemoryStores stores;
+    std::vector<std::unique_ptr<collective::Group>> groups;
+    std::vector<std::jthread> threads;
+    for (int rank = 0; rank < size; ++rank) {
+      groups.push_back(std::make_unique<collective::Group>(
+          kind_of_rank(rank), stores.Open(), collective::Membership{rank, size, "127.0.0.1"}));
+      threads.emplace_back(body, std::ref(*groups.back()));
+    }
+  }
+  collective::Group::AwaitCleanUp(absl::Seconds(60));
+}
+
+inline void WithGlooGroups(int size, const std::function<void(collective::Group&)>& body) {
+  WithGroups(size, [](int /*rank*/) { return collective::Gloo(); }, body);
+}
+
+}  // namespace lockstep::test

@@ -1,0 +1,123 @@
+#include <sys/wait.h>
+
+#include "common/address.h"
+#include "common/devices.h"
+#include "common/files.h"
+#include "common/process.h"
+#include "common/text.h"
+#include "tests/support/matchers.h"
+#include "worker/daemon/line_buffer.h"
+#include "worker/daemon/slots.h"
+
+namespace lockstep::daemon {
+namespace {
+
+using test::FailsWith;
+using test::IsOk;
+using testing::ElementsAre;
+using testing::IsEmpty;
+using testing::Not;
+using testing::SizeIs;
+
+class Cgroups : public testing::Test {
+ protected:
+  void Put(const std::string& file, std::string_view text) {
+    ASSERT_THAT(CreateFolders((root_.path() / file).parent_path()), IsOk());
+    ASSERT_THAT(WriteFile(root_.path() / file, text), IsOk());
+  }
+
+  test::TemporaryFolder root_;
+};
+
+TEST_F(Cgroups, Version2_TightestAncestorCounts) {
+  Put("proc/self/cgroup", "0::/pod/container\n");
+  Put("sys/fs/cgroup/pod/container/cpu.max", "max 100000\n");
+  EXPECT_EQ(CpuQuota(root_.path()), std::nullopt);
+  Put("sys/fs/cgroup/pod/cpu.max", "250000 100000\n");
+  Put("sys/fs/cgroup/cpu.max", "800000 100000\n");
+  EXPECT_EQ(CpuQuota(root_.path()), 2.5);
+}
+
+TEST_F(Cgroups, Version1_MountedAtTheContainersOwnGroup) {
+  Put("proc/self/cgroup", "5:cpuset:/docker/1\n4:cpu,cpuacct:/docker/1\n");
+  Put("sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000\n");
+  Put("sys/fs/cgroup/cpu/cpu.cfs_quota_us", "-1\n");
+  EXPECT_EQ(CpuQuota(root_.path()), std::nullopt);
+  Put("sys/fs/cgroup/cpu/cpu.cfs_quota_us", "200000\n");
+  EXPECT_EQ(CpuQuota(root_.path()), 2);
+}
+
+TEST(Slots, WholeCores_AreDividedAndPinned) {
+  const auto slots = MakeSlots({.cores = {2, 3, 6, 7, 9}, .usable_cores = 5}, 2).value();
+  EXPECT_THAT(slots[0].cores, ElementsAre(2, 3));
+  EXPECT_THAT(slots[1].cores, ElementsAre(6, 7));
+  EXPECT_EQ(slots[1].defaults.at("OMP_NUM_THREADS"), "2");
+}
+
+TEST(Slots, QuotaOrTooManySlots_ThreadsFitAndNothingIsPinned) {
+  for (const int count : {2, 3}) {
+    const auto slots =
+        MakeSlots({.cores = {0, 1, 2, 3, 4, 5, 6, 7}, .usable_cores = 2}, count).value();
+    EXPECT_THAT(slots[1].cores, IsEmpty());
+    EXPECT_EQ(slots[1].defaults.at("OMP_NUM_THREADS"), "1");
+  }
+}
+
+TEST(Slots, Gpus_EachSlotSeesItsOwnAlone) {
+  const Devices devices{.gpus = {"3", "GPU-ab"}, .cores = {0, 1}, .usable_cores = 2};
+  EXPECT_EQ(MakeSlots(devices, 2)->at(1).environment.at("CUDA_VISIBLE_DEVICES"), "GPU-ab");
+  EXPECT_THAT(MakeSlots(devices, 3), FailsWith("2 are visible"));
+}
+
+TEST(LineBuffer, BytesInAnyPieces_GiveTheSameLines) {
+  const std::string longest(LineBuffer::kLongestLine, 'x');
+  const std::string text = "one\n\n" + longest + "\n" + longest + "yz\nrest";
+  for (const size_t piece : {size_t{1}, size_t{4099}, text.size()}) {
+    LineBuffer buffer;
+    std::vector<std::string> lines;
+    const auto keep = [&](std::string line) { lines.push_back(std::move(line)); };
+    for (size_t at = 0; at < text.size(); at += piece) {
+      buffer.Append(std::string_view(text).substr(at, piece), keep);
+    }
+    buffer.Flush(keep);
+    EXPECT_THAT(lines, ElementsAre("one", "", SizeIs(longest.size()), SizeIs(longest.size()), "yz",
+                                   "rest"));
+  }
+}
+
+TEST(Process, CannotStart_SaysWhy) {
+  EXPECT_THAT(Process::Start({.command = {"no-such-program"}}),
+              FailsWith("cannot run 'no-such-program'"));
+  EXPECT_THAT(Process::Start({.command = {"true"}, .working_dir = "/no/such"}),
+              FailsWith("cannot enter the folder /no/such"));
+}
+
+TEST(Process, Ends_TakesItsDescendantsAlong) {
+  auto process = Process::Start({.command = {"sh", "-c", "sleep 1000 & exit $CODE"},
+                                 .environment = {{"CODE", "3"}},
+                                 .capture_stdout = true});
+  ASSERT_THAT(process, IsOk());
+  EXPECT_EQ(process->Wait(absl::Seconds(60)), W_EXITCODE(3, 0));
+  // The pipe only ends once the sleeper has let go of it.
+  EXPECT_TRUE(AwaitReadable(process->out().get(), absl::Seconds(60)));
+}
+
+TEST(Address, Parse_TakesHostAndPortOnly) {
+  EXPECT_EQ(Address::Parse("[::1]:80")->host, "::1");
+  EXPECT_EQ(Address::Parse("[::1]:80")->ToString(), "[::1]:80");
+  for (const char* text : {"host", ":80", "host:", "host:65536", "::1:80", "http://host:80"}) {
+    EXPECT_THAT(Address::Parse(text), Not(IsOk())) << text;
+  }
+  EXPECT_TRUE(IsLoopback("127.0.0.2").value());
+  EXPECT_FALSE(IsLoopback("0.0.0.0").value());
+  EXPECT_FALSE(IsLoopback("::").value());
+}
+
+TEST(Text, ValidUtf8_ReplacesOnlyWhatIsNot) {
+  EXPECT_EQ(ValidUtf8("é✓😀"), "é✓😀");
+  EXPECT_EQ(ValidUtf8("caf\xE9!"), "caf\uFFFD!");
+  EXPECT_EQ(ValidUtf8("\xED\xA0\x80"), "\uFFFD\uFFFD\uFFFD");
+}
+
+}  // namespace
+}  // namespace lockstep::daemon

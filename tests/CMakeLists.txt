@@ -5,10 +5,17 @@ include(GoogleTest)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 add_compile_options(-O0)
 
+# Always defined, so that the linters know how it compiles.
+add_library(tsan_annotations OBJECT EXCLUDE_FROM_ALL support/tsan_annotations.cc)
+
 function(lockstep_add_gtest name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "LABEL" "SOURCES;LIBRARIES")
   add_executable(${name} ${arg_SOURCES})
   target_link_libraries(${name} PRIVATE ${arg_LIBRARIES} lockstep_common GTest::gmock_main)
+  if(LOCKSTEP_SANITIZE STREQUAL "thread")
+    target_link_libraries(${name} PRIVATE tsan_annotations)
+    set_target_properties(${name} PROPERTIES ENABLE_EXPORTS ON)
+  endif()
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 120
                        PROPERTIES LABELS ${arg_LABEL} TIMEOUT 600)
 endfunction()

@@ -61,6 +61,7 @@ void Job::OnRequest(const v1::AttachTrainerRequest& request, absl::Time now) {
     return;
   }
   trainer->record.set_attached(true);
+  if (trainer->lost()) trainer->vitals.Excuse(now);
   const bool undisturbed = trainer->record.member() && record_.generation().halt() != v1::HALT_NOW;
   trainer->vitals.Follow(request.pulse(), undisturbed, now);
   trainer->last_heard = now;

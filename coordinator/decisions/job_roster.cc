@@ -148,7 +148,11 @@ void Job::DropSilent(const Nodes& nodes, absl::Time now) {
       if (node_lost) Remove(trainer, "");
     } else if (trainer.lost_at) {
       // On a live node nothing stands in the way of a replacement, once it has had time to wake.
-      const absl::Duration patience = holders_left ? timeouts_.heartbeat : timeouts_.holder_grace;
+      // After a partition that takes longer, as each connection has its own back-off.
+      const bool node_was_lost = node != nodes.end() && node->second.live_since > *trainer.lost_at;
+      const absl::Duration patience = holders_left && !node_was_lost
+                                          ? timeouts_.heartbeat
+                                          : std::max(timeouts_.heartbeat, timeouts_.holder_grace);
       if (node == nodes.end()) {
         Remove(trainer, "");
       } else if (!node_lost && node->second.last_heard >
@@ -220,6 +224,10 @@ void Job::ChooseLeavers(const Nodes& nodes) {
       [&](const Trainer& trainer) { return trainer.record.member() && is_draining(trainer); }));
   if (std::ssize(Members()) > Seats() + draining_members) {
     Halt(v1::HALT_AT_BOUNDARY, absl::StrCat("the job was scaled to ", Seats()));
+  }
+  if (std::ssize(Members()) < record_.spec().workers().min() &&
+      record_.generation().halt() == v1::HALT_UNSPECIFIED) {
+    Halt(v1::HALT_AT_BOUNDARY, "workers.min was raised");
   }
   int places = Capacity();
   for (Trainer* trainer : live) {

@@ -133,8 +133,8 @@ v1::JobStatus Job::Describe(absl::Time now) const {
     status.set_checkpoint(ledger_.PathOf(*newest));
   }
   const bool paused =
-      !finished() && !record_.ending() && record_.generation().halt() == v1::HALT_NOW;
-  if (const auto goodput = journal_.Goodput(paused || starved_, now)) status.set_goodput(*goodput);
+      !finished() && !record_.ending() && (starved_ || record_.generation().halt() == v1::HALT_NOW);
+  if (const auto goodput = journal_.Goodput(paused, now)) status.set_goodput(*goodput);
   if (record_.outcome().has_error()) status.set_error(record_.outcome().error());
 
   for (const auto& [id, trainer] : trainers_) {

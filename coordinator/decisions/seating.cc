@@ -66,7 +66,13 @@ std::optional<BrokenLink> WorstLink(std::span<Trainer* const> members) {
   }
   if (worst.empty()) return std::nullopt;
   Trainer* blamed = MostExpendable(worst, members);
-  return BrokenLink{blamed, by_rank.at(*broken.at(blamed->record.rank()).begin())};
+  Trainer* peer = by_rank.at(*broken.at(blamed->record.rank()).begin());
+  // However many newcomers cannot reach it, a trainer that has the state is not given up for them.
+  const Trainer* source = Furthest(members);
+  if (source != nullptr && HoldsSameState(*blamed, *source) && !HoldsSameState(*peer, *source)) {
+    std::swap(blamed, peer);
+  }
+  return BrokenLink{blamed, peer};
 }
 
 std::vector<Trainer*> Dissenters(std::span<Trainer* const> members) {

@@ -30,7 +30,8 @@ struct BrokenLink {
   Trainer* peer;
 };
 
-// A link that a member found broken, from the member that has the most of them.
+// A link that a member found broken, from the member that has the most of them. That one is
+// blamed, unless it has the furthest state and its peer does not.
 std::optional<BrokenLink> WorstLink(std::span<Trainer* const> members);
 
 // The members whose state hash is not the commonest one. On a tie the oldest member's counts.

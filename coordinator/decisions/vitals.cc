@@ -7,7 +7,11 @@ namespace lockstep::coordinator {
 void Vitals::Follow(const v1::Pulse& pulse, bool undisturbed, absl::Time now) {
   if (pulse.beats() < pulse_.beats()) return;  // Overtaken on its way.
   if (pulse.beats() > pulse_.beats() || pulse.beats() == 0) {
-    if (undisturbed && in_step()) longest_standstill_ = std::max(longest_standstill_, standstill());
+    if (undisturbed && in_step()) {
+      // A first step is much slower than the rest, but not so much that it says nothing about them.
+      absl::Duration& learnt = in_collective() ? learnt_for_waits_ : learnt_for_work_;
+      learnt = std::max(learnt, standstill() * (pulse_.warm() ? kLeniency : 2));
+    }
     advanced_at_ = now;
   }
   pulse_ = pulse;
@@ -25,7 +29,8 @@ bool Vitals::in_collective() const {
 
 absl::Duration Vitals::Allowance(absl::Duration timeout) const {
   const bool brisk = in_step() ? pulse_.warm() : in_collective();
-  return std::max(timeout * (brisk ? 1 : kLeniency), longest_standstill_ * kLeniency);
+  return std::max(timeout * (brisk ? 1 : kLeniency),
+                  in_collective() ? learnt_for_waits_ : learnt_for_work_);
 }
 
 std::string_view Vitals::activity() const {

@@ -36,7 +36,9 @@ class Vitals {
   v1::Pulse pulse_;
   absl::Time advanced_at_;
   absl::Time heard_at_;
-  absl::Duration longest_standstill_;
+  // The least allowances, from how long its steps have been seen to take.
+  absl::Duration learnt_for_work_;
+  absl::Duration learnt_for_waits_;
 };
 
 }  // namespace lockstep::coordinator

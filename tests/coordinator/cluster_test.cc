@@ -273,6 +273,62 @@ TEST_F(Coordinator, Failures_WithoutProgress_BackOffAndThenEndTheJob) {
   EXPECT_THAT(job().record().outcome().error(), HasSubstr("SIGKILL (6 attempts"));
 }
 
+TEST_F(Coordinator, Scale_MinimumAboveTheMembers_SavesAndWaits) {
+  Start(2);
+  ASSERT_TRUE(job().Scale(3, std::nullopt).ok());
+  Advance();
+  EXPECT_EQ(Orders(1).halt(), v1::HALT_AT_BOUNDARY);
+  for (const int trainer : {1, 2}) Halt(trainer, 5);
+  EXPECT_TRUE(Orders(1).checkpoints().save_now());
+}
+
+TEST_F(Coordinator, BrokenLinks_NewcomersCannotReachTheOnlyHolder_ANewcomerGoes) {
+  AddNode("a", 1);
+  Submit(1, 3);
+  StartAll();
+  AddNode("b", 2);
+  for (const int trainer : {2, 3}) Arrive(trainer);
+  Halt(1, 9);
+  for (const int trainer : {1, 2, 3}) {
+    Report(trainer, [&](v1::TrainerStatus& status) {
+      status.set_halted_after(2);
+      status.set_group_error("a peer cannot be reached");
+      if (trainer > 1) status.add_unreachable(0);
+    });
+  }
+  EXPECT_THAT(Events(v1::Event::kWarning).at(0).warning().message(),
+              HasSubstr("rank 1 on b and rank 0 on a"));
+  EXPECT_FALSE(Orders(1).dismissed());
+}
+
+TEST_F(Coordinator, Partition_HealsForTheWorkerFirst_ItsTrainerIsNotTakenForFrozen) {
+  Start(2);
+  Silence(2);
+  SilenceNode("b");
+  Pass(absl::Seconds(5));
+  Wake();
+  Silence(2);
+  Pass(absl::Seconds(6));
+  EXPECT_FALSE(Orders(2).dismissed());
+  Pass(absl::Seconds(6));
+  EXPECT_TRUE(Orders(2).dismissed());
+}
+
+TEST_F(Coordinator, Recovery_TellsThePauseAndTheRedoneStep_AndLowersTheGoodput) {
+  Start(2);
+  // Steps take a second, and the one after the death comes four seconds late.
+  ReportSteps(1, 1, 1, 5, /*first_time=*/101);
+  Exit(2, SIGKILL);
+  Report(1, [](auto& status) { status.set_abandoned_step(6); });
+  Halt(1, 5);
+  TakeSeat(1);
+  ReportSteps(1, 2, 6, 13, /*first_time=*/110);
+  const v1::RecoveryEvent recovery = Events(v1::Event::kRecovery).at(0).recovery();
+  EXPECT_EQ(recovery.pause_seconds(), 4);
+  EXPECT_EQ(recovery.steps_redone(), 1);
+  EXPECT_EQ(job().Describe(now()).goodput(), 0.75);
+}
+
 TEST_F(Coordinator, Drain_OfTheOnlyHolder_HandsOverBeforeItLeaves) {
   AddNode("a", 1);
   Submit(1, 2);

@@ -141,11 +141,13 @@ void Script::ReachBarrier(int trainer, int64_t step, const std::string& hash) {
   });
 }
 
-void Script::ReportSteps(int trainer, int64_t generation, int64_t first, int64_t last) {
+void Script::ReportSteps(int trainer, int64_t generation, int64_t first, int64_t last,
+                         double first_time) {
   std::vector<v1::Event> steps;
   for (int64_t step = first; step <= last; ++step) {
     steps.emplace_back().mutable_step()->set_step(step);
     steps.back().mutable_step()->set_generation(generation);
+    steps.back().set_time(first_time + static_cast<double>(step - first));
   }
   Send(Id(trainer), steps);
   Advance();

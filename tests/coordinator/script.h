@@ -41,7 +41,8 @@ class Script {
   void TakeSeat(int trainer);
   void Halt(int trainer, int64_t step, const std::string& group_error = "");
   void ReachBarrier(int trainer, int64_t step, const std::string& hash = "same");
-  void ReportSteps(int trainer, int64_t generation, int64_t first, int64_t last);
+  void ReportSteps(int trainer, int64_t generation, int64_t first, int64_t last,
+                   double first_time = 0);
   // The owner writes a checkpoint under its lease; and does the marking and pruning it is told to.
   void WriteCheckpoint(int trainer, int64_t step, const std::string& error = "");
   void TidyUp(int trainer);

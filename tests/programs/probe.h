@@ -19,6 +19,6 @@ void Note(const Json& observation);
 void SetStep(int64_t step);
 
 // Carries out the faults that are due at this point.
-void Reach(const std::string& point);
+void Reach(const std::string& point, const std::string& file = "");
 
 }  // namespace probe

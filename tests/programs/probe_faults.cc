@@ -10,6 +10,7 @@
 #include <chrono>
 #include <csignal>
 #include <ctime>
+#include <filesystem>
 #include <fstream>
 #include <map>
 #include <mutex>
@@ -49,6 +50,8 @@ void Commit(const Json& fault) {
   }
   if (action == "kill") (void)raise(SIGKILL);
   if (action == "freeze") Freeze(static_cast<int>(seconds));
+  while (action == "wait" && !Exists("go-on"))
+    std::this_thread::sleep_for(std::chrono::milliseconds(5));
   if (action == "sleep") std::this_thread::sleep_for(std::chrono::duration<double>(seconds));
 }
 
@@ -68,11 +71,12 @@ void Note(const Json& observation) {
 
 void SetStep(int64_t step) { last_step = step; }
 
-void Reach(const std::string& point) {
+void Reach(const std::string& point, const std::string& file) {
   static const Json faults = Settings().value("faults", Json::array());
   for (int index = 0; const Json& fault : faults) {
     const std::string claim = "fault-" + std::to_string(index++);
     if (fault.at("at") != point || last_step < fault.value("step", 0)) continue;
+    if (file.find(fault.value("file", "")) == std::string::npos) continue;
     if (fault.contains("joiner") && fault.at("joiner") != (last_step == 0)) continue;
     if (fault.contains("after") && !Exists("fault-" + fault.at("after").dump())) continue;
     if (Claim(claim) || fault.value("everyone", false)) Commit(fault);
@@ -97,7 +101,9 @@ void lockstep::engine::Beat(v1::Activity activity) {
 extern "C" int fsync(int fd) {
   static const auto real = reinterpret_cast<decltype(&fsync)>(dlsym(RTLD_NEXT, "fsync"));
   if ((static_cast<unsigned>(fcntl(fd, F_GETFL)) & O_DIRECTORY) == 0) {
-    probe::Reach("saving");
+    std::error_code ignored;
+    probe::Reach("saving",
+                 std::filesystem::read_symlink("/proc/self/fd/" + std::to_string(fd), ignored));
     if (probe::Exists("disk-is-full")) {
       errno = ENOSPC;
       return -1;

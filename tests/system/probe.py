@@ -10,7 +10,9 @@ Its settings are RunOptions' fields, and:
   faults                a list, of which each is carried out by the first trainer to qualify:
     at        forward, backward, reducing, body, waiting, forming, transferring, saving,
               evaluation, before_steps, after_steps or after_loop
-    do        kill, throw, or for `seconds` (default: for good) freeze or sleep
+    do        kill, throw, wait until the file go-on exists, or for `seconds` (default: for
+              good) freeze or sleep
+    file      part of the path that is being saved
     step      it has begun the body of this step or a later one; END once its last epoch is over
     joiner    whether it has never run a body
     after     the index of a fault that has been carried out

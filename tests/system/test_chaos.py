@@ -15,7 +15,7 @@ from programs import Cluster, descendants, memory_mb
 
 # An epoch has ten steps.
 SAMPLES = 148
-# Each is at, do and further conditions. The job cannot outrun them, as it waits for two trainers.
+# Each is at, do and further conditions. The job cannot outrun them, as it waits for all three.
 FAULTS = [
     ("forward", "kill", {"step": 3}),
     ("forming", "kill", {"after": 0, "joiner": False}),

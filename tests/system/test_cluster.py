@@ -132,7 +132,7 @@ def test_failing_command_is_retried_and_its_last_words_are_shown(tmp_path, clust
     assert "exited with status 3: out of memory (3 attempts" in watch.events().finished["error"]
 
 
-def test_training_goes_on_while_the_coordinator_is_killed_and_restarted(tmp_path, cluster):
+def test_barriers_and_evaluations_outlive_a_restart_of_the_coordinator(tmp_path, cluster):
     cluster.worker("a", 2)
     watch = cluster.watch(cluster.submit(write_job(tmp_path, epochs=100)))
     watch.event("step")

@@ -104,7 +104,9 @@ def test_partitions_change_nothing_in_the_result(tmp_path, network, running):
 def test_two_that_cannot_reach_each_other_are_named_and_one_is_removed(tmp_path, network, running):
     cluster, watch = running
     with network.cut("a", "b"):
-        assert sorted(await_size(watch, 2)) == ["a", "c"]
-    pattern = r"rank 1 on b and rank 0 on a reach the coordinator but not each other"
-    assert re.match(pattern, watch.event("warning")["message"])
+        left = await_size(watch, 2)
+    pattern = r"rank \d on (\w) and rank \d on (\w) reach the coordinator but not each other"
+    removed, peer = re.match(pattern, watch.event("warning")["message"]).groups()
+    assert {removed, peer} == {"a", "b"}
+    assert left.keys() == {peer, "c"}
     chaos.stop_and_compare(cluster, watch, tmp_path, SAMPLES)

@@ -79,6 +79,22 @@ def test_frozen_node_is_dropped_and_joins_again_in_the_same_process(tmp_path, im
     assert pids(training(watch, 2, alone)) == pids(first)
 
 
+def test_training_goes_on_without_the_coordinator_and_misses_no_step(tmp_path, cluster):
+    # One epoch, so that there is no barrier to wait at.
+    faults = [{"at": "body", "step": 2, "do": "wait"}]
+    watch, _ = start(
+        cluster, tmp_path, "ab", {"global_batch": 2, "micro_batch": 1, "faults": faults}
+    )
+    cluster.coordinator.signal(signal.SIGKILL)
+    cluster.coordinator.wait()
+    (tmp_path / "go-on").touch()
+    until(lambda: 60 in [note["step"] for note in probe.notes(tmp_path, "step")])
+    cluster.start_coordinator()
+    assert watch.wait() == 0
+    assert watch.events().values("step", "step") == list(range(1, 61))
+    assert len(watch.events().of("generation")) == 1
+
+
 def test_frozen_coordinator_drops_nobody_and_misses_no_step(tmp_path, impatient_cluster):
     # One epoch, so that there is no barrier to wait at.
     settings = {"global_batch": 2, "micro_batch": 1, "forward_microseconds": 60_000}
@@ -177,8 +193,11 @@ def test_samples_and_warm_up_rates_are_those_of_an_undisturbed_run(tmp_path, clu
     run(probe.write_job(tmp_path / "calm", data, **settings | {"forward_microseconds": 0}), 1)
 
     folder = tmp_path / "stormy"
-    watch, workers = start(cluster, folder, "abc", settings | {"max_steps": 25})
+    held = {"max_steps": 25, "faults": [{"at": "body", "step": 2, "do": "wait"}]}
+    watch, workers = start(cluster, folder, "abc", settings | held)
     workers["b"].signal(signal.SIGTERM)
+    until(lambda: "to halt" in cluster.status("job")["waiting_for"])
+    (folder / "go-on").touch()
     assert watch.wait() == 0
     assert watch.events().values("step", "world_size")[-1] == 2
     run(probe.write_job(folder, data, **settings | {"forward_microseconds": 0}), 3)
@@ -252,7 +271,7 @@ def test_writer_killed_in_mid_save_leaves_the_last_good_checkpoint(tmp_path):
         keys,
         **SMALL,
         forward_microseconds=20_000,
-        faults=[{"at": "saving", "step": 8, "do": "kill"}],
+        faults=[{"at": "saving", "file": "step00000008", "do": "kill"}],
     )
     events = run(job, 1)
     assert events.values("resumed", "step") == [4]
@@ -269,14 +288,14 @@ def test_full_disk_at_the_last_save_is_reported_and_retried(tmp_path, cluster):
     assert re.search(f"{tmp_path}/out/.*No space left", warning["message"])
     watch.event("warning", after=warning)
     assert "No space left" in cluster.status("job")["waiting_for"]
-    assert before.items() <= contents(tmp_path / "out").items()
+    assert {path: path.read_bytes() for path in before} == before
     (tmp_path / "disk-is-full").unlink()
     assert watch.wait() == 0
     assert watch.events().values("checkpoint", "step") == [20]
 
 
 def test_old_owner_that_wakes_in_mid_save_touches_nothing_committed(tmp_path, impatient_cluster):
-    settings = ENDLESS | {"faults": [{"at": "saving", "step": 20, "do": "sleep", "seconds": 1}]}
+    settings = ENDLESS | {"faults": [{"at": "saving", "step": 20, "do": "wait"}]}
     keys = {"checkpoint": {"dir": "out", "every_steps": 20, "keep": 10**6}}
     watch, workers = start(impatient_cluster, tmp_path, "ab", settings, keys)
     until((tmp_path / "fault-0").exists)
@@ -284,6 +303,7 @@ def test_old_owner_that_wakes_in_mid_save_touches_nothing_committed(tmp_path, im
     alone = training(watch, 1, watch.event("generation"))
     watch.event("checkpoint", after=alone)
     committed = {path: contents(Path(path)) for path in watch.events().values("checkpoint", "path")}
+    (tmp_path / "go-on").touch()
     workers["a"].signal_all(signal.SIGCONT)
     training(watch, 2, alone)
     impatient_cluster.cli("cancel", "job")

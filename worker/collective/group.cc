@@ -64,8 +64,8 @@ class Group::Driver : public std::enable_shared_from_this<Driver> {
     vote_.Close();
     try {
       if (backend != nullptr && !in_flight_.empty()) backend->Abort();
-    } catch (
-        const std::exception&) {  // NOLINT(bugprone-empty-catch): the group has failed already.
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+      // The group has failed already.
     }
     backend.reset();
     in_flight_.clear();

@@ -120,8 +120,7 @@ void Supervisor::ReadOutput(Child& child, Descriptor& pipe, bool from_stderr, bo
     uplink_.AddLine(std::move(line));
   };
   LineBuffer& lines = child.lines[from_stderr ? 1 : 0];
-  std::array<char, 1U << 16U>
-      block;  // NOLINT(cppcoreguidelines-pro-type-member-init): read fills it.
+  std::array<char, 1U << 16U> block;
   // One block at a time is fair to the other trainers. The bound at the end is the most that a pipe
   // can hold, and keeps a descendant that escaped the group from holding up the worker.
   for (int reads = to_the_end ? 16 : 1; reads > 0 && pipe.valid(); --reads) {

@@ -41,8 +41,9 @@ Contents Own(std::string bytes) {
 absl::StatusOr<std::string> Gunzip(std::string_view input) {
   constexpr size_t kStep = 1U << 20U;
   z_stream stream{};
-  if (inflateInit2(&stream, MAX_WBITS + 16) != Z_OK)
+  if (inflateInit2(&stream, MAX_WBITS + 16) != Z_OK) {
     return absl::ResourceExhaustedError("cannot be decompressed");
+  }
   const absl::Cleanup end = [&] { inflateEnd(&stream); };
   std::string output;
   while (true) {
@@ -167,16 +168,18 @@ std::string Contents::Fingerprint() const {
   constexpr size_t kBlocks = 256;
   Hasher hasher;
   const size_t stride = std::max(kBlock, bytes.size() / kBlocks);
-  for (size_t offset = 0; offset < bytes.size(); offset += stride)
+  for (size_t offset = 0; offset < bytes.size(); offset += stride) {
     hasher.Add(bytes.substr(offset, kBlock));
+  }
   return hasher.Add(absl::StrCat(bytes.size())).Hex().substr(0, 12);
 }
 
 absl::StatusOr<Contents> ReadContents(const std::filesystem::path& path) {
   absl::StatusOr<MappedFile> file = MappedFile::Open(path);
-  if (!file.ok())
+  if (!file.ok()) {
     return absl::Status(file.status().code(),
                         absl::StrCat(file.status().message(), "; correct the path"));
+  }
   if (!file->bytes().starts_with(kGzipMagic)) {
     const auto owner = std::make_shared<const MappedFile>(*std::move(file));
     return Contents{owner->bytes(), owner};

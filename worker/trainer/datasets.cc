@@ -25,8 +25,9 @@ at::Tensor AsTensor(const Array& array) {
       [owner = array.data.owner](void* /*data*/) {}, at::TensorOptions(TypeNamed(array.dtype)));
   if (!array.column_major) return tensor;
   std::vector<int64_t> reversed(shape.size());
-  for (size_t i = 0; i < shape.size(); ++i)
+  for (size_t i = 0; i < shape.size(); ++i) {
     reversed[i] = static_cast<int64_t>(shape.size() - 1 - i);
+  }
   return tensor.permute(reversed);
 }
 
@@ -69,8 +70,9 @@ class TextData final : public Dataset {
     const at::Tensor windows = at::empty({std::ssize(indices), context_ + 1}, at::kLong);
     auto* token = windows.data_ptr<int64_t>();
     for (const int64_t index : indices) {
-      for (const char byte : text_.bytes.substr(index * context_, context_ + 1))
+      for (const char byte : text_.bytes.substr(index * context_, context_ + 1)) {
         *token++ = static_cast<uint8_t>(byte);
+      }
     }
     return {windows.narrow(1, 0, context_).contiguous(),
             windows.narrow(1, 1, context_).contiguous()};

@@ -158,8 +158,9 @@ class Gpt final : public Network {
 absl::StatusOr<std::shared_ptr<Network>> MakeNetwork(const v1::ModelSpec& spec,
                                                      std::vector<int64_t> sample_shape) {
   if (spec.kind() == "gpt") return std::make_shared<Gpt>(spec);
-  if (spec.kind() == "mlp")
+  if (spec.kind() == "mlp") {
     return std::make_shared<Classifier>(spec, std::vector{c10::multiply_integers(sample_shape)});
+  }
 
   const std::string given = absl::StrJoin(sample_shape, "x");
   if (sample_shape.size() == 2) sample_shape.insert(sample_shape.begin(), 1);

@@ -28,8 +28,9 @@ Schedule MakeSchedule(const v1::JobSpec& spec, int64_t job_steps) {
   const v1::ScheduleSpec& given = spec.schedule();
   Schedule schedule{
       .lr = spec.optimizer().lr(), .warmup_steps = given.warmup_steps(), .min_lr = given.min_lr()};
-  if (given.kind() == "cosine")
+  if (given.kind() == "cosine") {
     schedule.cosine_until = given.has_total_steps() ? given.total_steps() : job_steps;
+  }
   return schedule;
 }
 
@@ -55,11 +56,13 @@ RunOptions MakeRunOptions(const v1::JobSpec& spec, Facts data) {
 // BatchNorm after a linear layer has no variance to divide by in a micro-batch of one.
 absl::Status CheckBatchNorm(const v1::JobSpec& spec, int64_t samples) {
   if (spec.model().kind() != "mlp" || !spec.model().batch_norm()) return absl::OkStatus();
-  if (spec.micro_batch() == 1)
+  if (spec.micro_batch() == 1) {
     return BadInput("model.batch_norm needs a micro_batch of at least 2; raise it");
+  }
   const int64_t last_step = spec.drop_last() ? 0 : samples % spec.global_batch();
-  if (last_step == 0 || last_step >= 2 * (spec.global_batch() / spec.micro_batch()))
+  if (last_step == 0 || last_step >= 2 * (spec.global_batch() / spec.micro_batch())) {
     return absl::OkStatus();
+  }
   return BadInput("an epoch's last step has ", last_step,
                   " samples, which leaves one alone in a micro-batch, and model.batch_norm cannot "
                   "train on that; set drop_last: true");
@@ -98,8 +101,9 @@ absl::Status Train(const v1::JobSpec& spec) {
     const at::Tensor scores = network->Forward(batch[0]).flatten(0, -2);
     const at::Tensor targets = batch[1].view(-1);
     Loss result{.value = at::cross_entropy_loss(scores, targets)};
-    if (!network->is_training())
+    if (!network->is_training()) {
       result.metrics["accuracy"] = scores.argmax(1).eq(targets).mean(at::kFloat);
+    }
     return result;
   };
 

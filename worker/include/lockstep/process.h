@@ -11,7 +11,8 @@ namespace lockstep {
 c10::Device device();
 
 // Exits because of something that another attempt would not cure, such as bad input. The job fails
-// with `message` as its error, and is not retried.
+// with `message` as its error, and is not retried. If the job is training already and this
+// trainer has yet to join, only its node is set aside.
 [[noreturn]] void fail(std::string_view message);
 
 // Thrown for a fault of the same kind that Lockstep itself finds. The coordinator has been told.

@@ -88,9 +88,7 @@ class Range {
   class Iterator {
    public:
     explicit Iterator(Range& range) : range_(&range) {}
-    const Item& operator*() const {
-      return *range_->item_;
-    }  // NOLINT(bugprone-unchecked-optional-access)
+    const Item& operator*() const { return *range_->item_; }
     void operator++() { range_->item_ = range_->next_(); }
     bool operator==(std::default_sentinel_t /*end*/) const { return !range_->item_; }
 

@@ -91,7 +91,11 @@ extern "C" grpc_call_error grpc_call_start_batch(grpc_call* call, const grpc_op*
                                                  void* tag, void* reserved) {
   static auto* const real = Real<decltype(grpc_call_start_batch)>();
   __tsan_release(tag);
-  return real(call, ops, nops, tag, reserved);
+  // So does gRPC's reading of the batch, which follows the release.
+  AnnotateIgnoreReadsBegin(__FILE__, __LINE__);
+  const grpc_call_error error = real(call, ops, nops, tag, reserved);
+  AnnotateIgnoreReadsEnd(__FILE__, __LINE__);
+  return error;
 }
 
 struct grpc_cq_completion;  // NOLINT(readability-identifier-naming)

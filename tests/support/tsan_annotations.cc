@@ -3,6 +3,8 @@
 
 #include <dlfcn.h>
 
+#include <utility>
+
 #include <absl/status/status.h>
 #include <absl/synchronization/mutex.h>
 #include <grpc/grpc.h>
@@ -100,11 +102,10 @@ extern "C" grpc_call_error grpc_call_start_batch(grpc_call* call, const grpc_op*
 
 struct grpc_cq_completion;  // NOLINT(readability-identifier-naming)
 
-// NOLINTNEXTLINE(performance-unnecessary-value-param): this is gRPC's signature.
 void grpc_cq_end_op(grpc_completion_queue* queue, void* tag, absl::Status error,
                     void (*done)(void*, grpc_cq_completion*), void* argument,
                     grpc_cq_completion* storage, bool internal) {
   static auto* const real = Real<decltype(grpc_cq_end_op)>();
   __tsan_acquire(tag);
-  real(queue, tag, error, done, argument, storage, internal);
+  real(queue, tag, std::move(error), done, argument, storage, internal);
 }

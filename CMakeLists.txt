@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(Lockstep VERSION 0.1.0 LANGUAGES CXX)
 
 option(LOCKSTEP_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(LOCKSTEP_BUILD_PYTHON "Build the Python module" ON)
 option(LOCKSTEP_REQUIRE_NCCL "Fail unless libtorch was built with NCCL" OFF)
 set(LOCKSTEP_SANITIZE "" CACHE STRING "What to pass to -fsanitize=, such as address,undefined")
 
@@ -44,9 +45,11 @@ add_subdirectory(client)
 
 set(programs lockstep_cli lockstep-coordinator lockstep-worker lockstep-trainer)
 add_custom_target(programs DEPENDS ${programs})
-install(TARGETS ${programs} lockstep lockstep_proto)
-install(DIRECTORY worker/include/lockstep TYPE INCLUDE)
-install(DIRECTORY proto/lockstep DESTINATION ${CMAKE_INSTALL_DATADIR}/lockstep/proto)
+if(LOCKSTEP_BUILD_PYTHON)
+  add_subdirectory(python)
+  add_dependencies(programs lockstep_python)
+endif()
+include(cmake/Install.cmake)
 
 if(LOCKSTEP_BUILD_TESTS)
   enable_testing()

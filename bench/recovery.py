@@ -18,8 +18,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import workloads
-from programs import Cluster, Event, Program, descendants, environment, memory_mb
-from step_time import free_port, positive
+from programs import Cluster, Event, Program, descendants, environment, free_port, memory_mb
+from step_time import positive
 
 HEARTBEAT_TIMEOUT = 3
 KILL_INTERVAL = 15

@@ -1,4 +1,4 @@
-"""Times a training step of Lockstep's built-in trainer beside PyTorch DDP, on the CPU.
+"""Times a step of the built-in trainer and of the Python module beside PyTorch DDP, on the CPU.
 
 Each round runs every contender once, in an order that rotates, so that a slow spell of the machine
 hits all alike. A run's figure is its mean time per step after the warm-up, pauses included.
@@ -6,34 +6,33 @@ hits all alike. A run's figure is its mean time per step after the warm-up, paus
 
 import argparse
 import json
-import socket
-import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
+from statistics import median
 
 import workloads
-from programs import Events, environment
+from programs import Events, environment, free_port
 
-CONTENDERS = ("lockstep", "stock", "tuned", "floor")
+OURS = ("built-in", "python")
+CONTENDERS = (*OURS, "stock", "tuned", "floor")
 WARM_UP_STEPS = 15
 # Some four seconds of each.
 TIMED_STEPS = {"mlp": 150, "cnn": 80, "gpt": 40}
 ENVIRONMENT = environment()
 
 
-def run_lockstep(kind: str, steps: int) -> list[float]:
+def run_lockstep(contender: str, kind: str, steps: int) -> list[float]:
     with tempfile.TemporaryDirectory() as folder:
-        job = workloads.write_job(Path(folder), kind, max_steps=steps)
-        command = ["lockstep", "run", str(job), "--workers", str(workloads.TRAINERS), "--json"]
-        output = subprocess.check_output(command, env=ENVIRONMENT, text=True)
+        command = ["lockstep", "run", "--workers", str(workloads.TRAINERS), "--json"]
+        if contender == "python":
+            command += [str(Path(__file__).with_name("module_trainer.py")), kind, str(steps)]
+        else:
+            command.append(str(workloads.write_job(Path(folder), kind, max_steps=steps)))
+        output = subprocess.check_output(command, cwd=folder, env=ENVIRONMENT, text=True)
     return Events.parse(output.splitlines()).values("step", "time")
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
 
 
 def run_peer(peer: str, kind: str, steps: int) -> list[float]:
@@ -63,28 +62,26 @@ def run_peer(peer: str, kind: str, steps: int) -> list[float]:
 def measure(contender: str, kind: str, timed_steps: int) -> float:
     """Milliseconds per step."""
     steps = WARM_UP_STEPS + timed_steps
-    if contender == "lockstep":
-        times = run_lockstep(kind, steps)
-    else:
-        times = run_peer(contender, kind, steps)
+    times = (run_lockstep if contender in OURS else run_peer)(contender, kind, steps)
     if len(times) != steps:
         sys.exit(f"bench: {contender} ran {len(times)} steps of {kind} instead of {steps}")
     return 1000 * (times[-1] - times[WARM_UP_STEPS - 1]) / timed_steps
 
 
 def report(results: dict[str, dict[str, list[float]]]) -> None:
+    def row(label: str, cells: Iterable[str]) -> None:
+        print(f"{label:20}" + "".join(f"{cell:24}" for cell in cells).rstrip())
+
     print("ms per step: median (fastest to slowest round)")
-    print(f"{'':6}" + "".join(f"{name:24}" for name in CONTENDERS).rstrip())
-    for kind, runs in results.items():
-        cells = (
-            f"{statistics.median(ms):.1f} ({min(ms):.1f} to {max(ms):.1f})" for ms in runs.values()
-        )
-        print(f"{kind:6}" + "".join(f"{cell:24}" for cell in cells).rstrip())
+    row("", results)
+    for name in CONTENDERS:
+        times = (runs[name] for runs in results.values())
+        row(name, (f"{median(ms):.1f} ({min(ms):.1f} to {max(ms):.1f})" for ms in times))
     print("\nratios of the medians")
-    print(f"{'':6}{'stock / lockstep':24}{'tuned / lockstep':24}lockstep / floor")
-    for kind, runs in results.items():
-        ours, stock, tuned, floor = (statistics.median(runs[name]) for name in CONTENDERS)
-        print(f"{kind:6}{stock / ours:<24.2f}{tuned / ours:<24.2f}{ours / floor:.2f}")
+    for ours in OURS:
+        for above, below in (("stock", ours), ("tuned", ours), (ours, "floor")):
+            ratios = (median(runs[above]) / median(runs[below]) for runs in results.values())
+            row(f"{above} / {below}", (f"{ratio:.2f}" for ratio in ratios))
 
 
 def positive(text: str) -> int:

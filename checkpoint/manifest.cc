@@ -19,6 +19,7 @@ std::string EncodeManifest(const Manifest& manifest) {
                          {"step", manifest.step},
                          {"closed", manifest.closed},
                          {"definition", manifest.definition},
+                         {"tags", manifest.tags},
                          {"files", nlohmann::json::object()}};
   for (const auto& [name, file] : manifest.files) {
     json["files"][name] = {{"size", file.size}, {"xxh128", file.xxh128}};
@@ -41,7 +42,8 @@ absl::StatusOr<Manifest> DecodeManifest(std::string_view text) {
     Manifest manifest{.epoch = json.at("epoch"),
                       .step = json.at("step"),
                       .closed = json.at("closed"),
-                      .definition = json.at("definition").get<Facts>()};
+                      .definition = json.at("definition").get<Facts>(),
+                      .tags = json.value("tags", std::set<std::string>())};
     for (const auto& [name, file] : json.at("files").items()) {
       manifest.files[name] = {.size = file.at("size"), .xxh128 = file.at("xxh128")};
     }

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <set>
 #include <string>
 #include <string_view>
 
@@ -27,6 +28,7 @@ struct Manifest {
   bool closed = false;
   // What a job must agree with to resume from here.
   Facts definition;
+  std::set<std::string> tags;
   std::map<std::string, File> files;
 };
 

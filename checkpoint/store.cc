@@ -24,6 +24,7 @@ namespace fs = std::filesystem;
 constexpr char kManifestFile[] = "manifest.json";
 constexpr char kMarkFile[] = "COMMITTED";
 constexpr char kPartSuffix[] = ".safetensors";
+constexpr char kExtrasPrefix[] = "files/";
 
 absl::StatusOr<Manifest::File> WritePart(const fs::path& path,
                                          std::span<const TensorView> tensors) {
@@ -42,11 +43,20 @@ absl::StatusOr<Manifest::File> WritePart(const fs::path& path,
   return Manifest::File{size, hasher.Hex()};
 }
 
-absl::Status WriteFolder(const fs::path& folder, Manifest& manifest, const Parts& parts) {
+absl::Status WriteFolder(const fs::path& folder, Manifest& manifest, const Parts& parts,
+                         const Extras& extras) {
   RETURN_IF_ERROR(CreateFolders(folder));
   for (const auto& [part, tensors] : parts) {
     const std::string file = part + kPartSuffix;
     ASSIGN_OR_RETURN(manifest.files[file], WritePart(folder / file, tensors));
+  }
+  for (const auto& [name, bytes] : extras) {
+    const std::string file = kExtrasPrefix + name;
+    const fs::path path = folder / file;
+    RETURN_IF_ERROR(CreateFolders(path.parent_path()));
+    RETURN_IF_ERROR(WriteFile(path, bytes));
+    RETURN_IF_ERROR(SyncFolder(path.parent_path()));
+    manifest.files[file] = {bytes.size(), Hasher().Add(bytes).Hex()};
   }
   RETURN_IF_ERROR(WriteFile(folder / kManifestFile, EncodeManifest(manifest)));
   return SyncFolder(folder);
@@ -60,7 +70,7 @@ absl::StatusOr<Manifest> ReadManifest(const fs::path& folder) {
 }  // namespace
 
 std::string WeightsHash(const Manifest& manifest) {
-  const auto model = manifest.files.find(absl::StrCat(kModelPart, kPartSuffix));
+  const auto model = manifest.files.find(kModelFile);
   return model == manifest.files.end() ? "" : model->second.xxh128;
 }
 
@@ -85,8 +95,10 @@ absl::StatusOr<Checkpoint> Read(const fs::path& path) {
   Checkpoint checkpoint{.path = path};
   ASSIGN_OR_RETURN(checkpoint.manifest, ReadManifest(path));
   for (const auto& [name, expected] : checkpoint.manifest.files) {
-    std::string_view part = name;
-    if (absl::StrContains(name, '/') || !absl::ConsumeSuffix(&part, kPartSuffix)) {
+    std::string_view key = name;
+    const bool extra = absl::ConsumePrefix(&key, kExtrasPrefix);
+    if (extra ? !IsInnerPath(key)
+              : absl::StrContains(name, '/') || !absl::ConsumeSuffix(&key, kPartSuffix)) {
       return absl::DataLossError(absl::StrCat("the manifest lists the foreign file ", name));
     }
     ASSIGN_OR_RETURN(MappedFile file, MappedFile::Open(path / name));
@@ -98,8 +110,12 @@ absl::StatusOr<Checkpoint> Read(const fs::path& path) {
     if (Hasher().Add(bytes).Hex() != expected.xxh128) {
       return absl::DataLossError(absl::StrCat(name, " fails its checksum"));
     }
-    ASSIGN_OR_RETURN(checkpoint.parts[std::string(part)], DecodeFile(bytes));
-    checkpoint.files.emplace(part, std::move(file));
+    if (extra) {
+      checkpoint.extras.emplace(key, bytes);
+    } else {
+      ASSIGN_OR_RETURN(checkpoint.parts[std::string(key)], DecodeFile(bytes));
+    }
+    checkpoint.files.emplace(name, std::move(file));
   }
   if (!checkpoint.parts.contains(kModelPart)) return absl::DataLossError("it holds no model");
   return checkpoint;
@@ -107,9 +123,10 @@ absl::StatusOr<Checkpoint> Read(const fs::path& path) {
 
 bool IsMarked(const fs::path& path) { return access((path / kMarkFile).c_str(), F_OK) == 0; }
 
-absl::Status Store::Write(const FolderName& name, Manifest& manifest, const Parts& parts) const {
+absl::Status Store::Write(const FolderName& name, Manifest& manifest, const Parts& parts,
+                          const Extras& extras) const {
   const fs::path folder = dir_ / name.ToString();
-  const absl::Status status = WriteFolder(folder, manifest, parts);
+  const absl::Status status = WriteFolder(folder, manifest, parts, extras);
   if (!status.ok()) {
     std::error_code ignored;
     fs::remove_all(folder, ignored);  // On a full disk, the next attempt needs the room.

@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -20,6 +21,10 @@ namespace lockstep::checkpoint {
 // A state's tensors by part. Each part becomes the file PART.safetensors.
 using Parts = std::map<std::string, std::vector<TensorView>>;
 inline constexpr char kModelPart[] = "model";
+inline constexpr char kModelFile[] = "model.safetensors";
+
+// The contents of the program's own files, by name. Each becomes files/NAME.
+using Extras = std::map<std::string, std::string_view>;
 
 // Identifies the bits of a checkpoint's model: it is the checksum of model.safetensors.
 std::string WeightsHash(const Manifest& manifest);
@@ -27,7 +32,9 @@ std::string WeightsHash(const Manifest& manifest);
 // A copy of a state in the CPU's memory, which training no longer touches.
 struct Snapshot {
   Parts parts;
-  // Keeps the bytes that `parts` views.
+  Extras extras;
+  std::set<std::string> tags;
+  // Keeps the bytes that `parts` and `extras` view.
   std::shared_ptr<const void> owner;
 };
 
@@ -47,9 +54,10 @@ struct FolderName {
 struct Checkpoint {
   std::filesystem::path path;
   Manifest manifest;
-  // The mapped files by part, and views into them.
+  // The mapped files by name, and views into them.
   std::map<std::string, MappedFile> files;
   Parts parts;
+  Extras extras;
 };
 
 // Reads the checkpoint whose own folder is `path`. Unimplemented means that it is of a newer
@@ -81,7 +89,8 @@ class Store {
   explicit Store(std::filesystem::path dir) : dir_(std::move(dir)) {}
 
   // Writes and syncs a checkpoint, filling in `manifest.files`. Leaves nothing behind on failure.
-  absl::Status Write(const FolderName& name, Manifest& manifest, const Parts& parts) const;
+  absl::Status Write(const FolderName& name, Manifest& manifest, const Parts& parts,
+                     const Extras& extras = {}) const;
   absl::Status Mark(const std::string& folder) const;
   // Removes whatever was written under `lease`, if anything.
   absl::Status Prune(std::string_view lease) const;

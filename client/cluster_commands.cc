@@ -15,7 +15,7 @@
 namespace lockstep::client {
 
 absl::StatusOr<int> SubmitCommand(const Arguments& arguments) {
-  ASSIGN_OR_RETURN(const v1::JobSpec spec, LoadJobFile(arguments.job, arguments.overrides));
+  ASSIGN_OR_RETURN(const v1::JobSpec spec, LoadJob(arguments));
   ASSIGN_OR_RETURN(const auto client, Client::Open(arguments.coordinator));
   ASSIGN_OR_RETURN(const std::string job, client->Submit(spec, arguments.fresh));
   std::cout << job << '\n';
@@ -37,7 +37,7 @@ absl::StatusOr<int> StatusCommand(const Arguments& arguments) {
 
 absl::StatusOr<int> WatchCommand(const Arguments& arguments) {
   ASSIGN_OR_RETURN(const auto client, Client::Open(arguments.coordinator));
-  Display display(arguments.json);
+  Display display(arguments.json, /*with_logs=*/false);
   v1::JobState state = v1::JOB_STATE_UNSPECIFIED;
   RETURN_IF_ERROR(client->ReadEvents(arguments.job, arguments.since, /*follow=*/true,
                                      [&](const v1::ReadEventsResponse& page) {
@@ -45,9 +45,7 @@ absl::StatusOr<int> WatchCommand(const Arguments& arguments) {
                                        state = page.final_state();
                                      }));
   if (state == v1::JOB_STATE_SUCCEEDED) return 0;
-  const v1::FinishedEvent outcome = display.outcome().value_or(v1::FinishedEvent());
-  return absl::AbortedError(outcome.has_error() ? outcome.error()
-                                                : "the job has ended as " + StateName(state));
+  return display.Blame("the job has ended as " + StateName(state));
 }
 
 absl::StatusOr<int> EventsCommand(const Arguments& arguments) {
@@ -56,7 +54,8 @@ absl::StatusOr<int> EventsCommand(const Arguments& arguments) {
       arguments.job, 0, arguments.follow, [&](const v1::ReadEventsResponse& page) {
         for (const v1::Event& event : page.events()) {
           // Those tell how training goes, not what happened to the job.
-          if (event.has_step() || event.has_epoch() || event.has_eval() || event.has_checkpoint()) {
+          if (event.has_step() || event.has_epoch() || event.has_eval() || event.has_checkpoint() ||
+              event.has_metrics()) {
             continue;
           }
           if (arguments.json) {

@@ -13,8 +13,10 @@ namespace lockstep::client {
 // What the command line said. A command reads the fields for which it has flags.
 struct Arguments {
   std::string coordinator;
-  // A job file, or a job's id or name.
+  // A job file or a script, or a job's id or name.
   std::string job;
+  // For the job's command.
+  std::vector<std::string> rest;
   std::vector<std::string> overrides;
   bool fresh = false;
   bool json = false;
@@ -30,6 +32,7 @@ struct Arguments {
   bool undo = false;
   std::string output;
   std::optional<int64_t> step;
+  std::string tag;
   bool force = false;
 };
 

@@ -2,6 +2,7 @@
 
 #include <iostream>
 #include <ranges>
+#include <set>
 
 #include <absl/cleanup/cleanup.h>
 #include <absl/strings/ascii.h>
@@ -27,7 +28,7 @@ absl::StatusOr<fs::path> FindFolder(const Arguments& arguments) {
   const fs::path source = arguments.job;
   if (fs::exists(source, ignored) || source.extension() == ".yaml" ||
       source.extension() == ".yml") {
-    ASSIGN_OR_RETURN(const v1::JobSpec spec, LoadJobFile(source, arguments.overrides));
+    ASSIGN_OR_RETURN(const v1::JobSpec spec, LoadJob(arguments));
     return spec.checkpoint().dir();
   }
   if (source.has_parent_path()) {
@@ -50,13 +51,14 @@ absl::StatusOr<checkpoint::Checkpoint> ReadNamed(const fs::path& folder) {
   return read;
 }
 
-absl::StatusOr<checkpoint::Checkpoint> ReadChosen(fs::path folder, std::optional<int64_t> step) {
+absl::StatusOr<checkpoint::Checkpoint> ReadChosen(fs::path folder, const Arguments& arguments) {
+  const bool chosen = arguments.step || !arguments.tag.empty();
   std::optional<int64_t> run;
   if (checkpoint::IsMarked(folder)) {
     std::error_code ignored;
     const fs::path own = fs::canonical(folder, ignored);
     const auto name = checkpoint::FolderName::Parse(own.filename().string());
-    if (!step || !name) return ReadNamed(folder);
+    if (!chosen || !name) return ReadNamed(folder);
     run = name->run;
     folder = own.parent_path();
   }
@@ -66,7 +68,7 @@ absl::StatusOr<checkpoint::Checkpoint> ReadChosen(fs::path folder, std::optional
     return absl::NotFoundError(folder.string() + " holds no committed checkpoint");
   }
   if (!run) run = entries.back().name.run;
-  if (!step) {
+  if (!chosen) {
     ASSIGN_OR_RETURN(checkpoint::Store::Newest newest, store.ReadNewest(*run));
     for (const std::string& warning : newest.warnings) {
       std::cerr << "lockstep: warning: " << warning << '\n';
@@ -74,13 +76,28 @@ absl::StatusOr<checkpoint::Checkpoint> ReadChosen(fs::path folder, std::optional
     return std::move(newest.checkpoint);
   }
   std::vector<int64_t> steps;
+  std::set<std::string> tags;
   for (const checkpoint::Store::Entry& entry : std::views::reverse(entries)) {
     if (entry.name.run != *run) continue;
-    if (entry.name.step == *step) return ReadNamed(folder / entry.name.ToString());
+    if (entry.manifest.ok()) {
+      tags.insert(entry.manifest->tags.begin(), entry.manifest->tags.end());
+    } else if (!arguments.step) {
+      std::cerr << "lockstep: warning: the tags of " << entry.name.ToString()
+                << " cannot be read: " << entry.manifest.status().message() << '\n';
+    }
+    if (entry.name.step == arguments.step || tags.contains(arguments.tag)) {
+      return ReadNamed(folder / entry.name.ToString());
+    }
     steps.push_back(entry.name.step);
   }
-  return absl::NotFoundError(absl::StrCat(folder.string(), " has no checkpoint of step ", *step,
-                                          "; choose from ", absl::StrJoin(steps, ", ")));
+  if (arguments.step) {
+    return absl::NotFoundError(absl::StrCat(folder.string(), " has no checkpoint of step ",
+                                            *arguments.step, "; choose from ",
+                                            absl::StrJoin(steps, ", ")));
+  }
+  return absl::NotFoundError(
+      absl::StrCat(folder.string(), " has no checkpoint tagged '", arguments.tag, "'; ",
+                   tags.empty() ? "none has a tag" : "choose from " + absl::StrJoin(tags, ", ")));
 }
 
 // Only the trainer links libtorch, which knows that format.
@@ -94,37 +111,62 @@ absl::Status WritePt(const fs::path& safetensors, const fs::path& output) {
   for (char byte = 0; AwaitReadable(pipe, absl::InfiniteDuration()) && read(pipe, &byte, 1) == 1;) {
     complaint += byte;
   }
-  if (trainer.Wait(absl::InfiniteDuration()) == 0) return absl::OkStatus();
+  if (trainer.Wait(absl::InfiniteDuration())->clean()) return absl::OkStatus();
   return absl::InternalError(
       absl::StrCat("cannot write a .pt file: ", absl::StripAsciiWhitespace(complaint)));
+}
+
+bool IsPt(const fs::path& file) { return file.extension() == ".pt" || file.extension() == ".pth"; }
+
+// The file appears whole or not at all.
+absl::Status Publish(const fs::path& file, absl::FunctionRef<absl::Status(const fs::path&)> write) {
+  RETURN_IF_ERROR(CreateFolders(file.parent_path()));
+  const fs::path partial = absl::StrCat(file.string(), ".", RandomToken(), ".part");
+  const absl::Cleanup tidy_up = [&] { unlink(partial.c_str()); };
+  RETURN_IF_ERROR(write(partial));
+  return rename(partial.c_str(), file.c_str()) == 0 ? absl::OkStatus() : FileError("create", file);
 }
 
 }  // namespace
 
 absl::StatusOr<int> ExportCommand(const Arguments& arguments) {
-  const fs::path output = arguments.output;
-  const bool pt = output.extension() == ".pt" || output.extension() == ".pth";
-  if (!pt && output.extension() != ".safetensors") {
+  fs::path output = arguments.output;
+  std::error_code ignored;
+  const bool to_folder = !output.has_extension() || fs::is_directory(output, ignored);
+  if (!to_folder && !IsPt(output) && output.extension() != ".safetensors") {
     return BadInput("cannot tell the format of ", arguments.output,
-                    "; end its name in .safetensors or .pt");
-  }
-  std::error_code error;
-  if (!arguments.force && fs::exists(output, error)) {
-    return absl::AlreadyExistsError(arguments.output +
-                                    " exists; choose another name, or pass --force to replace it");
+                    "; end its name in .safetensors or .pt, or in a slash for a folder");
   }
   ASSIGN_OR_RETURN(const fs::path folder, FindFolder(arguments));
-  ASSIGN_OR_RETURN(const checkpoint::Checkpoint saved, ReadChosen(folder, arguments.step));
+  ASSIGN_OR_RETURN(const checkpoint::Checkpoint saved, ReadChosen(folder, arguments));
+  if (output.empty()) {
+    output = "model-" + (arguments.tag.empty() ? absl::StrCat(saved.manifest.step) : arguments.tag);
+  }
 
-  // The output appears whole or not at all.
-  RETURN_IF_ERROR(CreateFolders(output.parent_path()));
-  const fs::path partial = absl::StrCat(arguments.output, ".", RandomToken(), ".part");
-  const absl::Cleanup tidy_up = [&] { unlink(partial.c_str()); };
-  RETURN_IF_ERROR(pt ? WritePt(saved.path / "model.safetensors", partial)
-                     : WriteFile(partial, saved.files.at(checkpoint::kModelPart).bytes()));
-  if (rename(partial.c_str(), output.c_str()) != 0) return FileError("create", output);
-  std::cout << "wrote the model of step " << saved.manifest.step << " to " << arguments.output
+  const fs::path model = to_folder ? output / checkpoint::kModelFile : output;
+  std::map<fs::path, std::string_view> files{
+      {model, saved.files.at(checkpoint::kModelFile).bytes()}};
+  if (to_folder) {
+    for (const auto& [name, bytes] : saved.extras) files.emplace(output / name, bytes);
+  }
+  for (const auto& [file, bytes] : files) {
+    if (!arguments.force && fs::exists(file, ignored)) {
+      return absl::AlreadyExistsError(
+          file.string() + " exists; choose another name, or pass --force to replace it");
+    }
+  }
+  for (const auto& [file, bytes] : files) {
+    RETURN_IF_ERROR(Publish(file, [&](const fs::path& partial) {
+      return file == model && IsPt(file) ? WritePt(saved.path / checkpoint::kModelFile, partial)
+                                         : WriteFile(partial, bytes);
+    }));
+  }
+  std::cout << "wrote the model of step " << saved.manifest.step << " to " << model.string()
             << '\n';
+  if (!saved.extras.empty()) {
+    std::cout << (to_folder ? "and beside it " : "export to a folder to also get ")
+              << absl::StrJoin(std::views::keys(saved.extras), ", ") << '\n';
+  }
   return 0;
 }
 

@@ -1,11 +1,14 @@
 #include "client/job_file.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstdlib>
 
 #include "client/yaml_reader.h"
 #include "common/files.h"
 #include "common/job_spec.h"
+#include "common/process.h"
 #include "common/status.h"
 #include "common/text.h"
 
@@ -43,6 +46,50 @@ void ResolvePaths(v1::JobSpec& spec, const fs::path& folder) {
   if (spec.data().has_eval()) resolve_split(*spec.mutable_data()->mutable_eval());
 }
 
+// Relative paths start at `home`, and `name` is the job's unless it has one.
+absl::Status Complete(v1::JobSpec& spec, YamlReader& reader,
+                      const std::vector<std::string>& overrides, const fs::path& home,
+                      const std::string& name) {
+  for (const std::string& assignment : overrides) RETURN_IF_ERROR(reader.Override(assignment));
+  std::error_code error;
+  const fs::path folder = fs::canonical(home, error);
+  if (error) return absl::ErrnoToStatus(error.value(), "cannot find the folder " + home.string());
+  if (folder.string() != ValidUtf8(folder.string())) {
+    return BadInput("the name of the folder ", ValidUtf8(folder.string()),
+                    " is not UTF-8; rename it");
+  }
+  if (spec.name().empty()) spec.set_name(ValidUtf8(name));
+  ResolvePaths(spec, folder);
+  if (const auto fault = CompleteJobSpec(spec)) {
+    return BadInput(reader.Origin(fault->key), ": ", fault->message);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status AddWords(v1::JobSpec& spec, const std::vector<std::string>& words) {
+  for (const std::string& word : words) {
+    if (word != ValidUtf8(word)) return BadInput("the argument ", ValidUtf8(word), " is not UTF-8");
+    spec.add_command(word);
+  }
+  return absl::OkStatus();
+}
+
+// As for torchrun, it is the one of the environment that the launcher is installed in.
+std::string Interpreter() {
+  const char* chosen = std::getenv("PYTHON_EXEC");
+  return chosen != nullptr && *chosen != '\0' ? chosen : SiblingProgram("python3");
+}
+
+absl::StatusOr<v1::JobSpec> LoadScript(const Arguments& arguments) {
+  const fs::path script = arguments.job;
+  if (access(script.c_str(), R_OK) != 0) return FileError("read", script);
+  v1::JobSpec spec;
+  RETURN_IF_ERROR(AddWords(spec, {Interpreter(), script}));
+  YamlReader reader(spec, script);
+  RETURN_IF_ERROR(Complete(spec, reader, arguments.overrides, ".", script.stem()));
+  return spec;
+}
+
 }  // namespace
 
 absl::StatusOr<v1::JobSpec> LoadJobFile(const fs::path& path,
@@ -51,24 +98,20 @@ absl::StatusOr<v1::JobSpec> LoadJobFile(const fs::path& path,
   // YAML allows a lone carriage return to end a line, but the parser does not.
   if (text.find('\n') == std::string::npos) std::ranges::replace(text, '\r', '\n');
   v1::JobSpec spec;
-  YamlReader reader(spec);
-  RETURN_IF_ERROR(reader.ReadDocument(text, path.string()));
-  for (const std::string& assignment : overrides) RETURN_IF_ERROR(reader.Override(assignment));
+  YamlReader reader(spec, path);
+  RETURN_IF_ERROR(reader.ReadDocument(text));
+  RETURN_IF_ERROR(Complete(spec, reader, overrides, ("." / path).parent_path(), path.stem()));
+  return spec;
+}
 
-  std::error_code error;
-  const fs::path folder = fs::canonical(fs::absolute(path, error).parent_path(), error);
-  if (error) {
-    return absl::ErrnoToStatus(error.value(), "cannot find the folder of " + path.string());
+absl::StatusOr<v1::JobSpec> LoadJob(const Arguments& arguments) {
+  ASSIGN_OR_RETURN(v1::JobSpec spec, IsScript(arguments.job)
+                                         ? LoadScript(arguments)
+                                         : LoadJobFile(arguments.job, arguments.overrides));
+  if (spec.command().empty() && !arguments.rest.empty()) {
+    return BadInput("the job has no command to pass ", ValidUtf8(arguments.rest[0]), " to");
   }
-  if (folder.string() != ValidUtf8(folder.string())) {
-    return BadInput("the name of the folder ", ValidUtf8(folder.string()),
-                    " is not UTF-8; rename it");
-  }
-  if (spec.name().empty()) spec.set_name(ValidUtf8(path.stem().string()));
-  ResolvePaths(spec, folder);
-  if (const auto fault = CompleteJobSpec(spec)) {
-    return BadInput(reader.Origin(fault->key), ": ", fault->message);
-  }
+  RETURN_IF_ERROR(AddWords(spec, arguments.rest));
   return spec;
 }
 

@@ -6,6 +6,7 @@
 
 #include <absl/status/statusor.h>
 
+#include "client/commands.h"
 #include "lockstep/v1/job.pb.h"
 
 namespace lockstep::client {
@@ -14,5 +15,12 @@ namespace lockstep::client {
 // completes it. An error is one line that begins with the file and line, or the override, at fault.
 absl::StatusOr<v1::JobSpec> LoadJobFile(const std::filesystem::path& path,
                                         const std::vector<std::string>& overrides);
+
+// Whether a word on the command line names a Python script instead of a job file.
+inline bool IsScript(std::string_view word) { return word.ends_with(".py"); }
+
+// The job that the command line names. A script is one as if a job file in the current folder had
+// it as its command.
+absl::StatusOr<v1::JobSpec> LoadJob(const Arguments& arguments);
 
 }  // namespace lockstep::client

@@ -2,9 +2,10 @@
 
 #include <map>
 
-#include <absl/strings/ascii.h>
 #include <google/protobuf/descriptor.pb.h>
 #include <nlohmann/json.hpp>
+
+#include "common/narration.h"
 
 namespace lockstep::client {
 namespace {
@@ -88,11 +89,6 @@ std::string EventToJson(const v1::Event& event) {
   Json json = {{"event", kind == nullptr ? "unknown" : kind->name()}};
   json.update(Convert(event));
   return Dump(json);
-}
-
-std::string StateName(v1::JobState state) {
-  const std::string& name = v1::JobState_Name(state);
-  return name.empty() ? "unknown" : absl::AsciiStrToLower(name.substr(name.rfind('_') + 1));
 }
 
 }  // namespace lockstep::client

@@ -17,7 +17,4 @@ std::string ToJson(const google::protobuf::Message& message);
 // With the event's kind as "event", and that kind's fields beside it.
 std::string EventToJson(const v1::Event& event);
 
-// "failed" for JOB_STATE_FAILED.
-std::string StateName(v1::JobState state);
-
 }  // namespace lockstep::client

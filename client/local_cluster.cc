@@ -1,6 +1,5 @@
 #include "client/local_cluster.h"
 
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include <cstdlib>
@@ -18,9 +17,7 @@ constexpr absl::Duration kStartTimeout = absl::Seconds(60);
 constexpr absl::Duration kStopTimeout = absl::Seconds(5);
 
 absl::StatusOr<fs::path> MakeTemporaryFolder() {
-  const char* parent = std::getenv("TMPDIR");
-  std::string path =
-      fs::path(parent == nullptr || *parent == '\0' ? "/tmp" : parent) / "lockstep-XXXXXX";
+  std::string path = TemporaryRoot() / "lockstep-XXXXXX";
   if (mkdtemp(path.data()) == nullptr) return FileError("create the folder", path);
   return path;
 }
@@ -35,11 +32,10 @@ absl::StatusOr<Address> ReadAddress(int pipe) {
 }
 
 absl::Status CheckRunning(std::optional<Process>& process, const char* name) {
-  const std::optional<int> status = process ? process->Poll() : std::nullopt;
-  if (!status) return absl::OkStatus();
+  const std::optional<ProcessEnd> end = process ? process->Poll() : std::nullopt;
+  if (!end) return absl::OkStatus();
   return absl::UnavailableError(
-      absl::StrCat("the local ", name, " ",
-                   DescribeEnd(WEXITSTATUS(*status), WIFSIGNALED(*status) ? WTERMSIG(*status) : 0),
+      absl::StrCat("the local ", name, " ", DescribeEnd(end->exit_code, end->signal),
                    "; the same command resumes from the last checkpoint"));
 }
 

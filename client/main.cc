@@ -3,6 +3,7 @@
 #include <absl/log/initialize.h>
 
 #include "client/commands.h"
+#include "client/job_file.h"
 #include "common/command_line.h"
 #include "common/protocol.h"
 
@@ -68,20 +69,23 @@ class CommandLine {
     AddJob(cancel);
     cancel.add_flag("--now", arguments_.now, "Stop without saving");
 
-    CLI::App& save = Add("export", "Write a checkpoint's model to a file", ExportCommand);
+    CLI::App& save = Add("export", "Write out a checkpoint's model", ExportCommand);
     save.add_option("source", arguments_.job,
-                    "A job's id or name, a job file, or a checkpoint folder")
+                    "A job's id or name, a job file, a script, or a checkpoint folder")
         ->required();
     save.add_option("output,-o,--output", arguments_.output,
-                    "A name that ends in .safetensors or .pt")
-        ->required();
-    save.add_option("--step", arguments_.step, "The checkpoint of this step; default: the newest");
+                    "A .safetensors or .pt file; or a folder, which also gets the checkpoint's "
+                    "extra files. Default: a folder named after the tag or step");
+    CLI::Option* step = save.add_option("--step", arguments_.step,
+                                        "The checkpoint of this step; default: the newest");
+    save.add_option("--tag", arguments_.tag, "The newest checkpoint with this tag")->excludes(step);
     save.add_flag("--force", arguments_.force, "Replace the output if it exists");
     AddOverrides(save);
   }
 
   int Execute(int argc, char** argv) {
-    if (const auto exit_status = ParseCommandLine(app_, argc, argv)) return *exit_status;
+    const int own = SplitOffRest({argv, argv + argc});
+    if (const auto exit_status = ParseCommandLine(app_, own, argv)) return *exit_status;
     if (app_.get_subcommands().empty()) {
       std::cerr << app_.help();
       return kExitUsage;
@@ -95,6 +99,31 @@ class CommandLine {
  private:
   using Command = absl::StatusOr<int> (*)(const Arguments&);
 
+  // Takes the words that are meant for the job's command, and returns how many come before them.
+  int SplitOffRest(const std::vector<std::string>& words) {
+    const CLI::App* command = &app_;
+    bool has_job = false;
+    for (auto word = words.begin() + 1; word < words.end(); ++word) {
+      if (*word == "--" && has_job) {
+        arguments_.rest.assign(word + 1, words.end());
+        return static_cast<int>(word - words.begin());
+      }
+      if (word->starts_with('-')) {
+        const CLI::Option* option = command->get_option_no_throw(*word);
+        if (option == nullptr) option = app_.get_option_no_throw(*word);
+        if (option != nullptr && option->get_items_expected_max() > 0 && word + 1 < words.end())
+          ++word;
+      } else if (command == &app_) {
+        if (*word != "run" && *word != "submit") break;
+        command = app_.get_subcommand(*word);
+      } else if (!std::exchange(has_job, true) && IsScript(*word)) {
+        arguments_.rest.assign(word + 1, words.end());
+        return static_cast<int>(word + 1 - words.begin());
+      }
+    }
+    return static_cast<int>(words.size());
+  }
+
   CLI::App& Add(const std::string& name, const std::string& description, Command command) {
     commands_[name] = command;
     return *app_.add_subcommand(name, description);
@@ -105,7 +134,11 @@ class CommandLine {
   }
 
   void AddJobFile(CLI::App& command) {
-    command.add_option("file", arguments_.job, "The job file")->required();
+    command
+        .add_option("file", arguments_.job,
+                    "A job file, after which -- passes arguments to its command; or a Python "
+                    "script, which gets all that follows")
+        ->required();
     AddOverrides(command);
     command.add_flag("--fresh", arguments_.fresh,
                      "Start over, and leave existing checkpoints as they are");

@@ -37,7 +37,7 @@ bool IsReady(const std::future<Result>& future) {
 }  // namespace
 
 absl::StatusOr<int> RunCommand(const Arguments& arguments) {
-  ASSIGN_OR_RETURN(v1::JobSpec spec, LoadJobFile(arguments.job, arguments.overrides));
+  ASSIGN_OR_RETURN(v1::JobSpec spec, LoadJob(arguments));
   SignalReader signals({SIGHUP, SIGINT, SIGTERM});
   // Ctrl-C also ends the rest of a pipeline, and the job must still be saved.
   (void)signal(SIGPIPE, SIG_IGN);
@@ -48,7 +48,7 @@ absl::StatusOr<int> RunCommand(const Arguments& arguments) {
   client.StopWaiting();
   ASSIGN_OR_RETURN(const std::string job, client.Submit(spec, arguments.fresh));
 
-  Display display(arguments.json);
+  Display display(arguments.json, /*with_logs=*/true);
   const auto show = [&](const auto& page) { display.Show(page); };
   auto logs =
       std::async(std::launch::async, [&] { return client.ReadLogs(job, /*follow=*/true, show); });
@@ -78,7 +78,7 @@ absl::StatusOr<int> RunCommand(const Arguments& arguments) {
   const v1::FinishedEvent outcome = display.outcome().value_or(v1::FinishedEvent());
   if (outcome.state() == v1::JOB_STATE_SUCCEEDED) return 0;
   if (outcome.state() == v1::JOB_STATE_CANCELLED && stopped_by) return 128 + *stopped_by;
-  return absl::AbortedError(outcome.has_error() ? outcome.error() : "the job was cancelled");
+  return display.Blame("the job was cancelled");
 }
 
 }  // namespace lockstep::client

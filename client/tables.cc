@@ -8,7 +8,7 @@
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
 
-#include "client/json.h"
+#include "common/narration.h"
 
 namespace lockstep::client {
 namespace {
@@ -78,7 +78,12 @@ std::string FormatJob(const v1::JobStatus& job) {
   if (!job.waiting_for().empty()) facts.push_back({"Waiting for:", job.waiting_for()});
   if (job.has_checkpoint()) facts.push_back({"Checkpoint:", job.checkpoint()});
   if (job.has_error()) facts.push_back({"Error:", job.error()});
-  if (job.trainers().empty()) return Align(facts);
+  const v1::Failure& failure = job.last_failure();
+  if (!job.error().starts_with(failure.cause()))
+    facts.push_back({"Last failure:", failure.cause()});
+  std::string text = Align(facts);
+  if (failure.has_traceback()) absl::StrAppend(&text, "\n", failure.traceback(), "\n");
+  if (job.trainers().empty()) return text;
 
   Table trainers{{"RANK", "NODE", "SLOT", "PID", "ACTIVITY"}};
   for (const v1::TrainerSummary& trainer : job.trainers()) {
@@ -86,7 +91,7 @@ std::string FormatJob(const v1::JobStatus& job) {
                         absl::StrCat(trainer.slot()),
                         trainer.pid() > 0 ? absl::StrCat(trainer.pid()) : "-", trainer.activity()});
   }
-  return absl::StrCat(Align(facts), "\n", Align(trainers));
+  return absl::StrCat(text, "\n", Align(trainers));
 }
 
 }  // namespace lockstep::client

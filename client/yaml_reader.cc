@@ -234,8 +234,8 @@ class YamlReader::Visitor {
   const bool has_lines_;
 };
 
-absl::Status YamlReader::ReadDocument(const std::string& text, const std::string& file_name) {
-  origins_[""] = file_name;
+absl::Status YamlReader::ReadDocument(const std::string& text) {
+  const std::string file_name = Origin("");
   Visitor visitor(*this, file_name, /*has_lines=*/true);
   try {
     const YAML::Node document = YAML::Load(text);

@@ -3,6 +3,7 @@
 #include <map>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include <absl/status/status.h>
 #include <google/protobuf/message.h>
@@ -13,10 +14,11 @@ namespace lockstep::client {
 // unknown key, a repeated key or a value of the wrong type is an error that says where it stands.
 class YamlReader {
  public:
-  // `message` must outlive the reader.
-  explicit YamlReader(google::protobuf::Message& message) : message_(message) {}
+  // `message` must outlive the reader. `source` names the file that it comes from.
+  YamlReader(google::protobuf::Message& message, std::string source)
+      : message_(message), origins_{{"", std::move(source)}} {}
 
-  absl::Status ReadDocument(const std::string& text, const std::string& file_name);
+  absl::Status ReadDocument(const std::string& text);
   // Replaces one key, given as "a.b=value". A string is taken as it is, and anything else as YAML.
   absl::Status Override(const std::string& assignment);
 

@@ -1,5 +1,14 @@
 add_library(lockstep_common STATIC
-  address.cc devices.cc files.cc hash.cc job_spec.cc messages.cc process.cc rpc.cc text.cc)
+  address.cc
+  devices.cc
+  files.cc
+  hash.cc
+  job_spec.cc
+  messages.cc
+  narration.cc
+  process.cc
+  rpc.cc
+  text.cc)
 target_link_libraries(lockstep_common
   PUBLIC lockstep_proto absl::check absl::log absl::random_random absl::status absl::statusor
          absl::str_format absl::strings absl::synchronization absl::time

@@ -7,6 +7,11 @@
 
 #include <array>
 #include <cerrno>
+#include <cstdlib>
+
+#include <absl/algorithm/container.h>
+#include <absl/strings/match.h>
+#include <absl/strings/str_split.h>
 
 #include "common/status.h"
 
@@ -17,6 +22,18 @@ namespace fs = std::filesystem;
 absl::Status FileError(std::string_view action, const fs::path& path) {
   const int error = errno;
   return absl::ErrnoToStatus(error, absl::StrCat("cannot ", action, " ", path.string()));
+}
+
+bool IsInnerPath(std::string_view name) {
+  return absl::c_none_of(absl::StrSplit(name, '/'), [](std::string_view part) {
+    return part.empty() || part == "." || part == ".." || absl::StrContains(part, '\0');
+  });
+}
+
+fs::path TemporaryRoot() {
+  const char* folder = std::getenv("TMPDIR");
+  std::error_code ignored;
+  return fs::absolute(folder == nullptr || *folder == '\0' ? "/tmp" : folder, ignored);
 }
 
 Descriptor::~Descriptor() {

@@ -70,6 +70,13 @@ absl::Status CreateFolders(const std::filesystem::path& path);
 // Makes the creation, renaming or removal of a folder's entries durable.
 absl::Status SyncFolder(const std::filesystem::path& path);
 
+// Whether `name` can only mean something within the folder that it is appended to: it is relative,
+// and no part of it is empty, "." or "..".
+bool IsInnerPath(std::string_view name);
+
+// $TMPDIR, or /tmp.
+std::filesystem::path TemporaryRoot();
+
 // The error for a system call that just failed: "cannot `action` `path`: `errno`'s text".
 absl::Status FileError(std::string_view action, const std::filesystem::path& path);
 

@@ -117,22 +117,22 @@ absl::StatusOr<Process> Process::Start(const ProcessOptions& options) {
 
 Process::Process(Process&& other) noexcept
     : pid_(other.pid_),
-      status_(std::exchange(other.status_, 0)),
+      end_(std::exchange(other.end_, ProcessEnd())),
       out_(std::move(other.out_)),
       err_(std::move(other.err_)) {}
 
 Process::~Process() {
-  if (status_) return;
+  if (end_) return;
   Signal(SIGKILL);
   TEMP_FAILURE_RETRY(waitpid(pid_, nullptr, 0));
 }
 
 void Process::Signal(int signal) const {
-  if (!status_) kill(-pid_, signal);
+  if (!end_) kill(-pid_, signal);
 }
 
-std::optional<int> Process::Poll() {
-  if (status_) return status_;
+std::optional<ProcessEnd> Process::Poll() {
+  if (end_) return end_;
   // Until it is reaped, the child keeps its id from being given to a stranger.
   siginfo_t info{};
   if (waitid(P_PID, pid_, &info, WEXITED | WNOHANG | WNOWAIT) != 0 || info.si_pid == 0) {
@@ -141,13 +141,14 @@ std::optional<int> Process::Poll() {
   Signal(SIGKILL);
   int status = 0;
   TEMP_FAILURE_RETRY(waitpid(pid_, &status, 0));
-  return status_ = status;
+  return end_ = {.exit_code = WIFEXITED(status) ? WEXITSTATUS(status) : 0,
+                 .signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0};
 }
 
-std::optional<int> Process::Wait(absl::Duration timeout) {
+std::optional<ProcessEnd> Process::Wait(absl::Duration timeout) {
   const absl::Time deadline = absl::Now() + timeout;
   while (!Poll() && absl::Now() < deadline) absl::SleepFor(absl::Milliseconds(2));
-  return status_;
+  return end_;
 }
 
 std::string SiblingProgram(const std::string& name) {

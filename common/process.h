@@ -30,6 +30,14 @@ struct ProcessOptions {
   bool capture_stderr = false;
 };
 
+// How a process ended: by a signal, or else with an exit code.
+struct ProcessEnd {
+  bool clean() const { return exit_code == 0 && signal == 0; }
+
+  int exit_code = 0;
+  int signal = 0;
+};
+
 // A child in a process group of its own, so that the terminal's Ctrl-C does not reach it. The
 // kernel kills it if the thread that started it ends, so even `kill -9` leaves no orphan. The
 // destructor kills and reaps it.
@@ -49,16 +57,16 @@ class Process {
   // Signals the child's whole group, unless the child has been reaped.
   void Signal(int signal) const;
 
-  // waitpid's status if the child has ended. What is left of its group is killed then.
-  std::optional<int> Poll();
+  // How the child ended, if it has. What is left of its group is killed then.
+  std::optional<ProcessEnd> Poll();
   // The same, after waiting up to `timeout` for that.
-  std::optional<int> Wait(absl::Duration timeout);
+  std::optional<ProcessEnd> Wait(absl::Duration timeout);
 
  private:
   explicit Process(pid_t pid) : pid_(pid) {}
 
   pid_t pid_;
-  std::optional<int> status_;
+  std::optional<ProcessEnd> end_;
   Descriptor out_;
   Descriptor err_;
 };

@@ -23,6 +23,8 @@ inline constexpr char kTrainerVariable[] = "LOCKSTEP_TRAINER";
 inline constexpr char kDeviceVariable[] = "LOCKSTEP_DEVICE";    // "cpu" or "cuda"
 inline constexpr char kAddressVariable[] = "LOCKSTEP_ADDRESS";  // Where its peers reach it.
 inline constexpr char kSpecVariable[] = "LOCKSTEP_JOB_SPEC";    // JSON; built-in trainer only.
+// A folder on the node that the job's trainers there share.
+inline constexpr char kScratchVariable[] = "LOCKSTEP_SCRATCH";
 
 inline double UnixSeconds(absl::Time time) {
   return absl::ToDoubleSeconds(time - absl::UnixEpoch());

@@ -34,10 +34,16 @@ lockstep_add_gtest(engine_tests LABEL engine LIBRARIES lockstep
   SOURCES engine/group_test.cc engine/reducer_test.cc)
 lockstep_add_gtest(gpu_tests LABEL gpu LIBRARIES lockstep SOURCES engine/gpu_test.cc)
 
-add_executable(probe-trainer programs/probe_faults.cc programs/probe_trainer.cc)
-target_link_libraries(probe-trainer PRIVATE lockstep lockstep_arrays nlohmann_json::nlohmann_json)
-# So that liblockstep calls the functions that probe_faults.cc interposes.
-set_target_properties(probe-trainer PROPERTIES ENABLE_EXPORTS ON)
+# It comes before liblockstep in both probes, so that the functions which it interposes are called.
+add_library(probe_faults SHARED programs/probe_faults.cc)
+target_link_libraries(probe_faults PUBLIC nlohmann_json::nlohmann_json
+  PRIVATE lockstep_proto -Wl,--push-state,--no-as-needed lockstep -Wl,--pop-state)
+add_executable(probe-trainer programs/probe_trainer.cc)
+target_link_libraries(probe-trainer PRIVATE probe_faults lockstep lockstep_arrays)
+
+# The example is a project of its own. This only tells the linters how it compiles.
+add_library(spirals OBJECT EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/examples/cpp/spirals.cc)
+target_link_libraries(spirals PRIVATE lockstep)
 
 # Each file under system/ drives the real programs, and is one test here.
 find_package(Python3 REQUIRED COMPONENTS Interpreter)
@@ -49,7 +55,8 @@ foreach(file IN LISTS system_tests)
   add_test(NAME ${name} COMMAND Python3::Interpreter -m pytest -m "not slow" ${file}
            WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
   set_tests_properties(${name} PROPERTIES LABELS system TIMEOUT 900 COST 100
-                       ENVIRONMENT LOCKSTEP_BUILD_DIR=${PROJECT_BINARY_DIR})
+                       ENVIRONMENT LOCKSTEP_BUILD_DIR=${PROJECT_BINARY_DIR}
+                       ENVIRONMENT_MODIFICATION PYTHONPATH=path_list_prepend:${PROJECT_BINARY_DIR}/python)
 endforeach()
 set_tests_properties(system.gpu PROPERTIES LABELS gpu)
 # pytest's summary begins with the count of skipped tests only if no test passed or failed.

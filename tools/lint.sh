@@ -42,14 +42,14 @@ clang_tidy() {
 
 if [[ $mode == format ]]; then
   check '\.(cc|h)$' "$linters/clang-format" -i
-  check '\.py$' "$linters/ruff" check --quiet --select I --fix
-  check '\.py$' "$linters/ruff" format --quiet
+  check '\.pyi?$' "$linters/ruff" check --quiet --select I --fix
+  check '\.pyi?$' "$linters/ruff" format --quiet
   check '^proto/' buf_format
 else
   check '\.(cc|h)$' "$linters/clang-format" --dry-run --Werror
-  check '\.py$' "$linters/ruff" format --quiet --diff
-  check '\.py$' "$linters/ruff" check --quiet
-  check '^(bench|examples|python|tools)/.*\.py$' "$linters/mypy" --python-executable "$(type -P python)"
+  check '\.pyi?$' "$linters/ruff" format --quiet --diff
+  check '\.pyi?$' "$linters/ruff" check --quiet
+  check '^(bench|examples|python|tools)/.*\.pyi?$' "$linters/mypy" --python-executable "$(type -P python)"
   check '^proto/' buf_lint
   check '(\.sh|^dev|^\.ci/run)$' "$linters/shellcheck" --external-sources
   check '\.cc$' clang_tidy

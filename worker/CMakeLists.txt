@@ -1,5 +1,6 @@
-add_library(lockstep_link STATIC link/grpc_control.cc link/grpc_store.cc link/pulse.cc)
-target_link_libraries(lockstep_link PUBLIC lockstep_common)
+add_library(lockstep_link STATIC link/grpc_control.cc link/grpc_store.cc
+  link/local_control.cc link/pulse.cc)
+target_link_libraries(lockstep_link PUBLIC lockstep_common PRIVATE lockstep_decisions)
 
 # The engine, the collectives and the link. Users link them as the one library `lockstep`.
 add_library(lockstep SHARED
@@ -9,26 +10,33 @@ add_library(lockstep SHARED
   collective/links.cc
   collective/vote.cc
   engine/buffers.cc
+  engine/definition.cc
   engine/evaluator.cc
   engine/gradients.cc
   engine/loop.cc
   engine/member.cc
-  engine/model.cc
+  engine/module.cc
   engine/optimizers.cc
   engine/overlapping_reducer.cc
   engine/prefetcher.cc
+  engine/process.cc
   engine/restore.cc
   engine/run.cc
   engine/runtime.cc
   engine/sampler.cc
+  engine/save_request.cc
   engine/saver.cc
   engine/state.cc
   engine/stepper.cc
   engine/tally.cc
+  engine/tensors.cc
+  engine/torch_optimizer.cc
   engine/transfer.cc
   engine/tree_reducer.cc)
-target_include_directories(lockstep PUBLIC include)
-target_link_libraries(lockstep PUBLIC torch PRIVATE lockstep_checkpoint lockstep_link absl::leak_check)
+target_include_directories(lockstep PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
+target_compile_features(lockstep PUBLIC cxx_std_20)
+target_link_libraries(lockstep PUBLIC torch
+  PRIVATE "$<BUILD_INTERFACE:lockstep_checkpoint;lockstep_link;absl::leak_check>")
 target_link_options(lockstep PRIVATE LINKER:--no-undefined)
 set_source_files_properties(collective/gloo.cc PROPERTIES
   INCLUDE_DIRECTORIES ${CMAKE_CURRENT_SOURCE_DIR}/collective/gloo_declarations)
@@ -42,7 +50,7 @@ else()
 endif()
 
 add_library(lockstep_daemon STATIC
-  daemon/daemon.cc daemon/slots.cc daemon/supervisor.cc daemon/uplink.cc)
+  daemon/daemon.cc daemon/scratch.cc daemon/slots.cc daemon/supervisor.cc daemon/uplink.cc)
 target_link_libraries(lockstep_daemon PUBLIC lockstep_common)
 add_executable(lockstep-worker daemon/main.cc)
 target_link_libraries(lockstep-worker PRIVATE lockstep_daemon lockstep_command_line)

@@ -1,10 +1,11 @@
 #include "coordinator/decisions/evaluations.h"
 
 #include <algorithm>
-#include <tuple>
+#include <utility>
 
 #include "common/messages.h"
 #include "common/scores.h"
+#include "common/steps.h"
 
 namespace lockstep::coordinator {
 namespace {
@@ -13,10 +14,7 @@ namespace {
 constexpr int kRemembered = 64;
 // Bounds what a lost trainer wastes, and the size of a status.
 constexpr int64_t kLargestShare = 64;
-
-auto Order(const v1::EvaluationKey& key) {
-  return std::tuple(key.step(), key.epoch(), key.section(), key.call());
-}
+constexpr size_t kPageBytes = 4 << 20;
 
 }  // namespace
 
@@ -40,16 +38,14 @@ void Evaluations::Follow(const std::string& trainer, const v1::EvaluationStatus&
     return;
   }
   std::vector<int64_t>& share = open.shares[trainer];
-  if (std::ranges::all_of(share, [&](int64_t batch) { return open.results.contains(batch); })) {
-    Deal(open, share);
-  }
+  std::erase_if(share, [&](int64_t batch) { return open.results.contains(batch); });
+  if (share.empty()) Deal(open, share);
 }
 
 void Evaluations::Deal(Open& open, std::vector<int64_t>& share) const {
   const int64_t left = open.batches - open.next + std::ssize(open.returned);
   const int64_t trainers = std::max(1, job_.generation().world_size());
   const int64_t size = std::clamp<int64_t>(left / (2 * trainers), 1, kLargestShare);
-  share.clear();
   while (std::ssize(share) < size && (!open.returned.empty() || open.next < open.batches)) {
     if (open.returned.empty()) open.returned.push_back(open.next++);
     if (!open.results.contains(open.returned.back())) share.push_back(open.returned.back());
@@ -57,12 +53,22 @@ void Evaluations::Deal(Open& open, std::vector<int64_t>& share) const {
   }
 }
 
-void Evaluations::Complete(const Open& open, const v1::EvaluationStatus& status, absl::Time now) {
+void Evaluations::Complete(Open& open, const v1::EvaluationStatus& status, absl::Time now) {
   ScoreSum sum;
   for (const auto& [index, result] : open.results) sum.Add(result);
   EvaluationRecord& record = *job_.add_evaluations();
   *record.mutable_key() = open.key;
   *record.mutable_scores() = sum.Means(status.samples());
+
+  std::erase_if(gathered_, [&](const Gathered& old) { return old.key.step() != open.key.step(); });
+  record.set_gathers(std::ranges::any_of(
+      open.results, [](const auto& entry) { return !entry.second.predictions().empty(); }));
+  if (record.gathers()) {
+    std::vector<std::string>& batches = gathered_.emplace_back(Gathered{.key = open.key}).batches;
+    for (auto& [index, result] : open.results) {
+      batches.push_back(std::move(*result.mutable_predictions()));
+    }
+  }
 
   v1::EvalEvent& event = *journal_.Add(now).mutable_eval();
   event.set_name(status.name());
@@ -81,16 +87,20 @@ void Evaluations::Release(const std::string& trainer) {
 
 void Evaluations::ContinueFrom(int64_t step) {
   if (open_ && open_->key.step() > step) open_.reset();
+  std::erase_if(gathered_, [&](const Gathered& old) { return old.key.step() > step; });
   EraseIf(*job_.mutable_evaluations(),
           [&](const EvaluationRecord& record) { return record.key().step() > step; });
 }
 
-v1::EvaluationOrders Evaluations::Orders(const std::string& trainer, const v1::EvaluationKey& key,
+v1::EvaluationOrders Evaluations::Orders(const std::string& trainer,
+                                         const v1::EvaluationStatus& status,
                                          bool holds_state) const {
+  const v1::CallKey& key = status.key();
   v1::EvaluationOrders orders;
   *orders.mutable_key() = key;
-  if (const v1::Scores* scores = Find(key)) {
-    *orders.mutable_scores() = *scores;
+  if (const EvaluationRecord* record = Find(key)) {
+    *orders.mutable_scores() = record->scores();
+    if (record->gathers()) AddPredictions(status, orders);
   } else if (!holds_state || !open_ || !Same(open_->key, key)) {
     orders.set_alone(true);
   } else if (const auto share = open_->shares.find(trainer); share != open_->shares.end()) {
@@ -99,9 +109,26 @@ v1::EvaluationOrders Evaluations::Orders(const std::string& trainer, const v1::E
   return orders;
 }
 
-const v1::Scores* Evaluations::Find(const v1::EvaluationKey& key) const {
+void Evaluations::AddPredictions(const v1::EvaluationStatus& status,
+                                 v1::EvaluationOrders& orders) const {
+  const auto found = std::ranges::find_if(
+      gathered_, [&](const Gathered& candidate) { return Same(candidate.key, status.key()); });
+  if (found == gathered_.end() || std::ssize(found->batches) != status.batches()) {
+    orders.set_alone(true);
+    return;
+  }
+  orders.set_predictions_from(status.gathered());
+  size_t bytes = 0;
+  for (auto next = static_cast<size_t>(status.gathered());
+       next < found->batches.size() && bytes < kPageBytes; ++next) {
+    orders.add_predictions(found->batches[next]);
+    bytes += found->batches[next].size();
+  }
+}
+
+const EvaluationRecord* Evaluations::Find(const v1::CallKey& key) const {
   for (const EvaluationRecord& record : job_.evaluations()) {
-    if (Order(record.key()) == Order(key)) return &record.scores();
+    if (Order(record.key()) == Order(key)) return &record;
   }
   return nullptr;
 }

@@ -30,7 +30,7 @@ class Evaluations {
   // Forgets the evaluations of states after `step`, which no longer exist.
   void ContinueFrom(int64_t step);
 
-  v1::EvaluationOrders Orders(const std::string& trainer, const v1::EvaluationKey& key,
+  v1::EvaluationOrders Orders(const std::string& trainer, const v1::EvaluationStatus& status,
                               bool holds_state) const;
   // The first result after the steps of `epoch`, or null.
   const v1::Scores* ScoresAfter(int64_t epoch) const;
@@ -38,7 +38,7 @@ class Evaluations {
  private:
   // The evaluation under way. It is not stored: a new coordinator deals it again.
   struct Open {
-    v1::EvaluationKey key;
+    v1::CallKey key;
     int64_t batches = 0;
     std::map<int64_t, v1::BatchResult> results;
     // Batches from here on were never dealt.
@@ -47,13 +47,22 @@ class Evaluations {
     std::map<std::string, std::vector<int64_t>> shares;
   };
 
-  const v1::Scores* Find(const v1::EvaluationKey& key) const;
+  // A finished evaluation's predictions, by batch. They are not stored either.
+  struct Gathered {
+    v1::CallKey key;
+    std::vector<std::string> batches;
+  };
+
+  const EvaluationRecord* Find(const v1::CallKey& key) const;
+  void AddPredictions(const v1::EvaluationStatus& status, v1::EvaluationOrders& orders) const;
   void Deal(Open& open, std::vector<int64_t>& share) const;
-  void Complete(const Open& open, const v1::EvaluationStatus& status, absl::Time now);
+  void Complete(Open& open, const v1::EvaluationStatus& status, absl::Time now);
 
   JobRecord& job_;
   Journal& journal_;
   std::optional<Open> open_;
+  // Those of the last step that had an evaluation.
+  std::vector<Gathered> gathered_;
 };
 
 }  // namespace lockstep::coordinator

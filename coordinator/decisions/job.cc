@@ -5,6 +5,7 @@
 
 #include "common/job_spec.h"
 #include "common/messages.h"
+#include "common/protocol.h"
 #include "common/status.h"
 #include "common/steps.h"
 #include "coordinator/decisions/seating.h"
@@ -37,6 +38,11 @@ std::vector<Trainer*> Job::Live(absl::FunctionRef<bool(const Trainer&)> filter) 
   return live;
 }
 
+bool Job::AnyLive(absl::FunctionRef<bool(const Trainer&)> filter) const {
+  return std::ranges::any_of(
+      trainers_, [&](const auto& entry) { return !entry.second.lost() && filter(entry.second); });
+}
+
 std::vector<Trainer*> Job::Members() {
   return Live([](const Trainer& trainer) { return trainer.record.member(); });
 }
@@ -52,6 +58,14 @@ bool Job::HoldersLeft() const {
   return std::ranges::any_of(trainers_, [](const auto& entry) {
     return entry.second.record.member() && (entry.second.holds_state() || !entry.second.heard());
   });
+}
+
+bool Job::StandsStill(const Trainer& trainer) const {
+  return trainer.vitals.waiting() && trainer.vitals.standstill() > timeouts_.heartbeat;
+}
+
+const std::string& Job::Leader() const {
+  return ledger_.owner().empty() ? record_.restorer() : ledger_.owner();
 }
 
 void Job::OnRequest(const v1::AttachTrainerRequest& request, absl::Time now) {
@@ -76,18 +90,30 @@ void Job::OnRequest(const v1::AttachTrainerRequest& request, absl::Time now) {
       journal_.NoteTransfer(trainer->status.transfer_bytes(), trainer->status.transfer_seconds());
     }
   }
-  // A restore gives up the steps of the generation before it, though no new one has begun yet.
-  if (trainer->record.generation() == record_.generation().number() && record_.restorer().empty()) {
-    for (const v1::Event& step : request.steps()) {
-      if (GenerationAndStep(step).first != record_.generation().number()) continue;
-      journal_.RecordStep(step);
-      failed_groups_ = 0;
-    }
-  }
+  Record(*trainer, request);
   // After the steps, the first of which would clear it if it began a generation.
   if (request.has_status() && trainer->record.member() && trainer->halted()) {
     journal_.NoteAbandoned(trainer->status.abandoned_step());
   }
+}
+
+// Records the request's steps and logs, each log after the step that it follows.
+void Job::Record(const Trainer& trainer, const v1::AttachTrainerRequest& request) {
+  auto log = trainer.id() == Leader() ? request.logs().begin() : request.logs().end();
+  const auto record_logs_before = [&](int64_t step) {
+    for (; log != request.logs().end() && log->key().step() < step; ++log) journal_.RecordLog(*log);
+  };
+  // A restore gives up the steps of the generation before it, though no new one has begun yet.
+  if (trainer.record.generation() == record_.generation().number() && record_.restorer().empty()) {
+    for (const v1::Event& event : request.steps()) {
+      const auto [generation, step] = GenerationAndStep(event);
+      if (generation != record_.generation().number()) continue;
+      record_logs_before(step);
+      journal_.RecordStep(event);
+      failed_groups_ = 0;
+    }
+  }
+  record_logs_before(INT64_MAX);
 }
 
 bool Job::AgreesWithDefinition(Trainer& trainer, const v1::Definition& definition, absl::Time now) {
@@ -157,13 +183,33 @@ void Job::Advance(const Nodes& nodes, absl::Time now) {
 
   if (!AwaitRestorer(now) && !AdvanceEnd(now)) {
     WatchGeneration(now);
+    if (finished()) return;
     if (record_.generation().halt() != v1::HALT_UNSPECIFIED) Regroup(now);
+    WatchSave();
   }
   // A new owner gets its lease at once, instead of at the next tick.
   if (const Trainer* owner = Find(ledger_.owner())) {
     ledger_.Follow(owner->status.checkpoints(), now);
   }
   if (before != std::pair(save_at_.has_value(), sourceless_)) orders_changed_ = true;
+}
+
+// The owner makes a save that the program asks for by itself, provided that it made that call too.
+void Job::WatchSave() {
+  const std::vector<Trainer*> waiting = Live([](const Trainer& trainer) {
+    return trainer.record.member() && trainer.status.awaits_save();
+  });
+  if (waiting.empty()) return;
+  const Trainer* owner = Find(ledger_.owner());
+  if (owner == nullptr || (!owner->status.awaits_save() && StandsStill(*owner))) {
+    ledger_.SetOwner(waiting[0]->id());
+  }
+  AwaitCheckpoint(waiting[0]->status.holding().position());
+}
+
+void Job::AwaitCheckpoint(const v1::Position& position) {
+  waiting_for_ = absl::StrCat("the checkpoint of step ", position.step());
+  if (!ledger_.error().empty()) absl::StrAppend(&waiting_for_, ": ", ledger_.error());
 }
 
 // Returns whether the job is at its end, where membership no longer matters.
@@ -177,10 +223,10 @@ bool Job::AdvanceEnd(absl::Time now) {
     const auto holder = std::ranges::find_if(
         arrived, [&](const Trainer* trainer) { return IsCurrent(*trainer) || !holders_left; });
     if (holder == arrived.end()) {
-      const bool all_heard = Live([](const Trainer& trainer) {
-                               return trainer.record.member() && !trainer.heard();
-                             }).empty();
-      if (all_heard) record_.set_ending(false);
+      if (!AnyLive(
+              [](const Trainer& trainer) { return trainer.record.member() && !trainer.heard(); })) {
+        record_.set_ending(false);
+      }
       return record_.ending();
     }
     record_.set_ending(true);
@@ -212,25 +258,35 @@ bool Job::Secure(const Trainer& holder) {
   const v1::Position& position = holder.status.holding().position();
   if (ledger_.Settled(position)) return true;
   const Trainer* owner = Find(ledger_.owner());
-  // An owner that stands still short of the end would never come to hold the final state.
-  const auto stands_short = [&] {
-    return holder.status.phase() == v1::PHASE_AT_END &&
-           (owner->halted() || owner->status.phase() == v1::PHASE_AT_BARRIER);
+  // At the end the owner is waited for, so that the job keeps its leader. But one that stands still
+  // short of the end, as after a `break` on others only, would never come to hold the final state.
+  const auto will_do = [&] {
+    if (holder.status.phase() != v1::PHASE_AT_END || owner->status.phase() == v1::PHASE_AT_END) {
+      return HoldsSameState(*owner, holder);
+    }
+    return IsCurrent(*owner) && !owner->halted() && !StandsStill(*owner);
   };
-  if (owner == nullptr || owner->lost() || !HoldsSameState(*owner, holder) || stands_short()) {
+  if (owner == nullptr || owner->lost() || !will_do()) {
     ledger_.SetOwner(holder.id());
   }
   save_at_ = position;
-  waiting_for_ = absl::StrCat("the checkpoint of step ", position.step());
-  if (!ledger_.error().empty()) absl::StrAppend(&waiting_for_, ": ", ledger_.error());
+  AwaitCheckpoint(position);
   return false;
 }
 
-void Job::Finish(v1::JobState state, const std::string& error, absl::Time now) {
+void Job::Finish(v1::JobState state, const std::string& error, absl::Time now,
+                 const std::string& traceback) {
   v1::FinishedEvent& outcome = *record_.mutable_outcome();
   outcome.set_state(state);
   outcome.set_step(journal_.progress().step());
   if (!error.empty()) outcome.set_error(error);
+  if (!traceback.empty()) {
+    outcome.set_traceback(traceback);
+    v1::Failure& failure = *record_.mutable_last_failure();
+    failure.set_cause(error);
+    failure.set_traceback(traceback);
+    failure.set_time(UnixSeconds(now));
+  }
   if (const v1::CheckpointRef* checkpoint = ledger_.newest()) {
     outcome.set_weights_hash(checkpoint->weights_hash());
     outcome.set_checkpoint(ledger_.PathOf(*checkpoint));

@@ -82,6 +82,7 @@ class Job {
   Trainer* Find(const std::string& trainer_id);
   // The trainers that are not lost and pass `filter`, oldest first.
   std::vector<Trainer*> Live(absl::FunctionRef<bool(const Trainer&)> filter);
+  bool AnyLive(absl::FunctionRef<bool(const Trainer&)> filter) const;
   std::vector<Trainer*> Members();
   int Headcount() const;
   // The most members, and the most trainers with the spares.
@@ -91,13 +92,21 @@ class Job {
   bool IsCurrent(const Trainer& trainer) const;
   // Whether some member holds the state, or may.
   bool HoldersLeft() const;
+  // Whether it has been waiting for others for longer than any message takes.
+  bool StandsStill(const Trainer& trainer) const;
+  // See TrainerOrders.leads. Empty if nobody does.
+  const std::string& Leader() const;
 
   // job.cc
   bool AgreesWithDefinition(Trainer& trainer, const v1::Definition& definition, absl::Time now);
+  void Record(const Trainer& trainer, const v1::AttachTrainerRequest& request);
+  void WatchSave();
+  void AwaitCheckpoint(const v1::Position& position);
   bool AdvanceEnd(absl::Time now);
   // Has `holder`'s state saved, and returns whether that is done.
   bool Secure(const Trainer& holder);
-  void Finish(v1::JobState state, const std::string& error, absl::Time now);
+  void Finish(v1::JobState state, const std::string& error, absl::Time now,
+              const std::string& traceback = "");
 
   // job_roster.cc
   void DropSilent(const Nodes& nodes, absl::Time now);
@@ -106,7 +115,9 @@ class Job {
   void Unseat(Trainer& trainer, const std::string& reason);
   void Remove(Trainer& trainer, const std::string& reason);
   void RemoveFailed(Trainer& trainer, const std::string& cause, absl::Time now);
-  void CountFailure(int64_t attempt, const std::string& cause, absl::Time now);
+  void CountFailure(int64_t attempt, const std::string& cause, absl::Time now,
+                    const std::string& traceback = "");
+  void OnPermanentFailure(Trainer& trainer, const std::string& cause, absl::Time now);
   void RemoveUnfit(Trainer& trainer, const std::string& cause, absl::Time now);
 
   // job_regroup.cc
@@ -157,6 +168,8 @@ class Job {
   absl::Time last_call_ends_ = absl::InfinitePast();
   int failed_groups_ = 0;
   int64_t last_failed_group_ = 0;
+  // The times that states have been replaced at the barrier that is still to be passed.
+  int repairs_ = 0;
 };
 
 }  // namespace lockstep::coordinator

@@ -18,6 +18,8 @@ namespace {
 // Groups that may fail in a row, with every member alive, before one member is blamed.
 constexpr int kGroupAttempts = 2;
 constexpr int kReasonsShown = 8;
+// A state that has just been received and still differs will do so every time.
+constexpr int kRepairAttempts = 3;
 
 bool IsHalted(const Trainer& trainer) { return trainer.halted(); }
 
@@ -48,10 +50,10 @@ void Job::WatchGeneration(absl::Time now) {
     }
   }
   if (record_.stopping()) Halt(v1::HALT_AT_BOUNDARY, "");
-  const bool joiner_ready = !Live([&](const Trainer& trainer) {
-                               return !trainer.record.member() && !trainer.leaving &&
-                                      trainer.halted() && trainer.status.epoch() == record_.epoch();
-                             }).empty();
+  const bool joiner_ready = AnyLive([&](const Trainer& trainer) {
+    return !trainer.record.member() && !trainer.leaving && trainer.halted() &&
+           trainer.status.epoch() == record_.epoch();
+  });
   if (joiner_ready && std::ssize(members) < Seats()) Halt(v1::HALT_AT_BOUNDARY, "");
   if (record_.generation().halt() == v1::HALT_UNSPECIFIED) PassBarrier(members, now);
 }
@@ -73,6 +75,15 @@ void Job::PassBarrier(const std::vector<Trainer*>& members, absl::Time now) {
   const std::vector<Trainer*> dissenters = Dissenters(members);
   if (dissenters.empty()) {
     record_.set_barriers_passed(members[0]->status.epoch() + 1);
+    repairs_ = 0;
+    return;
+  }
+  if (++repairs_ > kRepairAttempts) {
+    Finish(v1::JOB_STATE_FAILED,
+           absl::StrCat("the state of ", Names(dissenters),
+                        " still differs from the others' after being replaced; state_dict() must "
+                        "return what load_state_dict() was given"),
+           now);
     return;
   }
   for (Trainer* dissenter : dissenters) {

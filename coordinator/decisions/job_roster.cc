@@ -6,6 +6,7 @@
 #include <absl/strings/str_format.h>
 
 #include "common/process.h"
+#include "common/protocol.h"
 #include "coordinator/decisions/job.h"
 
 namespace lockstep::coordinator {
@@ -94,50 +95,52 @@ void Job::OnProcess(const v1::TrainerProcess& process, absl::Time now) {
     if (end.start_error().empty()) {
       RemoveFailed(*trainer, DescribeExit(*trainer, end), now);
     } else {
-      v1::ReportFailureRequest failure;
-      failure.set_trainer(trainer->id());
-      failure.set_message(absl::StrCat(end.start_error(), " (on ", trainer->record.node(), ")"));
-      failure.set_permanent(true);
-      OnFailure(failure, now);
+      OnPermanentFailure(
+          *trainer, absl::StrCat(end.start_error(), " (on ", trainer->record.node(), ")"), now);
     }
   } else if (clean ||
              (record_.has_definition() && (end.signal() == SIGKILL || end.signal() == SIGTERM ||
                                            !trainer->record.attached()))) {
     Remove(*trainer, "");  // The result is safe, and losing a node is not the job's failure.
   } else {
-    Finish(v1::JOB_STATE_FAILED, DescribeExit(*trainer, end), now);
+    Finish(v1::JOB_STATE_FAILED, DescribeExit(*trainer, end), now, trainer->traceback);
   }
 }
 
 void Job::OnFailure(const v1::ReportFailureRequest& failure, absl::Time now) {
   Trainer* trainer = Find(failure.trainer());
   if (trainer == nullptr) return;
-  if (!failure.permanent()) {
-    if (!trainer->failure.empty()) return;
-    trainer->failure = failure.message();
-    if (record_.loop_finished()) return;
-    // It is left to exit by itself, so that it can still print what it has to say.
-    const std::string cause = DescribeExit(*trainer, {});
-    Unseat(*trainer, cause);
-    CountFailure(trainer->record.attempt(), cause, now);
-  } else if (trainer->record.generation() > 0 ||
-             std::ranges::none_of(trainers_, [](const auto& entry) {
-               return entry.second.record.generation() > 0;
-             })) {
-    Finish(v1::JOB_STATE_FAILED, failure.message(), now);
+  if (failure.permanent()) {
+    OnPermanentFailure(*trainer, failure.message(), now);
+    return;
+  }
+  if (!trainer->failure.empty()) return;
+  trainer->failure = failure.message();
+  trainer->traceback = failure.traceback();
+  if (record_.loop_finished()) return;
+  // It is left to exit by itself, so that it can still print what it has to say.
+  const std::string cause = DescribeExit(*trainer, {});
+  Unseat(*trainer, cause);
+  CountFailure(trainer->record.attempt(), cause, now, failure.traceback());
+}
+
+void Job::OnPermanentFailure(Trainer& trainer, const std::string& cause, absl::Time now) {
+  if (trainer.record.generation() > 0 || std::ranges::none_of(trainers_, [](const auto& entry) {
+        return entry.second.record.generation() > 0;
+      })) {
+    Finish(v1::JOB_STATE_FAILED, cause, now);
   } else {
     // The others got past this, so the fault lies with the newcomer's node.
-    RemoveUnfit(*trainer, absl::StrCat(trainer->Name(), " cannot join: ", failure.message()), now);
+    RemoveUnfit(trainer, absl::StrCat(trainer.Name(), " cannot join: ", cause), now);
   }
 }
 
 void Job::DropSilent(const Nodes& nodes, absl::Time now) {
   // A broken connection alone proves nothing, and neither does a peer's failed collective.
   // Together they are reason enough not to wait for the timeout: a wrong drop only costs a rejoin.
-  const bool group_failed = !Live([](const Trainer& trainer) {
-                               return trainer.record.member() && trainer.halted() &&
-                                      !trainer.status.group_error().empty();
-                             }).empty();
+  const bool group_failed = AnyLive([](const Trainer& trainer) {
+    return trainer.record.member() && trainer.halted() && !trainer.status.group_error().empty();
+  });
   const bool holders_left = HoldersLeft();
 
   for (auto next = trainers_.begin(); next != trainers_.end();) {
@@ -199,7 +202,7 @@ void Job::DropHung(absl::Time now) {
   const auto in_collective = [](const Trainer* member) { return member->vitals.in_collective(); };
   const auto is_stuck = [&](const Trainer* member) {
     const Vitals& vitals = member->vitals;
-    return vitals.waiting() &&
+    return vitals.waiting() && !member->status.awaits_save() &&
            vitals.standstill() > (vitals.in_collective() ? vitals.Allowance(timeout) : timeout);
   };
   if (std::ranges::any_of(members, in_collective) && std::ranges::all_of(members, is_stuck) &&
@@ -269,7 +272,16 @@ void Job::RemoveFailed(Trainer& trainer, const std::string& cause, absl::Time no
   if (!counted) CountFailure(attempt, cause, now);
 }
 
-void Job::CountFailure(int64_t attempt, const std::string& cause, absl::Time now) {
+void Job::CountFailure(int64_t attempt, const std::string& cause, absl::Time now,
+                       const std::string& traceback) {
+  // A trainer of an earlier attempt may be failing because the first one did.
+  if (attempt == record_.attempt() || journal_.progress().failures() == 0) {
+    v1::Failure& failure = *record_.mutable_last_failure();
+    failure.Clear();
+    failure.set_cause(cause);
+    failure.set_time(UnixSeconds(now));
+    if (!traceback.empty()) failure.set_traceback(traceback);
+  }
   if (attempt == record_.attempt()) {
     record_.set_attempt(record_.attempt() + 1);
     const int failures = journal_.CountFailure();
@@ -279,12 +291,12 @@ void Job::CountFailure(int64_t attempt, const std::string& cause, absl::Time now
                  ? cause
                  : absl::StrCat(cause, " (", failures, " attempts in a row did not get past step ",
                                 journal_.progress().furthest_step(), ")"),
-             now);
+             now, traceback);
       return;
     }
     place_after_ = now + RestartDelay(std::max(++failed_starts_, failures));
   }
-  journal_.Warn(cause, now);
+  journal_.Warn(cause, now, traceback);
 }
 
 void Job::RemoveUnfit(Trainer& trainer, const std::string& cause, absl::Time now) {

@@ -15,6 +15,7 @@ namespace {
 std::string Activity(const Trainer& trainer) {
   if (trainer.lost()) return "silent";
   if (trainer.status.has_evaluation()) return "evaluating";
+  if (trainer.status.awaits_save()) return "waiting for a checkpoint";
   switch (trainer.status.phase()) {
     case v1::PHASE_BETWEEN_STEPS:
       return trainer.status.has_holding() ? "between epochs" : "warming up";
@@ -56,6 +57,10 @@ std::optional<v1::TrainerOrders> Job::OrdersFor(const std::string& trainer_id) c
   orders.set_heartbeat_ms(timeouts_.heartbeat_interval_ms());
   orders.set_recorded_step(journal_.progress().step());
   orders.set_finished(record_.loop_finished());
+  orders.set_leads(trainer_id == Leader());
+  if (journal_.progress().has_last_log())
+    *orders.mutable_recorded_log() = journal_.progress().last_log();
+  if (const v1::CheckpointRef* saved = ledger_.saved()) *orders.mutable_saved() = *saved;
   if (record_.has_epoch()) orders.set_epoch(record_.epoch());
 
   v1::Seat& seat = *orders.mutable_seat();
@@ -77,7 +82,7 @@ std::optional<v1::TrainerOrders> Job::OrdersFor(const std::string& trainer_id) c
 
   if (trainer.status.has_evaluation()) {
     *orders.mutable_evaluation() =
-        evaluations_.Orders(trainer_id, trainer.status.evaluation().key(), IsCurrent(trainer));
+        evaluations_.Orders(trainer_id, trainer.status.evaluation(), IsCurrent(trainer));
   }
   if (trainer_id == record_.restorer() && !record_.has_epoch()) {
     *orders.mutable_restore() = ledger_.RestoreOrder();
@@ -136,6 +141,7 @@ v1::JobStatus Job::Describe(absl::Time now) const {
       !finished() && !record_.ending() && (starved_ || record_.generation().halt() == v1::HALT_NOW);
   if (const auto goodput = journal_.Goodput(paused, now)) status.set_goodput(*goodput);
   if (record_.outcome().has_error()) status.set_error(record_.outcome().error());
+  if (record_.has_last_failure()) *status.mutable_last_failure() = record_.last_failure();
 
   for (const auto& [id, trainer] : trainers_) {
     v1::TrainerSummary& summary = *status.add_trainers();

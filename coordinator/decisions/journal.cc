@@ -20,8 +20,10 @@ v1::Event& Journal::Add(absl::Time now) {
   return event;
 }
 
-void Journal::Warn(std::string message, absl::Time now) {
-  Add(now).mutable_warning()->set_message(std::move(message));
+void Journal::Warn(std::string message, absl::Time now, const std::string& traceback) {
+  v1::WarningEvent& warning = *Add(now).mutable_warning();
+  warning.set_message(std::move(message));
+  if (!traceback.empty()) warning.set_traceback(traceback);
 }
 
 void Journal::RecordStep(const v1::Event& reported) {
@@ -36,6 +38,16 @@ void Journal::RecordStep(const v1::Event& reported) {
     progress_.set_furthest_step(step);
     progress_.set_failures(0);
   }
+}
+
+void Journal::RecordLog(const v1::LogCall& call) {
+  if (progress_.has_last_log() && Order(call.key()) <= Order(progress_.last_log())) return;
+  *progress_.mutable_last_log() = call.key();
+  v1::Event& event = Append({});
+  event.set_time(call.time());
+  event.mutable_metrics()->set_step(call.key().step());
+  event.mutable_metrics()->set_epoch(call.key().epoch());
+  *event.mutable_metrics()->mutable_values() = call.values();
 }
 
 void Journal::AccountTime(int64_t generation, int64_t step, double time) {
@@ -93,6 +105,14 @@ void Journal::ContinueFrom(const v1::Position& position, absl::Time now) {
     progress_.set_lost_seconds(
         progress_.lost_seconds() +
         (static_cast<double>(progress_.step() - step) * progress_.step_seconds()));
+  }
+  if (progress_.last_log().step() > step) {
+    // That step's body will not run again, but what follows it will.
+    v1::CallKey& last = *progress_.mutable_last_log();
+    last.set_step(step);
+    last.set_epoch(position.epoch());
+    last.set_section(v1::SECTION_STEP_BODY);
+    last.set_call(INT32_MAX);
   }
   progress_.set_step(step);
 }

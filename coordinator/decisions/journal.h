@@ -21,10 +21,12 @@ class Journal {
 
   // A new event, to be given its kind before the next call.
   v1::Event& Add(absl::Time now);
-  void Warn(std::string message, absl::Time now);
+  void Warn(std::string message, absl::Time now, const std::string& traceback = "");
 
   // Takes a step or skipped event from a trainer, unless that step is recorded already.
   void RecordStep(const v1::Event& reported);
+  // The same for a call of `log`.
+  void RecordLog(const v1::LogCall& call);
   // The job goes on from `position`. Any later steps are announced as lost.
   void ContinueFrom(const v1::Position& position, absl::Time now);
   // Returns whether `epoch` is still to be announced, and takes it as announced from here on.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <set>
 
 #include <absl/algorithm/container.h>
 #include <absl/strings/str_cat.h>
@@ -39,10 +40,7 @@ void Ledger::Follow(const v1::CheckpointStatus& status, absl::Time now) {
     if (status.mark_error().empty()) {
       Announce(record_.unmarked(), now);
       *record_.add_kept() = record_.unmarked();
-      while (record_.kept_size() > job_.spec().checkpoint().keep()) {
-        Retire(record_.kept(0).lease());
-        record_.mutable_kept()->DeleteSubrange(0, 1);
-      }
+      RetireOld();
       error_.clear();
       retry_delay_ = absl::ZeroDuration();
     } else {
@@ -85,9 +83,7 @@ v1::Restore Ledger::RestoreOrder() const {
 }
 
 void Ledger::Adopt(const v1::Restored& restored, absl::Time now) {
-  for (const std::string& warning : restored.warnings()) {
-    journal_.Warn(warning + "; using an older one", now);
-  }
+  for (const std::string& warning : restored.warnings()) journal_.Warn(warning, now);
   record_.set_run(restored.run());
   record_.clear_kept();
   record_.clear_saved();
@@ -126,11 +122,29 @@ const v1::CheckpointRef* Ledger::newest() const {
   return record_.kept().empty() ? nullptr : &*record_.kept().rbegin();
 }
 
+const v1::CheckpointRef* Ledger::saved() const {
+  const v1::CheckpointRef* checkpoint = newest();
+  const bool descends =
+      checkpoint != nullptr && record_.has_saved() && Same(checkpoint->position(), record_.saved());
+  return descends ? checkpoint : nullptr;
+}
+
 std::string Ledger::PathOf(const v1::CheckpointRef& checkpoint) const {
   return std::filesystem::path(job_.spec().checkpoint().dir()) / checkpoint.folder();
 }
 
 void Ledger::Retire(const std::string& lease) { record_.add_retired(lease); }
+
+void Ledger::RetireOld() {
+  std::set<std::string> tags;
+  for (int index = record_.kept_size() - 1, age = 0; index >= 0; --index, ++age) {
+    const size_t tags_in_newer = tags.size();
+    tags.insert(record_.kept(index).tags().begin(), record_.kept(index).tags().end());
+    if (age < job_.spec().checkpoint().keep() || tags.size() > tags_in_newer) continue;
+    Retire(record_.kept(index).lease());
+    record_.mutable_kept()->DeleteSubrange(index, 1);
+  }
+}
 
 void Ledger::Abandon(const std::string& lease, const std::string& error, absl::Time now) {
   Retire(lease);
@@ -144,6 +158,7 @@ void Ledger::Announce(const v1::CheckpointRef& checkpoint, absl::Time now) {
   v1::CheckpointEvent& event = *journal_.Add(now).mutable_checkpoint();
   event.set_step(checkpoint.position().step());
   event.set_path(PathOf(checkpoint));
+  *event.mutable_tags() = checkpoint.tags();
 }
 
 }  // namespace lockstep::coordinator

@@ -43,6 +43,8 @@ class Ledger {
   int64_t saved_step() const { return record_.saved().step(); }
   // The newest marked checkpoint, or null.
   const v1::CheckpointRef* newest() const;
+  // The same if the job's state descends from it, and otherwise null.
+  const v1::CheckpointRef* saved() const;
   std::string PathOf(const v1::CheckpointRef& checkpoint) const;
   // Why the last save failed, until one succeeds.
   const std::string& error() const { return error_; }
@@ -50,6 +52,8 @@ class Ledger {
  private:
   bool HasCommitted(const v1::Position& position) const;
   void Retire(const std::string& lease);
+  // Keeps the newest few, and each tag's newest.
+  void RetireOld();
   void Abandon(const std::string& lease, const std::string& error, absl::Time now);
   void Announce(const v1::CheckpointRef& checkpoint, absl::Time now);
 

@@ -44,8 +44,9 @@ struct Trainer {
   std::optional<absl::Time> lost_at;
   // Its node is draining, or the job has too many.
   bool leaving = false;
-  // What it gave as the cause of its coming exit.
+  // What it gave as the cause of its coming exit, and where that arose.
   std::string failure;
+  std::string traceback;
 };
 
 // By id, which sorts them oldest first.

@@ -236,6 +236,30 @@ TEST_F(Coordinator, Checkpoint_OwnerDiesAfterTheCommit_SuccessorMarksIt) {
   EXPECT_EQ(Orders(2).checkpoints().mark(), folder);
 }
 
+TEST_F(Coordinator, End_AnotherArrivesFirst_TheOwnerStillLeadsUnlessItCannotFollow) {
+  Start(2);
+  ReachEnd(2, 10);
+  Pass(absl::Seconds(10));
+  EXPECT_TRUE(Orders(1).leads());
+  BlockInCollective(1);
+  Pass(absl::Seconds(4));
+  EXPECT_FALSE(Orders(1).leads());
+  EXPECT_TRUE(Orders(2).checkpoints().save_now());
+}
+
+TEST_F(Coordinator, Save_ThatTheOwnerWasNotAskedFor_GoesToTheOneThatWas) {
+  Start(2);
+  Report(2, [](auto& status) { status.set_awaits_save(true); });
+  EXPECT_THAT(job().Describe(now()).waiting_for(), HasSubstr("the checkpoint of step"));
+  EXPECT_FALSE(Orders(2).has_checkpoints());
+  BlockInCollective(1);
+  Pass(absl::Seconds(4));
+  WriteCheckpoint(2, 10);
+  EXPECT_FALSE(Orders(2).has_saved());
+  TidyUp(2);
+  EXPECT_EQ(Orders(2).saved().position().step(), 10);
+}
+
 TEST_F(Coordinator, LastHolderDies_JobGoesBackToTheCheckpoint) {
   Start(1);
   ReportSteps(1, 1, 1, 15);

@@ -81,6 +81,10 @@ void Script::Send(const std::string& id, const std::vector<v1::Event>& steps) {
   request.mutable_definition()->set_total_steps(100);
   *request.mutable_status() = trainers_.at(id);
   request.mutable_steps()->Assign(steps.begin(), steps.end());
+  if (blocked_.contains(id)) {
+    request.mutable_pulse()->set_activity(v1::ACTIVITY_REDUCING);
+    request.mutable_pulse()->set_beats(1);
+  }
   job().OnRequest(request, now_);
 }
 
@@ -138,6 +142,14 @@ void Script::ReachBarrier(int trainer, int64_t step, const std::string& hash) {
     status.set_phase(v1::PHASE_AT_BARRIER);
     status.set_state_hash(hash);
     status.mutable_holding()->mutable_position()->set_step(step);
+  });
+}
+
+void Script::ReachEnd(int trainer, int64_t step) {
+  Report(trainer, [&](v1::TrainerStatus& status) {
+    status.set_phase(v1::PHASE_AT_END);
+    status.mutable_holding()->mutable_position()->set_step(step);
+    status.mutable_holding()->mutable_position()->set_closed(true);
   });
 }
 

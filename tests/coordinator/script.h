@@ -43,6 +43,9 @@ class Script {
   void ReachBarrier(int trainer, int64_t step, const std::string& hash = "same");
   void ReportSteps(int trainer, int64_t generation, int64_t first, int64_t last,
                    double first_time = 0);
+  void ReachEnd(int trainer, int64_t step);
+  // From now on its pulse says that it waits for its peers.
+  void BlockInCollective(int trainer) { blocked_.insert(Id(trainer)); }
   // The owner writes a checkpoint under its lease; and does the marking and pruning it is told to.
   void WriteCheckpoint(int trainer, int64_t step, const std::string& error = "");
   void TidyUp(int trainer);
@@ -65,6 +68,7 @@ class Script {
   std::map<std::string, v1::AttachWorkerRequest> workers_;
   std::map<std::string, v1::TrainerStatus> trainers_;
   std::set<std::string> silent_;
+  std::set<std::string> blocked_;
   JobRecord stored_record_;
   ProgressRecord stored_progress_;
   std::vector<v1::Event> events_;

@@ -54,17 +54,18 @@ TEST_F(Gpu, NcclGroup_PeerNeverComes_AbortEndsTheWait) {
 TEST_F(Gpu, Prefetcher_SideStream_DeliversEachBatchWhole) {
   class Numbered final : public Dataset {
     int64_t size() const override { return 50; }
-    Batch get(std::span<const int64_t> indices) const override {
+    Batch get(std::span<const int64_t> indices,
+              std::span<const uint64_t> /*seeds*/) const override {
       return {at::full({1 << 22}, indices[0], at::kInt)};
     }
   };
   const Numbered data;
   engine::Prefetcher prefetcher(data, c10::Device(c10::kCUDA, 0), [next = int64_t{0}]() mutable {
-    return next < 50 ? std::vector{next++} : std::vector<int64_t>();
+    return next < 50 ? std::optional(engine::Picks{{next++}, {0}}) : std::nullopt;
   });
   std::vector<at::Tensor> checks;
   for (int index = 0; index < 50; ++index) {
-    const at::Tensor batch = prefetcher.Next().batch[0];
+    const at::Tensor batch = std::any_cast<Batch>(prefetcher.Next().batch)[0];
     ASSERT_TRUE(batch.is_cuda());
     checks.push_back(batch.eq(index).all());
   }

@@ -127,7 +127,8 @@ TEST(Buffers, PackedAndSummedWithZeros_KeepEveryBit) {
   floats[2] = std::numeric_limits<float>::denorm_min();
   const at::Tensor count = at::full({}, (int64_t{1} << 53) + 1, at::kLong);
   const at::Tensor bits = floats.view(at::kInt).clone();
-  Buffers buffers({floats, at::ones({1}, at::kBool), count});
+  const at::Tensor flag = at::ones({1}, at::kBool);
+  Buffers buffers([&] { return std::vector{floats, flag, count}; });
   const at::Tensor packed = buffers.Pack().add(0.0);
   floats.zero_();
   count.zero_();
@@ -140,13 +141,13 @@ TEST(Sampler, AwkwardSizes_EverySampleIsDealtOnce) {
   for (const int64_t samples : {1, 11, 12, 25, 100}) {
     for (const int trainers : {1, 2, 3, 7}) {
       const Batching batching{.samples = samples, .global_batch = 12, .micro_batch = 4};
-      const EpochOrder order(batching, 3);
+      EpochOrder order(batching, 3);
       std::multiset<int64_t> seen;
       for (int64_t offset = 0; offset < batching.steps_per_epoch(); ++offset) {
         for (int rank = 0; rank < trainers; ++rank) {
           const Share share = ShareOf(batching.MicroBatches(offset), rank, trainers);
           for (int64_t index = share.begin; index < share.end; ++index) {
-            const std::vector<int64_t> batch = order.MicroBatch(offset, index);
+            const std::vector<int64_t> batch = order.MicroBatch(offset, index).indices;
             EXPECT_FALSE(batch.empty());
             seen.insert(batch.begin(), batch.end());
           }

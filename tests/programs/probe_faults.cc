@@ -111,3 +111,15 @@ extern "C" int fsync(int fd) {
   }
   return real(fd);
 }
+
+// For probe_trainer.py.
+extern "C" void ProbeSetStep(int64_t step) { probe::SetStep(step); }
+extern "C" void ProbeNote(const char* json) { probe::Note(probe::Json::parse(json)); }
+extern "C" bool ProbeReachThrows(const char* point) {
+  try {
+    probe::Reach(point);
+  } catch (const std::runtime_error&) {
+    return true;
+  }
+  return false;
+}

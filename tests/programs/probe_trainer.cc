@@ -47,7 +47,8 @@ class Data final : public lockstep::Dataset {
 
   int64_t size() const override { return x_.size(0); }
 
-  lockstep::Batch get(std::span<const int64_t> indices) const override {
+  lockstep::Batch get(std::span<const int64_t> indices,
+                      std::span<const uint64_t> /*seeds*/) const override {
     const at::Tensor ids = at::tensor(at::IntArrayRef(indices.data(), indices.size()));
     return {x_.index_select(0, ids), y_.index_select(0, ids), ids};
   }
@@ -105,7 +106,6 @@ void Train(const Json& settings) {
                     {.global_batch = settings.at("global_batch"),
                      .micro_batch = settings.at("micro_batch").get<int64_t>(),
                      .seed = settings.value(odd_one_out ? "odd_seed" : "seed", 0),
-                     .max_steps = settings.value("max_steps", INT64_MAX),
                      .shuffle = settings.value("shuffle", true),
                      .drop_last = settings.value("drop_last", false),
                      .reproducible = settings.value("reproducible", false)});
@@ -129,7 +129,7 @@ void Train(const Json& settings) {
   };
 
   const int64_t epochs = settings.value("epochs", 1);
-  for (const lockstep::Epoch& epoch : run.epochs(epochs)) {
+  for (const lockstep::Epoch& epoch : run.epochs(epochs, settings.value("max_steps", INT64_MAX))) {
     Reach("before_steps");
     for (const lockstep::Step& step : epoch.steps(loss)) {
       probe::SetStep(step.number);
@@ -144,17 +144,18 @@ void Train(const Json& settings) {
       }
       optimizer.step(schedule.at(step.number));
       if (step.number % settings.value("evaluate_every", INT64_MAX) == 0) {
-        run.evaluate(test, loss, "interim");
+        run.evaluate(test, loss, {.name = "interim"});
       }
       if (step.number == settings.value("break_at", 0)) break;
     }
     Reach("after_steps");
-    Note({{"epoch", epoch.number}, {"scores", run.evaluate(test, loss)}});
+    Note({{"epoch", epoch.number}, {"scores", run.evaluate(test, loss).means}});
     rate.value.mul_(0.9);
     if (epoch.number + 1 == epochs) probe::SetStep(INT32_MAX);
   }
   Reach("after_loop");
-  Note({{"weights", Values(model.trunk->weight)}, {"scores", run.evaluate(test, loss, "final")}});
+  Note({{"weights", Values(model.trunk->weight)},
+        {"scores", run.evaluate(test, loss, {.name = "final"}).means}});
 }
 
 }  // namespace

@@ -44,6 +44,9 @@ def standing(events, kind, *keys):
 def assert_same_run(events, expected):
     assert events.finished["weights_hash"] == expected.finished["weights_hash"]
     assert standing(events, "step", "step", "loss") == standing(expected, "step", "step", "loss")
+    assert standing(events, "metrics", "step", "values") == standing(
+        expected, "metrics", "step", "values"
+    )
     assert all(event["from_step"] - event["step"] == 1 for event in events.of("rollback"))
     assert not any("differed" in message for message in events.values("warning", "message"))
 

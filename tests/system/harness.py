@@ -33,9 +33,9 @@ def refusal(*arguments, **options):
     return line
 
 
-def until(condition):
+def until(condition, patience=1):
     """Polls for what no program announces."""
-    deadline = time.monotonic() + TIMEOUT
+    deadline = time.monotonic() + patience * TIMEOUT
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.02)

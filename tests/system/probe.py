@@ -1,7 +1,8 @@
-"""Sets up tests/programs/probe_trainer.cc, and reads what it wrote down.
+"""Sets up tests/programs/probe_trainer.cc or .py, and reads what it wrote down.
 
 Its settings are RunOptions' fields, and:
-  epochs, momentum, clip, warmup_steps, eval_samples, evaluate_every, break_at
+  language              c++ or python
+  epochs, max_steps, momentum, clip, warmup_steps, eval_samples, evaluate_every, break_at
   weights_seed          without it, each process starts from other weights
   odd_seed              the seed of processes that start while the file be-odd exists
   noisy                 adds BatchNorm and dropout
@@ -22,12 +23,22 @@ While the file disk-is-full exists, its saves fail.
 """
 
 import json
+import sys
 
 import numpy as np
-from programs import BUILD
+from programs import BUILD, ROOT
 
 IGNORED = -100
 END = 2**31 - 1
+COMMANDS = {
+    "c++": [f"{BUILD}/tests/probe-trainer"],
+    "python": [
+        "env",
+        f"LD_PRELOAD={BUILD}/lib/libprobe_faults.so",
+        sys.executable,
+        f"{ROOT}/tests/programs/probe_trainer.py",
+    ],
+}
 
 
 def make_data(samples, tokens=2):
@@ -36,12 +47,12 @@ def make_data(samples, tokens=2):
     return inputs, random.integers(0, 3, (samples, tokens))
 
 
-def write_job(folder, data, job=(), **settings):
+def write_job(folder, data, job=(), language="c++", **settings):
     folder.mkdir(exist_ok=True)
     np.save(folder / "x.npy", data[0])
     np.save(folder / "y.npy", data[1])
     (folder / "probe.json").write_text(json.dumps(settings))
-    keys = {"command": [str(BUILD / "tests/probe-trainer")], "checkpoint": {"dir": "out"}}
+    keys = {"command": COMMANDS[language], "checkpoint": {"dir": "out"}}
     (folder / "job.yaml").write_text(json.dumps(keys | dict(job)))
     return folder / "job.yaml"
 

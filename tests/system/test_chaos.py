@@ -38,17 +38,19 @@ FAULTS = [
 ]
 
 
-def test_fault_in_every_phase(tmp_path, impatient_cluster):
+@pytest.mark.parametrize("language", probe.COMMANDS)
+def test_fault_in_every_phase(tmp_path, impatient_cluster, language):
     for node in "abc":
         impatient_cluster.worker(node)
     faults = [{"at": at, "do": do, **more} for at, do, more in FAULTS]
-    job = chaos.write_job(tmp_path, SAMPLES, {"min": 3, "max": 3}, epochs=11, faults=faults)
+    settings = {"epochs": 11, "language": language}
+    job = chaos.write_job(tmp_path, SAMPLES, {"min": 3, "max": 3}, faults=faults, **settings)
     watch = impatient_cluster.watch(impatient_cluster.submit(job))
     assert watch.wait() == 0
     assert sorted(int(path.name[6:]) for path in tmp_path.glob("fault-*")) == list(
         range(len(FAULTS))
     )
-    events, expected = watch.events(), chaos.undisturbed(tmp_path, SAMPLES, epochs=11)
+    events, expected = watch.events(), chaos.undisturbed(tmp_path, SAMPLES, **settings)
     chaos.assert_same_run(events, expected)
     assert events.values("epoch", "eval") == expected.values("epoch", "eval")
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 from harness import write_job
-from programs import BUILD, ROOT, TIMEOUT, environment
+from programs import BUILD, ROOT, TIMEOUT, Events, environment
 
 
 def call(*command, **options):
@@ -69,17 +69,60 @@ def test_driver_selects_the_cuda_toolchain(bare):
     assert bare("choose_toolchain", **{"nvidia-smi": "echo GPU 0"}).stdout == "cuda\n"
 
 
-def test_installed_programs_train_without_the_build_tree(tmp_path):
-    prefix = tmp_path / "installed"
-    assert call("cmake", "--install", BUILD, "--prefix", prefix).returncode == 0
+@pytest.fixture(scope="module")
+def prefix(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("installed")
+    assert call("cmake", "--install", BUILD, "--prefix", folder).returncode == 0
+    return folder
+
+
+def test_installed_programs_train_without_the_build_tree(tmp_path, prefix):
     env = environment(PATH="/usr/bin:/bin")
-    for program in (prefix / "bin").iterdir():
+    for program in [*(prefix / "bin").iterdir(), *prefix.rglob("*.so")]:
         assert str(BUILD) not in call("ldd", program, env=env).stdout
     assert "libtorch" not in call("ldd", prefix / "bin/lockstep", env=env).stdout
     assert (
         "succeeded"
         in call(prefix / "bin/lockstep", "run", write_job(tmp_path / "job"), env=env).stdout
     )
+
+
+def test_installed_module_trains_a_plain_script(tmp_path, prefix):
+    env = environment(PYTHONPATH=str(next(prefix.glob("lib*/python*/site-packages"))))
+    script = ROOT / "examples/textbook_run.py"
+    result = call(sys.executable, script, "1", "weights.pt", cwd=tmp_path, env=env)
+    assert "saved step 32 in" in result.stderr
+    assert (tmp_path / "weights.pt").exists()
+
+
+def test_cpp_example_builds_against_the_installed_package_and_trains(tmp_path, prefix):
+    project = shutil.copytree(ROOT / "examples/cpp", tmp_path / "project")
+    settings = [
+        f"-DCMAKE_PREFIX_PATH={prefix};{sys.prefix}",
+        "-DCMAKE_CXX_COMPILER=g++",
+        "-DTORCH_CUDA_ARCH_LIST=8.0",
+    ]
+    for step in (["-GNinja", "-Bbuild", *settings], ["--build", "build"]):
+        result = call("cmake", *step, cwd=project)
+        assert result.returncode == 0, result.stdout + result.stderr
+    assert str(ROOT) not in (project / "build/build.ninja").read_text()
+
+    def train(*flags):
+        command = (prefix / "bin/lockstep", "run", project / "job.yaml", "--json", *flags)
+        return Events.parse(call(*command, env=environment()).stdout.splitlines())
+
+    events = train("--workers=2", "--set=checkpoint.every_steps=100", "--set=checkpoint.keep=99")
+    assert events.values("metrics", "values")[-1]["best_accuracy"] > 0.95
+    # Adam's moments come back from a checkpoint, or the bits would differ.
+    for event in events.of("checkpoint"):
+        if event["step"] > 100:
+            shutil.rmtree(event["path"])
+    resumed = train("--workers=1")
+    assert resumed.values("resumed", "step") == [100]
+    assert resumed.finished["weights_hash"] == events.finished["weights_hash"]
+
+    alone = call(project / "build/spirals", cwd=tmp_path, env=environment())
+    assert "saved step 256" in alone.stderr
 
 
 def test_benchmark_prints_every_contender():
@@ -93,10 +136,10 @@ def test_benchmark_prints_every_contender():
     env = environment()
     result = call(*command, env=env | {"PATH": f"{BUILD}/bin:{env['PATH']}"})
     assert result.returncode == 0, result.stderr
-    times, ratios = (
-        line.split()[1:] for line in result.stdout.splitlines() if line.startswith("mlp")
-    )
-    ours, stock, tuned, floor = map(float, times[::4])
-    assert list(map(float, ratios)) == pytest.approx(
-        [stock / ours, tuned / ours, ours / floor], abs=0.03, rel=0.02
-    )
+    rows = {line[:20].strip(): line[20:].split() for line in result.stdout.splitlines()}
+    ms = {name: float(rows[name][0]) for name in ("built-in", "python", "stock", "tuned", "floor")}
+    ratios = {name: float(cells[0]) for name, cells in rows.items() if " / " in name}
+    assert len(ratios) == 6
+    for name, ratio in ratios.items():
+        above, below = name.split(" / ")
+        assert ratio == pytest.approx(ms[above] / ms[below], abs=0.03, rel=0.02)

@@ -2,12 +2,12 @@
 
 #include <absl/strings/str_replace.h>
 
-#include "client/display.h"
 #include "client/job_file.h"
 #include "client/json.h"
 #include "common/files.h"
 #include "common/job_spec.h"
 #include "common/messages.h"
+#include "common/narration.h"
 #include "tests/support/matchers.h"
 
 namespace lockstep::client {

@@ -97,7 +97,7 @@ TEST(Process, Ends_TakesItsDescendantsAlong) {
                                  .environment = {{"CODE", "3"}},
                                  .capture_stdout = true});
   ASSERT_THAT(process, IsOk());
-  EXPECT_EQ(process->Wait(absl::Seconds(60)), W_EXITCODE(3, 0));
+  EXPECT_EQ(process->Wait(absl::Seconds(60)).value().exit_code, 3);
   // The pipe only ends once the sleeper has let go of it.
   EXPECT_TRUE(AwaitReadable(process->out().get(), absl::Seconds(60)));
 }

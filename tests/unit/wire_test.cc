@@ -161,7 +161,7 @@ TEST_F(Wire, Link_StepsWhileTheCoordinatorIsAway_AreAllRecorded) {
     v1::Event event;
     event.mutable_step()->set_generation(1);
     event.mutable_step()->set_step(step);
-    control->ReportStep(event, /*reporter=*/true);
+    control->ReportStep(event);
   }
   control->Await([](const v1::TrainerOrders& orders) { return orders.recorded_step() == 300; });
   v1::ReadEventsRequest request;

@@ -10,6 +10,7 @@ dependencies:
   - gxx=14
   - python=3.13
   - libabseil
+  - pybind11
   - cmake=4.4
   - ninja=1.13
   - ccache=4.14

@@ -18,6 +18,7 @@ dependencies:
   - gxx_linux-64=14
   - python=3.13
   - libabseil
+  - pybind11
   - cmake=4.4
   - ninja=1.13
   - ccache=4.14

@@ -62,6 +62,7 @@ struct BackendKind {
 
 BackendKind Gloo();
 
+bool HasNccl();
 // These two throw in a build without CUDA. Nccl() sets environment variables, so call it early.
 BackendKind Nccl();
 std::string GpuModel();

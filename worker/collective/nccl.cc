@@ -58,6 +58,8 @@ class NcclBackend final : public Backend {
 
 }  // namespace
 
+bool HasNccl() { return true; }
+
 BackendKind Nccl() {
   // With blocking waits c10d starts no watchdog, which would end the process on a peer's failure.
   // The next four settings disarm that watchdog, should a later version start it regardless.

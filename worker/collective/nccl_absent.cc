@@ -13,6 +13,7 @@ constexpr char kExplanation[] =
 
 }  // namespace
 
+bool HasNccl() { return false; }
 BackendKind Nccl() { throw std::runtime_error(kExplanation); }
 std::string GpuModel() { throw std::runtime_error(kExplanation); }
 

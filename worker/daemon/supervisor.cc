@@ -1,6 +1,5 @@
 #include "worker/daemon/supervisor.h"
 
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -36,15 +35,17 @@ void Supervisor::Assign(const v1::AttachWorkerResponse& orders) {
 
 void Supervisor::Service(absl::Time now) {
   for (auto& [trainer, child] : children_) {
+    scratch_.Use(child.assignment.job(), now);
     if (child.process) Watch(child, *child.process, now);
   }
+  scratch_.RemoveUnused(now);
   std::erase_if(children_, [&](const auto& entry) {
     if (entry.second.assigned || entry.second.process) return false;
     uplink_.ForgetProcess(entry.first);
     return true;
   });
   for (auto& [trainer, child] : children_) {
-    if (!child.process && !child.ended && SlotIsFree(child.assignment.slot())) Start(child);
+    if (!child.process && !child.ended && SlotIsFree(child.assignment.slot())) Start(child, now);
   }
 }
 
@@ -54,7 +55,7 @@ bool Supervisor::SlotIsFree(int slot) const {
   });
 }
 
-void Supervisor::Start(Child& child) {
+void Supervisor::Start(Child& child, absl::Time now) {
   const v1::Assignment& assignment = child.assignment;
   const Slot& slot = slots_[assignment.slot()];
   ProcessOptions options{.command = {assignment.command().begin(), assignment.command().end()},
@@ -65,6 +66,7 @@ void Supervisor::Start(Child& child) {
                          .capture_stderr = true};
   // The worker's own build of the built-in trainer is the one that speaks its protocol.
   if (options.command[0] == kBuiltinTrainer) options.command[0] = SiblingProgram(kBuiltinTrainer);
+  options.environment[kScratchVariable] = scratch_.Use(assignment.job(), now);
   options.environment.insert(slot.environment.begin(), slot.environment.end());
   options.environment.insert(assignment.environment().begin(), assignment.environment().end());
   for (const auto& [name, value] : slot.defaults) {
@@ -83,7 +85,7 @@ void Supervisor::Start(Child& child) {
 }
 
 void Supervisor::Watch(Child& child, Process& process, absl::Time now) {
-  const std::optional<int> status = process.Poll();
+  const std::optional<ProcessEnd> status = process.Poll();
   ReadOutput(child, process.out(), /*from_stderr=*/false, status.has_value());
   ReadOutput(child, process.err(), /*from_stderr=*/true, status.has_value());
   if (status) {
@@ -91,8 +93,8 @@ void Supervisor::Watch(Child& child, Process& process, absl::Time now) {
     report.set_trainer(child.assignment.trainer());
     report.set_pid(process.pid());
     v1::ProcessEnd& end = *report.mutable_end();
-    end.set_exit_code(WIFEXITED(*status) ? WEXITSTATUS(*status) : 0);
-    end.set_signal(WIFSIGNALED(*status) ? WTERMSIG(*status) : 0);
+    end.set_exit_code(status->exit_code);
+    end.set_signal(status->signal);
     end.set_last_words(ValidUtf8(child.last_words));
     uplink_.SetProcess(report);
     child.ended = true;

@@ -10,6 +10,7 @@
 
 #include "common/process.h"
 #include "worker/daemon/line_buffer.h"
+#include "worker/daemon/scratch.h"
 #include "worker/daemon/slots.h"
 #include "worker/daemon/uplink.h"
 
@@ -49,13 +50,14 @@ class Supervisor {
   };
 
   bool SlotIsFree(int slot) const;
-  void Start(Child& child);
+  void Start(Child& child, absl::Time now);
   void Watch(Child& child, Process& process, absl::Time now);
   void ReadOutput(Child& child, Descriptor& pipe, bool from_stderr, bool to_the_end);
 
   const std::vector<Slot> slots_;
   Uplink& uplink_;
   std::map<std::string, std::string> environment_;
+  Scratch scratch_;
   // By the trainer's id.
   std::map<std::string, Child> children_;
 };

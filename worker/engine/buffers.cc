@@ -1,11 +1,14 @@
 #include "worker/engine/buffers.h"
 
+#include <algorithm>
 #include <utility>
 
 #include <ATen/ops/_foreach_copy.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/zeros.h>
 #include <c10/core/GradMode.h>
+
+#include "worker/engine/runtime.h"
 
 namespace lockstep::engine {
 namespace {
@@ -17,6 +20,11 @@ int64_t PaddedBytes(const at::Tensor& tensor) {
   return ((tensor.numel() * tensor.element_size()) + kAlignment - 1) / kAlignment * kAlignment;
 }
 
+std::vector<at::Tensor> NonEmpty(std::vector<at::Tensor> tensors) {
+  std::erase_if(tensors, [](const at::Tensor& tensor) { return tensor.numel() == 0; });
+  return tensors;
+}
+
 void CopyAll(const std::vector<at::Tensor>& targets, const std::vector<at::Tensor>& sources) {
   const c10::NoGradGuard no_grad;
   if (!targets.empty()) at::_foreach_copy_(targets, sources);
@@ -24,13 +32,13 @@ void CopyAll(const std::vector<at::Tensor>& targets, const std::vector<at::Tenso
 
 }  // namespace
 
-Buffers::Buffers(std::vector<at::Tensor> tensors) : tensors_(std::move(tensors)) {
-  std::erase_if(tensors_, [](const at::Tensor& tensor) { return tensor.numel() == 0; });
-  if (tensors_.empty()) return;
-  for (const at::Tensor& tensor : tensors_) packed_size_ += PaddedBytes(tensor) / 2;
-  block_ = at::zeros({2 * packed_size_}, tensors_[0].options().dtype(at::kByte));
+Buffers::Buffers(std::function<std::vector<at::Tensor>()> find) : find_(std::move(find)) {
+  const std::vector<at::Tensor> tensors = NonEmpty(find_());
+  if (tensors.empty()) return;
+  for (const at::Tensor& tensor : tensors) packed_size_ += PaddedBytes(tensor) / 2;
+  block_ = at::zeros({2 * packed_size_}, tensors[0].options().dtype(at::kByte));
   int64_t offset = 0;
-  for (const at::Tensor& tensor : tensors_) {
+  for (const at::Tensor& tensor : tensors) {
     remembered_.push_back(at::empty_like(tensor));
     views_.push_back(block_.narrow(0, offset, tensor.numel() * tensor.element_size())
                          .view(tensor.scalar_type())
@@ -39,20 +47,32 @@ Buffers::Buffers(std::vector<at::Tensor> tensors) : tensors_(std::move(tensors))
   }
 }
 
-void Buffers::Remember() { CopyAll(remembered_, tensors_); }
+std::vector<at::Tensor> Buffers::Current() const {
+  std::vector<at::Tensor> tensors = NonEmpty(find_());
+  if (!std::ranges::equal(tensors, views_, [](const at::Tensor& tensor, const at::Tensor& view) {
+        return tensor.sizes() == view.sizes() && tensor.scalar_type() == view.scalar_type();
+      })) {
+    Refuse(
+        "a buffer of the model has appeared, or has changed its shape or type; register a cache "
+        "with persistent=False, which keeps it out of the state");
+  }
+  return tensors;
+}
 
-void Buffers::Restore() { CopyAll(tensors_, remembered_); }
+void Buffers::Remember() { CopyAll(remembered_, Current()); }
+
+void Buffers::Restore() { CopyAll(Current(), remembered_); }
 
 at::Tensor Buffers::Pack() const {
-  if (tensors_.empty()) return {};
-  CopyAll(views_, tensors_);
+  if (views_.empty()) return {};
+  CopyAll(views_, Current());
   return block_.view(at::kShort).to(at::kFloat);
 }
 
 void Buffers::Unpack(const at::Tensor& packed) {
-  if (tensors_.empty()) return;
+  if (views_.empty()) return;
   block_.view(at::kShort).copy_(packed);
-  CopyAll(tensors_, views_);
+  CopyAll(Current(), views_);
 }
 
 }  // namespace lockstep::engine

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <vector>
 
 #include <ATen/core/Tensor.h>
@@ -10,7 +11,8 @@ namespace lockstep::engine {
 // A model's buffers, such as BatchNorm's statistics, which a forward pass may change.
 class Buffers {
  public:
-  explicit Buffers(std::vector<at::Tensor> tensors);
+  // `find` gives the tensors that the model has at the moment.
+  explicit Buffers(std::function<std::vector<at::Tensor>()> find);
 
   // Copies the present values aside, and back.
   void Remember();
@@ -23,7 +25,9 @@ class Buffers {
   void Unpack(const at::Tensor& packed);
 
  private:
-  std::vector<at::Tensor> tensors_;
+  std::vector<at::Tensor> Current() const;
+
+  const std::function<std::vector<at::Tensor>()> find_;
   std::vector<at::Tensor> remembered_;
   // One block of bytes, and a view into it for each buffer.
   at::Tensor block_;

@@ -25,14 +25,16 @@ class Control {
 
   // Changes the status and sends it.
   virtual void Update(absl::FunctionRef<void(v1::TrainerStatus&)> change) = 0;
-  // Keeps a step or skipped event until the coordinator has recorded that step. A `reporter` sends
-  // it soon; any other trainer only once it leaves PHASE_TRAINING.
-  virtual void ReportStep(v1::Event step, bool reporter) = 0;
+  // Keeps a step or skipped event until the coordinator has recorded that step. The leader sends it
+  // soon; any other trainer only once it leaves PHASE_TRAINING.
+  virtual void ReportStep(v1::Event step) = 0;
+  // Keeps a call of `log` until the coordinator has recorded it. Only the leader sends it.
+  virtual void ReportLog(v1::LogCall call) = 0;
 
   virtual Orders orders() const = 0;
   // The first orders that satisfy `wanted`, which must depend on nothing else that changes.
   virtual Orders Await(absl::FunctionRef<bool(const v1::TrainerOrders&)> wanted) = 0;
-  // `listener` sees all later orders on another thread, before Await() does. It must not block.
+  // `listener` sees all later orders, on any thread, before Await() does. It must not block.
   // Once this returns, the previous listener is no longer running.
   virtual void Listen(Listener listener) = 0;
   virtual bool connected() const = 0;
@@ -46,9 +48,31 @@ class Control {
 // whose beats stop is taken to hang. It costs two atomic writes.
 void Beat(v1::Activity activity);
 
-// These two find the coordinator through the environment. worker/link defines all three.
+// See ReportFailureRequest.
+struct Failure {
+  std::string message;
+  std::string traceback;
+  bool permanent = false;
+};
+
+// What a program without a worker says about itself.
+struct Program {
+  // Names its checkpoint folder.
+  std::string name;
+  // Called now and then while it waits. It may throw, as on Ctrl-C.
+  std::function<void()> on_idle = [] {};
+};
+
+// worker/link defines Beat() and the rest.
+
+// Whether a worker started this process. Its environment then names the coordinator.
+bool HasWorker();
 absl::StatusOr<std::unique_ptr<Control>> Connect(const v1::Definition& definition);
-// See TrainerService.ReportFailure. Prints the message instead if it cannot be delivered.
-void ReportFailure(const std::string& message, bool permanent);
+// Makes this process the one trainer of a new job, whose coordinator lives within it.
+absl::StatusOr<std::unique_ptr<Control>> CoordinateAlone(const v1::Definition& definition,
+                                                         Program program);
+
+// Does nothing without a worker, and prints the message if it cannot be delivered.
+void ReportFailure(const Failure& failure);
 
 }  // namespace lockstep::engine

@@ -13,13 +13,13 @@ namespace lockstep::engine {
 // One call of Run::evaluate. Batch i holds the samples from i * batch_size on.
 struct Evaluation {
   Model& model;
-  const Dataset& data;
-  const LossFunction& loss;
+  Source& data;
+  const LossOf& loss;
   Numerics numerics;
   int64_t batch_size;
   int64_t seed;
   std::string name;
-  v1::EvaluationKey key;
+  v1::CallKey key;
 };
 
 // Computes the batches that the coordinator deals to this trainer, and returns the joint result.

@@ -20,6 +20,10 @@ constexpr int64_t kBucketBytes = 25 << 20;
 // In elements. Keeps every gradient aligned for vector loads.
 constexpr int64_t kAlignment = 16;
 
+int64_t RealSize(const at::Tensor& tensor) {
+  return tensor.numel() * (tensor.is_complex() ? 2 : 1);
+}
+
 class Hook final : public torch::autograd::FunctionPostHook {
  public:
   explicit Hook(std::function<void()> call) : call_(std::move(call)) {}
@@ -45,14 +49,16 @@ Gradients::Gradients(std::vector<at::Tensor> parameters, int64_t tail_size, c10:
   std::map<at::ScalarType, size_t> filling;
   for (size_t index = parameters_.size(); index-- > 0;) {
     const at::Tensor& parameter = parameters_[index];
-    const auto [entry, is_new] = filling.try_emplace(parameter.scalar_type(), layouts_.size());
-    if (is_new) layouts_.push_back({.type = parameter.scalar_type()});
+    // The backends add only real numbers.
+    const at::ScalarType type = c10::toRealValueType(parameter.scalar_type());
+    const auto [entry, is_new] = filling.try_emplace(type, layouts_.size());
+    if (is_new) layouts_.push_back({.type = type});
     const size_t bucket = entry->second;
     Layout& layout = layouts_[bucket];
     places_[index] = {.bucket = bucket, .offset = layout.size};
     layout.parameters.push_back(index);
-    layout.size += (parameter.numel() + kAlignment - 1) / kAlignment * kAlignment;
-    if (layout.size * parameter.element_size() >=
+    layout.size += (RealSize(parameter) + kAlignment - 1) / kAlignment * kAlignment;
+    if (layout.size * static_cast<int64_t>(c10::elementSize(type)) >=
         (bucket == 0 ? kFirstBucketBytes : kBucketBytes)) {
       filling.erase(entry);
     }
@@ -84,7 +90,9 @@ void Gradients::Reallocate() {
   for (size_t index = 0; index < parameters_.size(); ++index) {
     const at::Tensor& parameter = parameters_[index];
     Place& place = places_[index];
-    const at::Tensor flat = buckets_[place.bucket].narrow(0, place.offset, parameter.numel());
+    const at::Tensor flat = buckets_[place.bucket]
+                                .narrow(0, place.offset, RealSize(parameter))
+                                .view(parameter.scalar_type());
     // With the parameter's own strides, a channels-last gradient is copied as one block.
     place.view = parameter.is_non_overlapping_and_dense()
                      ? flat.as_strided(parameter.sizes(), parameter.strides())
@@ -115,19 +123,20 @@ void Gradients::Backward(const at::Tensor& loss, double scale,
 // Autograd calls this from one thread at a time, since all parameters are on one device.
 void Gradients::OnGradient(size_t index) {
   if (!in_backward_) return;  // The user's own backward pass, in a step's body.
-  const Place& place = places_[index];
+  Place& place = places_[index];
   at::Tensor& gradient = parameters_[index].mutable_grad();
   if (!gradient.defined()) return;
   TORCH_CHECK(place.bucket >= sealed_,
               "a parameter got a second gradient after its all-reduce had begun, as happens when "
-              "backward passes are nested");
+              "backward passes are nested; use checkpoint(..., use_reentrant=False)");
   if (!gradient.is_same(place.view)) {
     place.view.copy_(gradient.is_sparse() ? gradient.to_dense() : gradient);
     gradient = place.view;
   }
   used_[index] = true;
-  if (!on_complete_ || reached_[index]) return;
+  place.repeats = place.repeats || reached_[index];
   reached_[index] = true;
+  if (!on_complete_ || place.repeats) return;
   --layouts_[place.bucket].missing;
   while (sealed_ + 1 < layouts_.size() && layouts_[sealed_].missing == 0) {
     SealNext();

@@ -22,6 +22,7 @@ class Gradients {
   Gradients& operator=(const Gradients&) = delete;
   ~Gradients();
 
+  const std::vector<at::Tensor>& parameters() const { return parameters_; }
   const std::vector<at::Tensor>& buckets() const { return buckets_; }
   const at::Tensor& tail() const { return tail_; }
   // For each parameter, whether it has had a gradient since Clear().
@@ -52,6 +53,9 @@ class Gradients {
     size_t bucket = 0;
     int64_t offset = 0;
     at::Tensor view;
+    // It has had several gradients in one pass, as a shared one does under reentrant checkpointing,
+    // so nothing shows which is its last.
+    bool repeats = false;
   };
 
   struct Layout {

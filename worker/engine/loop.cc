@@ -9,8 +9,10 @@
 #include <absl/time/clock.h>
 
 #include "common/protocol.h"
+#include "common/steps.h"
 #include "lockstep/process.h"
 #include "worker/collective/errors.h"
+#include "worker/engine/definition.h"
 #include "worker/engine/evaluator.h"
 #include "worker/engine/restore.h"
 
@@ -20,60 +22,31 @@ namespace {
 // A few bad batches are bad luck. This many in a row mean that the model has diverged.
 constexpr int kNonFiniteLimit = 20;
 
-Batching MakeBatching(const RunOptions& options, const Dataset& train) {
-  const Batching batching{.samples = train.size(),
-                          .global_batch = options.global_batch,
-                          .micro_batch = options.micro_batch.value_or(options.global_batch),
-                          .seed = options.seed,
-                          .shuffle = options.shuffle,
-                          .drop_last = options.drop_last};
-  if (batching.global_batch < 1 || batching.micro_batch < 1 ||
-      batching.global_batch % batching.micro_batch != 0) {
-    Refuse(absl::StrCat("micro_batch ", batching.micro_batch, " does not divide global_batch ",
-                        batching.global_batch,
-                        "; both must be positive, and the first a divisor of the second"));
-  }
-  if (batching.samples < 1) Refuse("the training data is empty");
-  if (batching.steps_per_epoch() < 1) {
-    Refuse(absl::StrCat("drop_last leaves nothing of ", batching.samples,
-                        " samples with global_batch ", batching.global_batch,
-                        "; lower global_batch, or turn drop_last off"));
-  }
-  return batching;
-}
-
-// Runs `code`, which calls the user's. What it throws is given to the coordinator as the cause of
-// this trainer's end, ahead of the errors that the end causes on its peers.
-template <typename Code>
-auto Reporting(Code code) {
-  try {
-    return code();
-  } catch (const Error&) {
-    throw;
-  } catch (const std::exception& error) {
-    ReportFailure(collective::Summary(error), /*permanent=*/false);
-    throw;
-  }
-}
+// Bounds what one call of `log` adds to the coordinator's database.
+constexpr size_t kLogBytes = 64 << 10;
 
 }  // namespace
 
-Loop::Loop(torch::nn::Module& module, Stateful& optimizer, const Dataset& train, RunOptions options)
-    : options_(std::move(options)),
+Loop::Loop(Model& model, Stateful& optimizer, Stateful& values, Source& train,
+           const RunOptions& options, Program program)
+    : model_(model),
       train_(train),
-      batching_(MakeBatching(options_, train)),
-      numerics_{.device = device(), .bf16 = options_.bf16, .reproducible = options_.reproducible},
+      program_(std::move(program)),
+      batching_(MakeBatching(options, train.size())),
+      numerics_{.device = device(), .bf16 = options.bf16, .reproducible = options.reproducible},
       backend_(numerics_.device.is_cpu() ? collective::Gloo() : collective::Nccl()),
-      platform_(PrepareProcess(numerics_.device, options_.reproducible)),
-      model_(module) {
+      facts_(PrepareProcess(numerics_.device, options.reproducible)) {
   for (const auto& [name, tensor] : model_.state_dict()) {
     if (tensor.device() != numerics_.device) {
       Refuse(absl::StrCat("the model's ", name, " is on ", tensor.device().str(),
-                          "; move the model to lockstep::device()"));
+                          ", but this trainer's device is ", numerics_.device.str(),
+                          "; move the model to lockstep's device()"));
     }
   }
+  facts_.merge(DescribeOptions(options, batching_));
   state_.Add(checkpoint::kModelPart, model_);
   state_.Add("optimizer", optimizer);
+  state_.Add(kValuesPart, values);
 }
 
 void Loop::Register(const std::string& name, Stateful& thing) {
@@ -88,42 +61,36 @@ void Loop::Register(const std::string& name, Stateful& thing) {
 }
 
 Facts Loop::Definition() const {
-  const auto flag = [](bool value) { return value ? "true" : "false"; };
-  Facts facts{{"global_batch", absl::StrCat(batching_.global_batch)},
-              {"micro_batch", absl::StrCat(batching_.micro_batch)},
-              {"samples", absl::StrCat(batching_.samples)},
-              {"seed", absl::StrCat(batching_.seed)},
-              {"shuffle", flag(batching_.shuffle)},
-              {"drop_last", flag(batching_.drop_last)},
-              {"precision", options_.bf16 ? "bf16" : "float32"},
-              {"reproducible", flag(options_.reproducible)}};
-  facts.merge(state_.Describe());
-  facts.insert(platform_.begin(), platform_.end());
-  for (const auto& [name, value] : options_.definition) {
-    facts.emplace(ValidUtf8(name), ValidUtf8(value));
-  }
+  Facts facts = state_.Describe();
+  facts.insert(facts_.begin(), facts_.end());
   return facts;
 }
 
-void Loop::Open(int64_t epochs) {
-  if (member_ != nullptr) Refuse("a Run has one loop, so epochs() can be called only once");
-  if (epochs < 1 || options_.max_steps.value_or(1) < 1) {
+void Loop::Open(int64_t epochs, std::optional<int64_t> max_steps) {
+  static bool attached = false;
+  if (member_ != nullptr) Refuse("a Run has one loop, so it cannot start another");
+  if (HasWorker() && std::exchange(attached, true)) {
+    Refuse("a job has one loop, but this program has started another; make that a job of its own");
+  }
+  if (epochs < 1 || max_steps.value_or(1) < 1) {
     Refuse("a job needs at least one epoch and one step");
   }
   if (__builtin_mul_overflow(epochs, steps_per_epoch(), &total_steps_)) total_steps_ = INT64_MAX;
-  total_steps_ = std::min(total_steps_, options_.max_steps.value_or(total_steps_));
+  total_steps_ = std::min(total_steps_, max_steps.value_or(total_steps_));
 
   const Facts facts = Definition();
   v1::Definition definition;
   definition.mutable_facts()->insert(facts.begin(), facts.end());
   definition.set_total_steps(total_steps_);
   definition.set_micro_batches(batching_.global_batch / batching_.micro_batch);
-  absl::StatusOr<std::unique_ptr<Control>> control = Connect(definition);
+  absl::StatusOr<std::unique_ptr<Control>> control =
+      HasWorker() ? Connect(definition) : CoordinateAlone(definition, program_);
   if (!control.ok()) Refuse(std::string(control.status().message()));
   member_ = std::make_unique<Member>(*std::move(control), state_, backend_, facts);
 }
 
 std::optional<int64_t> Loop::NextEpoch() {
+  if (abandoned_) Refuse("the loop cannot go on after an exception has left its steps");
   std::optional<int64_t> next;
   if (here_.section() == v1::SECTION_UNSPECIFIED) {
     next = FirstEpoch();
@@ -190,22 +157,28 @@ void Loop::LoadCheckpoint() {
         absl::StrCat("cannot load ", checkpoint_->path.string(), ": ", collective::Summary(error)));
   }
   checkpoint_.reset();
+  held_logs_.clear();
+}
+
+// A restored state is whole only once it has overwritten the effects of the code before the steps.
+void Loop::TakeUpRestored() {
+  if (!restored_at_) return;
+  LoadCheckpoint();
+  member_->Hold(*restored_at_);
+  restored_at_.reset();
 }
 
 void Loop::LeaveEpochs(bool by_exception) {
-  if (by_exception) {
+  if (by_exception || abandoned_) {
     member_->Discard();
     return;
   }
-  // A restored state is whole only once it has been loaded.
-  if (restored_at_) {
-    LoadCheckpoint();
-    member_->Hold(*restored_at_);
-  }
+  TakeUpRestored();
   End();
 }
 
 void Loop::End() {
+  SendLogs();
   member_->Finish(/*close=*/here_.section() != v1::SECTION_UNSPECIFIED);
   here_.set_epoch(member_->position().epoch());
   Enter(v1::SECTION_AFTER_LOOP, member_->position().step());
@@ -215,13 +188,14 @@ void Loop::Enter(v1::Section section, int64_t step) {
   here_.set_section(section);
   here_.set_step(step);
   here_.set_call(0);
+  log_calls_ = 0;
   Beat(section == v1::SECTION_STEP_BODY ? v1::ACTIVITY_STEP_BODY : v1::ACTIVITY_USER_CODE);
   if (section == v1::SECTION_STEP_BODY) {
-    SeedRandom(numerics_.device, batching_.seed, RandomUse::kStepBody, step);
+    SeedRandom(numerics_.device, SeedFor(batching_.seed, RandomUse::kStepBody, step));
   } else if (section != v1::SECTION_AFTER_LOOP) {
     const RandomUse use =
         section == v1::SECTION_BEFORE_STEPS ? RandomUse::kBeforeSteps : RandomUse::kAfterSteps;
-    SeedRandom(numerics_.device, batching_.seed, use, here_.epoch());
+    SeedRandom(numerics_.device, SeedFor(batching_.seed, use, here_.epoch()));
   }
 }
 
@@ -229,20 +203,17 @@ int64_t Loop::EpochEnd() const {
   return std::min((here_.epoch() + 1) * steps_per_epoch(), total_steps_);
 }
 
-void Loop::OpenSteps(LossFunction loss) {
+void Loop::OpenSteps(LossOf loss) {
   if (here_.section() != v1::SECTION_BEFORE_STEPS) {
     Refuse("steps() can be called only once in each epoch");
   }
   loss_ = std::move(loss);
-  if (restored_at_) {
-    LoadCheckpoint();
-    member_->Hold(*restored_at_);
-    restored_at_.reset();
-  }
+  TakeUpRestored();
   if (stepper_ == nullptr) {
-    stepper_ = Reporting(
-        [&] { return std::make_unique<Stepper>(model_, train_, batching_, numerics_, loss_); });
+    stepper_ =
+        std::make_unique<Stepper>(model_, train_, batching_, numerics_, loss_, here_.epoch());
   }
+  SendLogs();
   member_->EnterSteps();
 }
 
@@ -251,7 +222,7 @@ std::optional<Step> Loop::NextStep() {
     CommitBody();
     member_->SaveIfDue();
   }
-  if (!Reporting([&] { return Advance(); })) {
+  if (!Advance()) {
     CloseSteps();
     return std::nullopt;
   }
@@ -267,7 +238,9 @@ bool Loop::Advance() {
       if (!member_->TakeSeat()) return false;
     }
     const int64_t number = member_->position().step() + 1;
-    if (number > EpochEnd()) {
+    if (state_.request().pending()) {
+      member_->AwaitRequestedSave();
+    } else if (number > EpochEnd()) {
       if (member_->PassBarrier()) return false;
     } else if (halt_agreed_) {
       member_->LeaveSeat();
@@ -282,7 +255,10 @@ bool Loop::Advance() {
         continue;
       }
       non_finite_in_a_row_ = 0;
-      step_ = {.number = number, .loss = totals->loss, .metrics = std::move(totals->metrics)};
+      step_ = {.number = number,
+               .loss = totals->loss,
+               .metrics = std::move(totals->metrics),
+               .weight = totals->weight};
       return true;
     }
   }
@@ -296,6 +272,7 @@ void Loop::CommitBody() {
   step.set_samples(batching_.StepSize((step_.number - 1) % steps_per_epoch()));
   step.mutable_metrics()->insert(step_.metrics.begin(), step_.metrics.end());
   member_->Commit(std::move(event));
+  SendLogs();
 }
 
 void Loop::Skip(const Totals& totals) {
@@ -319,6 +296,7 @@ void Loop::Skip(const Totals& totals) {
 
 void Loop::LeaveSteps(bool by_exception) {
   if (by_exception) {
+    abandoned_ = true;
     member_->Discard();
     return;
   }
@@ -333,15 +311,65 @@ void Loop::CloseSteps() {
   Enter(v1::SECTION_AFTER_STEPS, step);
 }
 
-Scores Loop::Evaluate(const Dataset& data, const LossFunction& loss, const std::string& name) {
-  const Evaluation evaluation{model_,         data, loss, numerics_, batching_.micro_batch,
-                              batching_.seed, name, here_};
+Scores Loop::Evaluate(Source& data, const LossOf& loss, const EvaluateOptions& options) {
+  const Evaluation evaluation{model_,
+                              data,
+                              loss,
+                              numerics_,
+                              options.batch_size.value_or(batching_.micro_batch),
+                              batching_.seed,
+                              options.name,
+                              here_};
   here_.set_call(here_.call() + 1);
   // What follows an evaluation is rare work, such as saving samples, even within a body.
   const absl::Cleanup resume = [] { Beat(v1::ACTIVITY_USER_CODE); };
-  return Reporting([&] {
-    return engine::Evaluate(evaluation, member_ == nullptr ? nullptr : &member_->control());
-  });
+  return engine::Evaluate(evaluation, member_ == nullptr ? nullptr : &member_->control());
+}
+
+void Loop::Save(const std::optional<std::string>& tag,
+                const std::map<std::string, std::string>& files) {
+  if (here_.section() == v1::SECTION_AFTER_LOOP) {
+    Refuse(
+        "save() comes too late after the loop, whose final checkpoint is taken; call it in the "
+        "last epoch or step");
+  }
+  state_.request().Add(tag, files);
+}
+
+void Loop::Log(const std::map<std::string, double>& figures) {
+  if (figures.empty()) return;
+  v1::LogCall call;
+  *call.mutable_key() = here_;
+  call.mutable_key()->set_call(log_calls_++);
+  call.set_time(UnixSeconds(absl::Now()));
+  for (const auto& [name, value] : figures) (*call.mutable_values())[ValidUtf8(name)] = value;
+  if (call.ByteSizeLong() > kLogBytes)
+    Refuse("log() takes at most 64 KiB of names and figures at a time");
+  held_logs_.push_back(call);
+  if (here_.section() != v1::SECTION_AFTER_STEPS && here_.section() != v1::SECTION_AFTER_LOOP)
+    return;
+  SendLogs();
+  if (here_.section() == v1::SECTION_AFTER_LOOP) {
+    // The program may exit next.
+    member_->control().Await([&](const v1::TrainerOrders& orders) {
+      return !orders.leads() || Order(orders.recorded_log()) >= Order(call.key());
+    });
+    Beat(v1::ACTIVITY_USER_CODE);
+  }
+}
+
+// What a trainer logs without the job's state is not about the job.
+void Loop::SendLogs() {
+  for (v1::LogCall& call : std::exchange(held_logs_, {})) {
+    if (member_->holds_state()) member_->control().ReportLog(std::move(call));
+  }
+}
+
+bool Loop::IsLeader() const {
+  if (here_.section() == v1::SECTION_UNSPECIFIED) {
+    Refuse("a job has no leader before its loop; ask within the loop, or use once_per_node");
+  }
+  return member_->control().orders()->leads();
 }
 
 }  // namespace lockstep::engine

@@ -19,62 +19,75 @@ namespace lockstep::engine {
 // runs of the user's code. State is sent, loaded and saved only in there.
 class Loop {
  public:
-  Loop(torch::nn::Module& module, Stateful& optimizer, const Dataset& train, RunOptions options);
+  // All that is given by reference must outlive the loop.
+  Loop(Model& model, Stateful& optimizer, Stateful& values, Source& train,
+       const RunOptions& options, Program program);
 
   void Register(const std::string& name, Stateful& thing);
   int64_t steps_per_epoch() const { return batching_.steps_per_epoch(); }
 
   // Sets the job's length. Call it once, before NextEpoch().
-  void Open(int64_t epochs);
+  void Open(int64_t epochs, std::optional<int64_t> max_steps);
   std::optional<int64_t> NextEpoch();
   void LeaveEpochs(bool by_exception);
 
   // Call it once in each epoch, before NextStep().
-  void OpenSteps(LossFunction loss);
+  void OpenSteps(LossOf loss);
   std::optional<Step> NextStep();
   void LeaveSteps(bool by_exception);
 
-  Scores Evaluate(const Dataset& data, const LossFunction& loss, const std::string& name);
+  // See Run.
+  Scores Evaluate(Source& data, const LossOf& loss, const EvaluateOptions& options);
+  void Save(const std::optional<std::string>& tag, const std::map<std::string, std::string>& files);
+  void Log(const std::map<std::string, double>& figures);
+  bool IsLeader() const;
 
  private:
   Facts Definition() const;
   std::optional<int64_t> FirstEpoch();
   std::optional<int64_t> Restore(const v1::Restore& order);
   void LoadCheckpoint();
+  void TakeUpRestored();
   void End();
 
   bool Advance();
   void CommitBody();
   void Skip(const Totals& totals);
   void CloseSteps();
+  void SendLogs();
   void Enter(v1::Section section, int64_t step);
   int64_t EpochEnd() const;
   int64_t LastEpoch() const { return (total_steps_ - 1) / steps_per_epoch(); }
 
-  const RunOptions options_;
-  const Dataset& train_;
+  Model& model_;
+  Source& train_;
+  const Program program_;
   const Batching batching_;
   const Numerics numerics_;
   const collective::BackendKind backend_;
-  const Facts platform_;
-  Model model_;
+  // What the options and the platform add to the definition.
+  Facts facts_;
   State state_;
   int64_t total_steps_ = 0;
 
   std::unique_ptr<Member> member_;
   std::unique_ptr<Stepper> stepper_;
-  LossFunction loss_;
+  LossOf loss_;
 
   // Set on the trainer that restores the job, until its first steps().
   std::optional<v1::Position> restored_at_;
   std::optional<checkpoint::Checkpoint> checkpoint_;
 
   // Where the user's code is, which also names its next evaluation.
-  v1::EvaluationKey here_;
+  v1::CallKey here_;
+  // The calls of `log` in this section, and those that count only once its effects stand.
+  int32_t log_calls_ = 0;
+  std::vector<v1::LogCall> held_logs_;
   // The step whose body is running.
   Step step_;
   bool halt_agreed_ = false;
   bool stopped_ = false;
+  bool abandoned_ = false;
   int non_finite_in_a_row_ = 0;
 };
 

@@ -1,11 +1,14 @@
 #include "worker/engine/member.h"
 
+#include <algorithm>
+#include <set>
 #include <utility>
 
 #include <ATen/ops/zeros.h>
 #include <absl/debugging/leak_check.h>
 #include <absl/time/clock.h>
 
+#include "common/messages.h"
 #include "common/status.h"
 #include "worker/engine/transfer.h"
 
@@ -41,9 +44,10 @@ void Member::OnOrders(const v1::TrainerOrders& orders) {
   if (group_ != nullptr && group_generation_ <= ended_generation_) group_->Abort();
 }
 
-void Member::Report(v1::Phase phase) {
+void Member::Report(v1::Phase phase, bool awaits_save) {
   control_->Update([&](v1::TrainerStatus& status) {
     status.set_phase(phase);
+    status.set_awaits_save(awaits_save);
     if (epoch_) status.set_epoch(*epoch_);
     status.clear_holding();
     if (holds_state_) {
@@ -83,7 +87,8 @@ void Member::EnterSteps() {
 Control::Orders Member::AwaitSaving(absl::FunctionRef<bool(const v1::TrainerOrders&)> wanted) {
   while (true) {
     Control::Orders orders = control_->Await([&](const v1::TrainerOrders& candidate) {
-      return wanted(candidate) || (holds_state_ && saver_.MustSave(candidate));
+      return wanted(candidate) ||
+             (holds_state_ && candidate.checkpoints().save_now() && saver_.CanSave(candidate));
     });
     if (wanted(*orders)) return orders;
     saver_.Save(orders->checkpoints(), position_);
@@ -180,10 +185,33 @@ void Member::Commit(v1::Event event) {
   } else {
     locate(*event.mutable_skipped());
   }
-  control_->ReportStep(std::move(event), /*reporter=*/group_->rank() == 0);
+  control_->ReportStep(std::move(event));
 }
 
 void Member::SaveIfDue() { saver_.AfterStep(position_); }
+
+// Going on at once would risk the state that was asked for, as the next step overwrites it.
+void Member::AwaitRequestedSave() {
+  const std::set<std::string> tags = state_.request().tags();
+  const auto saved = [&](const v1::TrainerOrders& orders) {
+    return orders.has_saved() && Same(orders.saved().position(), position_) &&
+           std::ranges::includes(orders.saved().tags(), tags);
+  };
+  Report(v1::PHASE_TRAINING, /*awaits_save=*/true);
+  while (true) {
+    const Control::Orders orders = control_->Await([&](const v1::TrainerOrders& candidate) {
+      return saved(candidate) || candidate.halt() == v1::HALT_NOW || saver_.CanSave(candidate);
+    });
+    if (saved(*orders)) break;
+    if (orders->halt() == v1::HALT_NOW) {
+      LeaveSeat();
+      return;
+    }
+    saver_.Save(orders->checkpoints(), position_);
+  }
+  state_.request().Clear();
+  Report(v1::PHASE_TRAINING);
+}
 
 bool Member::PassBarrier() {
   Beat(v1::ACTIVITY_COPYING);

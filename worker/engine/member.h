@@ -53,6 +53,9 @@ class Member {
   // The state has advanced by the step in `event`, which is a step or a skipped event.
   void Commit(v1::Event event);
   void SaveIfDue();
+  // Waits for the checkpoint that the program has asked for. Leaves the seat if a regroup comes
+  // first.
+  void AwaitRequestedSave();
 
   // Waits for all members to hold the epoch's last step. Returns false, having left the seat, if a
   // regroup comes first.
@@ -66,7 +69,7 @@ class Member {
 
  private:
   void OnOrders(const v1::TrainerOrders& orders);
-  void Report(v1::Phase phase);
+  void Report(v1::Phase phase, bool awaits_save = false);
   // Like Control::Await, but saves the state meanwhile if told to.
   Control::Orders AwaitSaving(absl::FunctionRef<bool(const v1::TrainerOrders&)> wanted);
   absl::Status Join(const v1::Seat& seat);

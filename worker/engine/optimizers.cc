@@ -16,13 +16,14 @@
 #include <ATen/ops/zeros_like.h>
 #include <c10/core/GradMode.h>
 
-#include "worker/engine/model.h"
+#include "worker/engine/module.h"
 
 namespace lockstep {
 
 Optimizer::Optimizer(const torch::nn::Module& model, std::vector<std::string> slots)
     : slots_(std::move(slots)) {
-  for (auto& [name, parameter] : engine::TrainableParameters(model)) {
+  for (auto& [name, parameter] : engine::DistinctParameters(model)) {
+    if (!parameter.requires_grad()) continue;
     Entry& entry = entries_.emplace_back(Entry{.name = name, .parameter = parameter});
     for (const std::string& slot : slots_) {
       entry.slots.push_back(slot == "step" ? at::zeros({}, parameter.options().dtype(at::kFloat))

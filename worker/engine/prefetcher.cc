@@ -34,15 +34,17 @@ void Prefetcher::Run(const Plan& plan) {
   };
   // One stream for all batches: the allocator keeps a separate pool of memory for each.
   std::optional<c10::StreamGuard> side_stream;
-  for (std::vector<int64_t> samples = plan(); !samples.empty(); samples = plan()) {
+  while (true) {
     Item item;
     try {
+      const std::optional<Picks> picks = plan();
+      if (!picks) return;
       if (!device_.is_cpu() && !side_stream) {
         static const c10::Stream stream =
             c10::impl::VirtualGuardImpl(device_.type()).getStreamFromGlobalPool(device_);
         side_stream.emplace(stream);
       }
-      item = Load(samples);
+      item = Load(*picks);
     } catch (...) {
       item.error = std::current_exception();
     }
@@ -53,10 +55,10 @@ void Prefetcher::Run(const Plan& plan) {
   }
 }
 
-Prefetcher::Item Prefetcher::Load(const std::vector<int64_t>& samples) const {
-  Item item{.loaded = {.batch = data_.get(samples), .samples = std::ssize(samples)}};
+Prefetcher::Item Prefetcher::Load(const Picks& picks) const {
+  Item item{.batch = data_.get(picks.indices, picks.seeds), .samples = std::ssize(picks.indices)};
   if (device_.is_cpu()) return item;
-  for (at::Tensor& tensor : item.loaded.batch) {
+  for (at::Tensor& tensor : item.batch) {
     if (tensor.is_cpu()) tensor = tensor.pin_memory().to(device_, /*non_blocking=*/true);
   }
   item.copied = std::make_unique<c10::Event>(device_.type());
@@ -64,7 +66,7 @@ Prefetcher::Item Prefetcher::Load(const std::vector<int64_t>& samples) const {
   return item;
 }
 
-Prefetcher::Loaded Prefetcher::Next() {
+Loaded Prefetcher::Next() {
   Item item;
   {
     const auto has_item = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return !ready_.empty(); };
@@ -77,9 +79,9 @@ Prefetcher::Loaded Prefetcher::Next() {
     const c10::Stream stream = CurrentStream(device_);
     item.copied->block(stream);
     // Else the side stream could reuse a tensor's memory while this one still reads it.
-    for (const at::Tensor& tensor : item.loaded.batch) tensor.record_stream(stream);
+    for (const at::Tensor& tensor : item.batch) tensor.record_stream(stream);
   }
-  return std::move(item.loaded);
+  return {std::move(item.batch), item.samples};
 }
 
 }  // namespace lockstep::engine

@@ -12,37 +12,30 @@
 #include <c10/core/Event.h>
 
 #include "lockstep/data.h"
+#include "worker/engine/source.h"
 
 namespace lockstep::engine {
 
 // Loads batches a little ahead of their use, on a thread of its own. For a GPU it pins each and
 // copies it on a side stream, so that the copy overlaps the previous batch's kernels.
-class Prefetcher {
+class Prefetcher final : public Feed {
  public:
-  // Gives the samples of each batch in turn, and then none. It is called on the prefetcher's
-  // thread.
-  using Plan = std::function<std::vector<int64_t>()>;
-
-  struct Loaded {
-    Batch batch;
-    int64_t samples = 0;
-  };
-
   Prefetcher(const Dataset& data, c10::Device device, Plan plan);
-  ~Prefetcher();
+  ~Prefetcher() override;
 
-  // The plan's next batch, ready for the caller's stream. Rethrows what loading it threw.
-  Loaded Next();
+  // Holds a Batch, which is ready for the caller's stream.
+  Loaded Next() override;
 
  private:
   struct Item {
-    Loaded loaded;
+    Batch batch;
+    int64_t samples = 0;
     std::unique_ptr<c10::Event> copied;
     std::exception_ptr error;
   };
 
   void Run(const Plan& plan);
-  Item Load(const std::vector<int64_t>& samples) const;
+  Item Load(const Picks& picks) const;
 
   const Dataset& data_;
   const c10::Device device_;
@@ -50,6 +43,21 @@ class Prefetcher {
   std::deque<Item> ready_ ABSL_GUARDED_BY(mutex_);
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   std::thread thread_;
+};
+
+class DatasetSource final : public Source {
+ public:
+  // `data` must outlive the source and its feeds.
+  DatasetSource(const Dataset& data, c10::Device device) : data_(data), device_(device) {}
+
+  int64_t size() const override { return data_.size(); }
+  std::unique_ptr<Feed> Open(Plan plan) override {
+    return std::make_unique<Prefetcher>(data_, device_, std::move(plan));
+  }
+
+ private:
+  const Dataset& data_;
+  const c10::Device device_;
 };
 
 }  // namespace lockstep::engine

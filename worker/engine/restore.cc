@@ -19,7 +19,13 @@ absl::StatusOr<int64_t> ChooseRun(const checkpoint::Store& store, const v1::Rest
   return entries.back().name.run + (order.fresh() ? 1 : 0);
 }
 
-absl::Status CheckSameJob(Facts job, Facts saved, const std::string& dir) {
+absl::Status CheckSameJob(Facts job, Facts saved, const std::string& dir, v1::Restored& report) {
+  // A script's arguments also say what may differ, such as its length and where its data is.
+  if (job.contains("command") && saved.contains("command") && job["command"] != saved["command"]) {
+    report.add_warnings(
+        absl::StrCat("the checkpoint was written by another command, ", saved["command"], kWayOut));
+    saved["command"] = job["command"];
+  }
   // Cutting a step differently changes the result only in what reproducible mode pins down.
   if (job["reproducible"] == "false" && saved["reproducible"] == "false") {
     saved["micro_batch"] = job["micro_batch"];
@@ -37,6 +43,7 @@ v1::CheckpointRef Reference(const checkpoint::Store::Entry& entry) {
   reference.mutable_position()->set_step(entry.manifest->step);
   reference.mutable_position()->set_closed(entry.manifest->closed);
   reference.set_weights_hash(checkpoint::WeightsHash(*entry.manifest));
+  reference.mutable_tags()->Assign(entry.manifest->tags.begin(), entry.manifest->tags.end());
   return reference;
 }
 
@@ -55,12 +62,13 @@ absl::StatusOr<Restoration> FindCheckpoint(const v1::Restore& order, const Facts
   absl::StatusOr<checkpoint::Store::Newest> newest = store.ReadNewest(run);
   if (newest.ok()) {
     RETURN_IF_ERROR(CheckSameJob(WithFacts(definition, order.facts()),
-                                 newest->checkpoint.manifest.definition, order.dir()));
+                                 newest->checkpoint.manifest.definition, order.dir(),
+                                 restoration.report));
     for (const auto& entry : newest->history) {
       *restoration.report.add_checkpoints() = Reference(entry);
     }
     for (const std::string& warning : newest->warnings) {
-      restoration.report.add_warnings(ValidUtf8(warning));
+      restoration.report.add_warnings(ValidUtf8(warning) + "; using an older one");
     }
     restoration.checkpoint = std::move(newest->checkpoint);
   } else if (absl::IsDataLoss(newest.status())) {

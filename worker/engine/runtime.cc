@@ -4,7 +4,6 @@
 
 #include <climits>
 #include <csignal>
-#include <cstdio>
 #include <cstdlib>
 #include <mutex>
 #include <vector>
@@ -15,31 +14,11 @@
 #include <ATen/autocast_mode.h>
 #include <torch/version.h>
 
-#include "common/protocol.h"
 #include "lockstep/process.h"
 #include "worker/collective/backend.h"
 #include "worker/engine/control.h"
 
-namespace lockstep {
-
-c10::Device device() {
-  const char* name = std::getenv(kDeviceVariable);
-  if (name == nullptr || std::string_view(name) != "cuda") return c10::kCPU;
-  try {
-    static const c10::Device gpu = collective::Nccl().device;
-    return gpu;
-  } catch (const std::runtime_error& error) {
-    engine::Refuse(error.what());
-  }
-}
-
-void fail(std::string_view message) {
-  (void)std::fflush(nullptr);
-  engine::ReportFailure(ValidUtf8(message), /*permanent=*/true);
-  std::_Exit(1);  // Other threads may be running, so no destructors must.
-}
-
-namespace engine {
+namespace lockstep::engine {
 namespace {
 
 // SplitMix64's finalizer: each bit of the input affects every bit of the result.
@@ -59,7 +38,7 @@ std::vector<at::Generator> Generators(c10::Device device) {
 }  // namespace
 
 void Refuse(const std::string& message) {
-  ReportFailure(ValidUtf8(message), /*permanent=*/true);
+  ReportFailure({.message = ValidUtf8(message), .permanent = true});
   throw Error(message);
 }
 
@@ -85,14 +64,18 @@ Facts PrepareProcess(c10::Device device, bool reproducible) {
           {"processor", device.is_cpu() ? at::get_cpu_capability() : collective::GpuModel()}};
 }
 
-void SeedRandom(c10::Device device, int64_t seed, RandomUse use, int64_t major, int64_t minor) {
+uint64_t SeedFor(int64_t seed, RandomUse use, int64_t major, int64_t minor) {
   uint64_t mixed = 0;
   for (const int64_t part : {seed, static_cast<int64_t>(use), major, minor}) {
     mixed = Mix(mixed ^ static_cast<uint64_t>(part));
   }
+  return mixed;
+}
+
+void SeedRandom(c10::Device device, uint64_t seed) {
   for (at::Generator& generator : Generators(device)) {
     const std::scoped_lock lock(generator.mutex());
-    generator.set_current_seed(mixed);
+    generator.set_current_seed(seed);
   }
 }
 
@@ -126,5 +109,4 @@ Undo EnterAutocast(c10::Device device, bool enabled) {
   return undo;
 }
 
-}  // namespace engine
-}  // namespace lockstep
+}  // namespace lockstep::engine

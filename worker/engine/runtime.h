@@ -19,11 +19,23 @@ namespace lockstep::engine {
 Facts PrepareProcess(c10::Device device, bool reproducible);
 
 // The places in a job that draw random numbers. Each has a stream of its own.
-enum class RandomUse : uint8_t { kMicroBatch, kStepBody, kBeforeSteps, kAfterSteps, kEvaluation };
+enum class RandomUse : uint8_t {
+  kMicroBatch,
+  kStepBody,
+  kBeforeSteps,
+  kAfterSteps,
+  kEvaluation,
+  kSample,
+  kEvaluatedSample,
+  kOrder
+};
 
-// Seeds torch's generators from the job's seed and a place in the job. The rank is never part of
-// that, so it does not matter which trainer gets the work.
-void SeedRandom(c10::Device device, int64_t seed, RandomUse use, int64_t major, int64_t minor = 0);
+// Follows from the job's seed and a place in the job. The rank is never part of that, so it does
+// not matter which trainer gets the work.
+uint64_t SeedFor(int64_t seed, RandomUse use, int64_t major, int64_t minor = 0);
+
+// Seeds torch's generators.
+void SeedRandom(c10::Device device, uint64_t seed);
 
 // Undoes a change. Hold it in an absl::Cleanup.
 using Undo = std::function<void()>;

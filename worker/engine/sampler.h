@@ -4,6 +4,9 @@
 #include <memory>
 #include <vector>
 
+#include "lockstep/data.h"
+#include "worker/engine/source.h"
+
 namespace lockstep::engine {
 
 // A half-open range of micro-batch numbers.
@@ -25,9 +28,9 @@ inline Share ShareOf(int64_t count, int rank, int world_size) {
 
 // How a job's samples fall into steps and micro-batches. Ranks play no part in that.
 //
-// An epoch's order is DistributedSampler's. A step takes the next `global_batch` positions of it,
-// and micro-batch j of K takes positions j, j + K, ... of those, as rank j would under DDP at world
-// size K. Nothing is padded, so an epoch's last step may be short.
+// An epoch's order is DistributedSampler's, or the user's. A step takes the next `global_batch`
+// positions of it, and micro-batch j of K takes positions j, j + K, ... of those, as rank j would
+// under DDP at world size K. Nothing is padded, so an epoch's last step may be short.
 struct Batching {
   int64_t steps_per_epoch() const {
     return (samples + (drop_last ? 0 : global_batch - 1)) / global_batch;
@@ -44,28 +47,36 @@ struct Batching {
     return StepSize(offset) < count ? StepSize(offset) : count;
   }
 
+  // The positions in an epoch.
   int64_t samples = 0;
   int64_t global_batch = 1;
   int64_t micro_batch = 1;
   int64_t seed = 0;
   bool shuffle = true;
   bool drop_last = false;
+  // If set, it picks from `data_size` samples.
+  SampleOrder order;
+  int64_t data_size = 0;
 };
 
-// One epoch's order. Immutable, and cheap to copy.
+// One epoch's order. It is cheap to copy, and each thread needs a copy of its own.
 class EpochOrder {
  public:
-  EpochOrder(const Batching& batching, int64_t epoch);
+  EpochOrder(Batching batching, int64_t epoch);
 
   int64_t epoch() const { return epoch_; }
-  // The samples of micro-batch `index` in the epoch's step `offset`.
-  std::vector<int64_t> MicroBatch(int64_t offset, int64_t index) const;
+  // Micro-batch `index` of the epoch's step `offset`.
+  Picks MicroBatch(int64_t offset, int64_t index);
 
  private:
+  void AskUser(int64_t offset);
+
   Batching batching_;
   int64_t epoch_;
-  // Null without shuffling.
-  std::shared_ptr<const std::vector<int64_t>> permutation_;
+  // The samples from position `first_` on: all if they are shuffled, one step's in the user's
+  // order. Null if each is its position.
+  std::shared_ptr<const std::vector<int64_t>> samples_;
+  int64_t first_ = 0;
 };
 
 }  // namespace lockstep::engine

@@ -61,10 +61,9 @@ void Saver::AfterStep(const v1::Position& position) {
   Save(orders, position);
 }
 
-bool Saver::MustSave(const v1::TrainerOrders& orders) const {
-  const v1::CheckpointOrders& checkpoints = orders.checkpoints();
-  return checkpoints.save_now() && !checkpoints.lease().empty() &&
-         checkpoints.lease() != used_lease_;
+bool Saver::CanSave(const v1::TrainerOrders& orders) const {
+  const std::string& lease = orders.checkpoints().lease();
+  return !lease.empty() && lease != used_lease_;
 }
 
 void Saver::Save(const v1::CheckpointOrders& orders, const v1::Position& position) {
@@ -100,15 +99,18 @@ void Saver::Perform(const Write& write) {
   checkpoint::Manifest manifest{.epoch = write.position.epoch(),
                                 .step = write.position.step(),
                                 .closed = write.position.closed(),
-                                .definition = WithFacts(definition_, write.orders.facts())};
+                                .definition = WithFacts(definition_, write.orders.facts()),
+                                .tags = write.snapshot.tags};
   const absl::Status outcome =
-      checkpoint::Store(write.orders.dir()).Write(name, manifest, write.snapshot.parts);
+      checkpoint::Store(write.orders.dir())
+          .Write(name, manifest, write.snapshot.parts, write.snapshot.extras);
   control_.Update([&](v1::TrainerStatus& status) {
     v1::CheckpointRef& written = *status.mutable_checkpoints()->mutable_written();
     written.set_lease(name.lease);
     written.set_folder(name.ToString());
     *written.mutable_position() = write.position;
     written.set_weights_hash(checkpoint::WeightsHash(manifest));
+    written.mutable_tags()->Assign(manifest.tags.begin(), manifest.tags.end());
     status.mutable_checkpoints()->set_write_error(ValidUtf8(outcome.message()));
   });
 }

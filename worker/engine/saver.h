@@ -28,8 +28,8 @@ class Saver {
 
   // Saves if this step is due, or if an earlier one was and had to be put off.
   void AfterStep(const v1::Position& position);
-  // Whether `orders` ask for a save at once that has not been started.
-  bool MustSave(const v1::TrainerOrders& orders) const;
+  // Whether `orders` hold a lease that has not been used.
+  bool CanSave(const v1::TrainerOrders& orders) const;
   void Save(const v1::CheckpointOrders& orders, const v1::Position& position);
 
  private:

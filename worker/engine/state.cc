@@ -1,7 +1,6 @@
 #include "worker/engine/state.h"
 
 #include <algorithm>
-#include <optional>
 #include <utility>
 
 #include <ATen/ops/empty.h>
@@ -11,7 +10,7 @@
 #include <c10/core/GradMode.h>
 
 #include "common/hash.h"
-#include "worker/engine/runtime.h"
+#include "worker/engine/tensors.h"
 #include "worker/torch_types.h"
 
 namespace lockstep {
@@ -36,20 +35,10 @@ void copy_state(const StateDict& source, const StateDict& target) {
 namespace engine {
 namespace {
 
-std::string_view BytesOf(const at::Tensor& contiguous) {
-  return {static_cast<const char*>(contiguous.const_data_ptr()), contiguous.nbytes()};
-}
+// No registered part can have this name.
+constexpr char kRequestPart[] = "-request";
 
 }  // namespace
-
-checkpoint::TensorView DescribeTensor(const std::string& name, const at::Tensor& tensor) {
-  const std::optional<std::string_view> type = NameOfType(tensor.scalar_type());
-  if (!type || tensor.layout() != at::kStrided) {
-    Refuse(absl::StrCat("the tensor '", name, "' is a ", tensor.toString(),
-                        ", which a checkpoint cannot hold"));
-  }
-  return {.name = name, .dtype = std::string(*type), .shape = tensor.sizes().vec()};
-}
 
 State::Tensors ViewTensors(const checkpoint::Parts& parts) {
   State::Tensors tensors;
@@ -64,21 +53,32 @@ State::Tensors ViewTensors(const checkpoint::Parts& parts) {
 }
 
 State::Tensors State::Collect() const {
+  Tensors tensors = Stored();
+  tensors[kRequestPart] = request_.state_dict();
+  return tensors;
+}
+
+State::Tensors State::Stored() const {
   Tensors tensors;
   for (const auto& [name, part] : parts_) tensors[name] = part->state_dict();
+  if (tensors[kValuesPart].empty()) tensors.erase(kValuesPart);
   return tensors;
 }
 
 void State::Load(const Tensors& tensors) {
-  for (const auto& [name, part] : parts_) {
+  const auto load = [&](const std::string& name, Stateful& part) {
     const auto found = tensors.find(name);
-    part->load_state_dict(found == tensors.end() ? StateDict() : found->second);
-  }
+    part.load_state_dict(found == tensors.end() ? StateDict() : found->second);
+  };
+  for (const auto& [name, part] : parts_) load(name, *part);
+  load(kRequestPart, request_);
 }
 
 Facts State::Describe() const {
   Facts facts;
-  for (const auto& [name, part] : parts_) facts["state." + name] = "registered";
+  for (const auto& [name, part] : parts_) {
+    if (name != kValuesPart) facts["state." + name] = "registered";
+  }
   for (const auto& [name, tensor] : parts_.at(checkpoint::kModelPart)->state_dict()) {
     const checkpoint::TensorView view = DescribeTensor(name, tensor);
     facts["tensor " + name] = absl::StrCat(view.dtype, "[", absl::StrJoin(view.shape, ", "), "]");
@@ -88,7 +88,7 @@ Facts State::Describe() const {
 
 std::string State::Hash() const {
   Hasher hasher;
-  for (const auto& [part, state] : Collect()) {
+  for (const auto& [part, state] : Stored()) {
     for (const auto& [name, tensor] : state) {
       hasher.Add(name).Add(BytesOf(tensor.cpu().contiguous()));
     }
@@ -99,8 +99,11 @@ std::string State::Hash() const {
 checkpoint::Snapshot State::TakeSnapshot() const {
   const c10::NoGradGuard no_grad;
   const auto copies = std::make_shared<std::vector<at::Tensor>>();
-  checkpoint::Snapshot snapshot{.owner = copies};
-  for (const auto& [part, state] : Collect()) {
+  checkpoint::Snapshot snapshot{.tags = request_.tags(), .owner = copies};
+  for (const auto& [name, bytes] : request_.files()) {
+    snapshot.extras[name] = BytesOf(copies->emplace_back(bytes.clone()));
+  }
+  for (const auto& [part, state] : Stored()) {
     std::vector<checkpoint::TensorView>& views = snapshot.parts[part];
     for (const auto& [name, tensor] : state) {
       copies->push_back(at::empty(tensor.sizes(), tensor.scalar_type()).copy_(tensor));

@@ -9,8 +9,12 @@
 #include "checkpoint/store.h"
 #include "common/text.h"
 #include "lockstep/stateful.h"
+#include "worker/engine/save_request.h"
 
 namespace lockstep::engine {
+
+// The part with the Run's own values. Every job has it, and it is stored only if it has any.
+inline constexpr char kValuesPart[] = "values";
 
 // Everything that a trainer must hold to go on with a job, apart from its position.
 class State {
@@ -22,6 +26,9 @@ class State {
     return parts_.try_emplace(name, &part).second;
   }
 
+  // It goes to a joiner with the rest, and decides the tags and files of a snapshot.
+  SaveRequest& request() { return request_; }
+
   // The live tensors, by part.
   Tensors Collect() const;
   void Load(const Tensors& tensors);
@@ -32,11 +39,11 @@ class State {
   checkpoint::Snapshot TakeSnapshot() const;
 
  private:
-  std::map<std::string, Stateful*> parts_;
-};
+  Tensors Stored() const;
 
-// A tensor's name, type and shape as safetensors writes them, without its bytes.
-checkpoint::TensorView DescribeTensor(const std::string& name, const at::Tensor& tensor);
+  std::map<std::string, Stateful*> parts_;
+  SaveRequest request_;
+};
 
 // Read-only tensors over the bytes of `parts`.
 State::Tensors ViewTensors(const checkpoint::Parts& parts);

@@ -11,8 +11,8 @@
 #include "worker/engine/buffers.h"
 #include "worker/engine/gradients.h"
 #include "worker/engine/model.h"
-#include "worker/engine/prefetcher.h"
 #include "worker/engine/sampler.h"
+#include "worker/engine/source.h"
 #include "worker/engine/tally.h"
 
 namespace lockstep::engine {
@@ -24,9 +24,11 @@ struct Numerics {
   bool reproducible = false;
 };
 
+// The user's loss function, on a batch of its source's own kind.
+using LossOf = std::function<Loss(const std::any&)>;
+
 // Runs the loss function on one batch, checks what it gave, and fills in the weight.
-Loss Forward(const LossFunction& function, const Prefetcher::Loaded& input,
-             const Numerics& numerics);
+Loss Forward(const LossOf& function, const Loaded& input, const Numerics& numerics);
 
 // Computes the gradients of steps: everything between the end of one body and the start of the
 // next.
@@ -35,17 +37,17 @@ class Stepper {
   // Runs one micro-batch and discards it. That pays for every lazy start-up before any other
   // trainer waits for this one, and shows which metrics there are. The first two arguments must
   // outlive the stepper.
-  Stepper(Model& model, const Dataset& data, const Batching& batching, const Numerics& numerics,
-          const LossFunction& loss);
+  Stepper(Model& model, Source& data, Batching batching, const Numerics& numerics,
+          const LossOf& loss, int64_t epoch);
 
   // Computes this trainer's share of `step`, which counts from 1, and reduces it over `group`. If
   // the totals are finite and have weight, .grad then holds the step's gradient and the buffers are
   // micro-batch 0's. Otherwise, and after an error, the model is as it was.
-  absl::StatusOr<Totals> Run(int64_t step, const LossFunction& loss, collective::Group& group,
+  absl::StatusOr<Totals> Run(int64_t step, const LossOf& loss, collective::Group& group,
                              bool ask_for_halt);
 
  private:
-  // Where the prefetcher stands: which trainer it loads for, and for which step next.
+  // Where the feed stands: which trainer it loads for, and for which step next.
   struct Cursor {
     bool operator==(const Cursor&) const = default;
 
@@ -54,19 +56,24 @@ class Stepper {
     int64_t step = 0;
   };
 
+  void FitGradients();
   void Seek(const Cursor& cursor);
-  absl::Status Reduce(int64_t step, const LossFunction& loss, collective::Group& group,
+  absl::Status Reduce(int64_t step, const LossOf& loss, collective::Group& group,
                       bool ask_for_halt);
 
-  const Dataset& data_;
+  Source& data_;
   const Batching batching_;
   const Numerics numerics_;
+  const std::vector<at::Tensor> parameters_;
   Buffers buffers_;
+  std::vector<std::string> metrics_;
   std::unique_ptr<Tally> tally_;
   std::unique_ptr<Gradients> gradients_;
-  std::optional<EpochOrder> order_;
+  EpochOrder order_;
   Cursor cursor_;
-  std::unique_ptr<Prefetcher> prefetcher_;
+  // The last step failed, and its collectives may still write to the gradients.
+  bool abandoned_ = false;
+  std::unique_ptr<Feed> feed_;
 };
 
 }  // namespace lockstep::engine

@@ -8,7 +8,6 @@
 #include <vector>
 
 #include <ATen/ops/empty.h>
-#include <ATen/ops/from_blob.h>
 #include <ATen/ops/full.h>
 #include <absl/strings/str_split.h>
 #include <c10/core/GradMode.h>
@@ -16,6 +15,7 @@
 #include "common/hash.h"
 #include "common/status.h"
 #include "worker/engine/control.h"
+#include "worker/engine/tensors.h"
 #include "worker/torch_types.h"
 
 namespace lockstep::engine {
@@ -24,10 +24,9 @@ namespace {
 // Small enough to stay in the CPU's cache from being packed to being hashed and sent.
 constexpr int64_t kChunkBytes = 4 << 20;
 
-at::Tensor AsBytes(const at::Tensor& contiguous) { return contiguous.view(-1).view(at::kByte); }
-
-std::string_view TextOf(const at::Tensor& bytes_on_cpu) {
-  return {static_cast<const char*>(bytes_on_cpu.const_data_ptr()), bytes_on_cpu.nbytes()};
+at::Tensor AsBytes(const at::Tensor& contiguous) {
+  // A tensor of one element or none counts as contiguous with any stride.
+  return contiguous.as_strided({contiguous.numel()}, {1}).view(at::kByte);
 }
 
 class Channel {
@@ -53,10 +52,9 @@ class Channel {
         at::full({1}, std::ssize(text), at::TensorOptions(device_).dtype(at::kLong));
     RETURN_IF_ERROR(Broadcast(size));
     text.resize(size.item<int64_t>());
-    const at::Tensor bytes =
-        NewBytes(std::ssize(text)).copy_(at::from_blob(text.data(), {std::ssize(text)}, at::kByte));
+    const at::Tensor bytes = CopyOfBytes(text).to(device_);
     RETURN_IF_ERROR(Broadcast(bytes));
-    return std::string(TextOf(bytes.cpu()));
+    return std::string(BytesOf(bytes.cpu()));
   }
 
  private:
@@ -151,7 +149,7 @@ absl::StatusOr<int64_t> TransferState(State& state, TransferRole role, collectiv
                      [](const at::Tensor& mine, const at::Tensor& piece) { piece.copy_(mine); });
     }
     RETURN_IF_ERROR(channel.Broadcast(chunk));
-    if (sends || receives) hasher.Add(TextOf(chunk.cpu()));
+    if (sends || receives) hasher.Add(BytesOf(chunk.cpu()));
     if (receives) {
       stream.Advance(chunk,
                      [](const at::Tensor& mine, const at::Tensor& piece) { mine.copy_(piece); });

@@ -10,6 +10,7 @@
 #include "common/protocol.h"
 #include "common/status.h"
 #include "common/steps.h"
+#include "common/text.h"
 #include "lockstep/v1/trainer_service.grpc.pb.h"
 #include "worker/engine/control.h"
 #include "worker/link/grpc_store.h"
@@ -22,6 +23,9 @@ namespace {
 constexpr absl::Duration kStepDelay = absl::Milliseconds(50);
 // Bounds the memory and the first message after a very long absence of the coordinator.
 constexpr size_t kStepsKept = 200'000;
+constexpr size_t kLogBytesPerMessage = 4 << 20;
+constexpr size_t kMessageBytes = 4 << 10;
+constexpr size_t kTracebackBytes = 32 << 10;
 constexpr absl::Duration kFailureTimeout = absl::Seconds(5);
 
 // What the worker told this process.
@@ -78,7 +82,7 @@ class GrpcControl final : public engine::Control {
     conversation_.Poke();
   }
 
-  void ReportStep(v1::Event step, bool reporter) override {
+  void ReportStep(v1::Event step) override {
     {
       const absl::MutexLock lock(mutex_);
       // The coordinator took what it wanted of a generation's steps before it began the next.
@@ -87,10 +91,18 @@ class GrpcControl final : public engine::Control {
         return GenerationAndStep(old).first != generation || steps_.size() >= kStepsKept;
       });
       steps_.push_back(std::move(step));
-      reporter_ = reporter;
       warm_ = true;
     }
-    if (reporter) conversation_.Poke(kStepDelay);
+    if (orders()->leads()) conversation_.Poke(kStepDelay);
+  }
+
+  void ReportLog(v1::LogCall call) override {
+    {
+      const absl::MutexLock lock(mutex_);
+      if (logs_.size() >= kStepsKept) logs_.pop_front();
+      logs_.push_back(std::move(call));
+    }
+    if (orders()->leads()) conversation_.Poke(kStepDelay);
   }
 
   Orders orders() const override {
@@ -143,8 +155,13 @@ class GrpcControl final : public engine::Control {
       steps_sent_ = 0;
       sequence_sent_ = 0;
     }
-    if (reporter_ || status_.phase() != v1::PHASE_TRAINING) {
+    if (orders_->leads() || status_.phase() != v1::PHASE_TRAINING) {
       while (steps_sent_ < steps_.size()) *request.add_steps() = steps_[steps_sent_++];
+    }
+    size_t bytes = 0;
+    for (auto log = logs_.begin();
+         orders_->leads() && log != logs_.end() && bytes < kLogBytesPerMessage; ++log) {
+      bytes += (*request.add_logs() = *log).ByteSizeLong();
     }
     if (std::exchange(sequence_sent_, status_.sequence()) != status_.sequence()) {
       *request.mutable_status() = status_;
@@ -164,13 +181,17 @@ class GrpcControl final : public engine::Control {
     DropSteps([&](const v1::Event& step) {
       return GenerationAndStep(step).second <= orders->recorded_step();
     });
+    while (orders->has_recorded_log() && !logs_.empty() &&
+           Order(logs_.front().key()) <= Order(orders->recorded_log())) {
+      logs_.pop_front();
+    }
     orders_ = std::move(orders);
     connected_ = true;
   }
 
   void OnBroken(const absl::Status& status) {
     if (absl::IsFailedPrecondition(status)) {
-      engine::ReportFailure(std::string(status.message()), /*permanent=*/true);
+      engine::ReportFailure({.message = std::string(status.message()), .permanent = true});
       Exit(1);
     }
     const absl::MutexLock lock(mutex_);
@@ -190,7 +211,7 @@ class GrpcControl final : public engine::Control {
   int64_t sequence_sent_ ABSL_GUARDED_BY(mutex_) = 0;
   std::deque<v1::Event> steps_ ABSL_GUARDED_BY(mutex_);
   size_t steps_sent_ ABSL_GUARDED_BY(mutex_) = 0;
-  bool reporter_ ABSL_GUARDED_BY(mutex_) = false;
+  std::deque<v1::LogCall> logs_ ABSL_GUARDED_BY(mutex_);
   bool warm_ ABSL_GUARDED_BY(mutex_) = false;
   Orders orders_ ABSL_GUARDED_BY(mutex_) = std::make_shared<const v1::TrainerOrders>();
   bool connected_ ABSL_GUARDED_BY(mutex_) = false;
@@ -204,18 +225,25 @@ class GrpcControl final : public engine::Control {
 
 namespace lockstep::engine {
 
+bool HasWorker() { return std::getenv(kTrainerVariable) != nullptr; }
+
 absl::StatusOr<std::unique_ptr<Control>> Connect(const v1::Definition& definition) {
   ASSIGN_OR_RETURN(link::Identity identity, link::ReadIdentity());
   return std::make_unique<link::GrpcControl>(std::move(identity), definition);
 }
 
-void ReportFailure(const std::string& message, bool permanent) {
+void ReportFailure(const Failure& failure) {
+  if (!HasWorker()) return;
   if (const auto identity = link::ReadIdentity(); identity.ok()) {
     v1::ReportFailureRequest request;
     request.set_job(identity->job);
     request.set_trainer(identity->trainer);
-    request.set_message(message);
-    request.set_permanent(permanent);
+    request.set_message(ValidUtf8(failure.message.substr(0, link::kMessageBytes)));
+    request.set_permanent(failure.permanent);
+    // Its end says the most.
+    const size_t cut =
+        failure.traceback.size() - std::min(failure.traceback.size(), link::kTracebackBytes);
+    request.set_traceback(ValidUtf8(failure.traceback.substr(cut)));
     v1::ReportFailureResponse response;
     grpc::ClientContext context;
     context.set_deadline(absl::ToChronoTime(absl::Now() + link::kFailureTimeout));
@@ -223,7 +251,7 @@ void ReportFailure(const std::string& message, bool permanent) {
     v1::TrainerService::Stub stub(OpenChannel(identity->coordinator));
     if (stub.ReportFailure(&context, request, &response).ok()) return;
   }
-  std::cerr << "lockstep: " << message << '\n';
+  std::cerr << "lockstep: " << failure.message << '\n';
 }
 
 }  // namespace lockstep::engine

@@ -43,7 +43,7 @@ class LabelledData final : public Dataset {
 
   int64_t size() const override { return labels_.numel(); }
 
-  Batch get(std::span<const int64_t> indices) const override {
+  Batch get(std::span<const int64_t> indices, std::span<const uint64_t> /*seeds*/) const override {
     const at::Tensor rows =
         at::from_blob(const_cast<int64_t*>(indices.data()), {std::ssize(indices)}, at::kLong);
     // index_select would copy the whole of a column-major array first.
@@ -66,7 +66,7 @@ class TextData final : public Dataset {
 
   int64_t size() const override { return (std::ssize(text_.bytes) - 1) / context_; }
 
-  Batch get(std::span<const int64_t> indices) const override {
+  Batch get(std::span<const int64_t> indices, std::span<const uint64_t> /*seeds*/) const override {
     const at::Tensor windows = at::empty({std::ssize(indices), context_ + 1}, at::kLong);
     auto* token = windows.data_ptr<int64_t>();
     for (const int64_t index : indices) {

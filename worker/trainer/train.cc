@@ -1,7 +1,6 @@
 #include "worker/trainer/train.h"
 
 #include <algorithm>
-#include <optional>
 
 #include <absl/strings/str_join.h>
 
@@ -45,7 +44,6 @@ RunOptions MakeRunOptions(const v1::JobSpec& spec, Facts data) {
   return {.global_batch = spec.global_batch(),
           .micro_batch = spec.micro_batch(),
           .seed = spec.seed(),
-          .max_steps = spec.has_max_steps() ? std::optional(spec.max_steps()) : std::nullopt,
           .shuffle = spec.shuffle(),
           .drop_last = spec.drop_last(),
           .bf16 = spec.precision() == "bf16",
@@ -111,10 +109,10 @@ absl::Status Train(const v1::JobSpec& spec) {
   const int64_t per_epoch = run.steps_per_epoch();
   const int64_t epochs =
       spec.has_epochs() ? spec.epochs() : (spec.max_steps() + per_epoch - 1) / per_epoch;
-  const Schedule schedule = MakeSchedule(
-      spec, std::min(epochs * per_epoch, spec.has_max_steps() ? spec.max_steps() : INT64_MAX));
+  const int64_t max_steps = spec.has_max_steps() ? spec.max_steps() : INT64_MAX;
+  const Schedule schedule = MakeSchedule(spec, std::min(epochs * per_epoch, max_steps));
 
-  for (const Epoch& epoch : run.epochs(epochs)) {
+  for (const Epoch& epoch : run.epochs(epochs, max_steps)) {
     for (const Step& step : epoch.steps(loss)) {
       if (spec.has_clip_grad_norm()) optimizer->clip_grad_norm(spec.clip_grad_norm());
       optimizer->step(schedule.at(step.number));

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <stdexcept>
 #include <string_view>
 
@@ -9,6 +10,11 @@ namespace lockstep {
 
 // The device of this trainer's slot. Move the model there before making a Run.
 c10::Device device();
+
+// Calls `prepare` in the first of the job's trainers on this node to get here, while the others
+// wait. If that one dies or throws, the next takes over. All trainers must make these calls in one
+// order.
+void once_per_node(const std::function<void()>& prepare);
 
 // Exits because of something that another attempt would not cure, such as bad input. The job fails
 // with `message` as its error, and is not retried. If the job is training already and this

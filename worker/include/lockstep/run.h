@@ -15,6 +15,9 @@
 namespace torch::nn {
 class Module;
 }
+namespace torch::optim {
+class Optimizer;
+}
 
 // The training loop:
 //
@@ -23,7 +26,7 @@ class Module;
 //     for (const lockstep::Step& step : epoch.steps(loss)) {
 //       optimizer.step(schedule.at(step.number));
 //     }
-//     lockstep::Scores scores = run.evaluate(test, loss, "test");
+//     lockstep::Scores scores = run.evaluate(test, loss, {.name = "test"});
 //   }
 //
 // A step's body runs only once the whole gradient is in .grad, so it needs no retry and no test of
@@ -42,14 +45,21 @@ struct Loss {
   std::optional<double> weight;
   // Further scalar means, under the same names for every micro-batch.
   std::map<std::string, at::Tensor> metrics;
+  // What evaluate() is to gather, such as a class for each sample. Training ignores it.
+  std::map<std::string, at::Tensor> predictions;
 };
 
 // Runs the model on one micro-batch, which is on the device. A trainer also calls it once before
 // its first step, to warm up, and discards the result.
 using LossFunction = std::function<Loss(const Batch&)>;
 
-// Weighted means by name: "loss", and each metric.
-using Scores = std::map<std::string, double>;
+struct Scores {
+  // Weighted means by name: "loss", and each metric.
+  std::map<std::string, double> means;
+  // Each of the loss's predictions, joined along its first dimension in the data's order, on the
+  // CPU.
+  std::map<std::string, at::Tensor> predictions;
+};
 
 struct RunOptions {
   // Samples per step, over all trainers.
@@ -58,11 +68,13 @@ struct RunOptions {
   std::optional<int64_t> micro_batch;
   // Decides the sample order and every random stream within the loop.
   int64_t seed = 0;
-  // Ends the job after this step, even in mid-epoch.
-  std::optional<int64_t> max_steps;
   bool shuffle = true;
   // Leaves out an epoch's last step if it is short.
   bool drop_last = false;
+  // Takes the place of shuffling. An epoch then has `epoch_size` positions; default: the data's
+  // size.
+  SampleOrder order;
+  std::optional<int64_t> epoch_size;
   // Runs the loss function under bfloat16 autocast.
   bool bf16 = false;
   // Makes the result the same bit for bit on any number of trainers.
@@ -72,12 +84,21 @@ struct RunOptions {
   std::map<std::string, std::string> definition;
 };
 
+struct EvaluateOptions {
+  // What its events call it.
+  std::string name = "eval";
+  // Default: micro_batch.
+  std::optional<int64_t> batch_size;
+};
+
 struct Step {
   // Counts from 1, across epochs.
   int64_t number = 0;
   // Weighted means over the step's micro-batches.
   double loss = 0;
   std::map<std::string, double> metrics;
+  // The sum of their weights.
+  double weight = 0;
 };
 
 // What a range-based for statement runs over, once. Leaving it by `break` ends the job, with a
@@ -133,28 +154,48 @@ class Epoch {
   engine::Loop* loop_;
 };
 
-// One trainer's part in a job. A process has one, and must have been started by a worker.
+// One trainer's part in a job. Started without a worker, a program is its job's only trainer.
 class Run {
  public:
   // The model must be on lockstep::device(). The first three arguments must outlive the Run.
-  Run(torch::nn::Module& model, Stateful& optimizer, const Dataset& train, RunOptions options);
+  Run(torch::nn::Module& model, Stateful& optimizer, const Dataset& train,
+      const RunOptions& options);
+  // Takes SGD, Adam, AdamW, RMSprop and Adagrad. Wrap any other optimizer in a Stateful.
+  Run(torch::nn::Module& model, torch::optim::Optimizer& optimizer, const Dataset& train,
+      const RunOptions& options);
   ~Run();
 
   // Adds `thing` to the state, before the loop. `name` may hold letters, digits and underscores.
   void register_state(const std::string& name, Stateful& thing);
+  // Numbers that are part of the state, such as the best score so far.
+  std::map<std::string, double>& values();
 
   int64_t steps_per_epoch() const;
 
-  // The job's remaining epochs, out of `count`. It ends once the final checkpoint is committed. A
-  // trainer that the job has no use for exits instead of returning from it.
-  Range<Epoch> epochs(int64_t count);
+  // The job's remaining epochs, out of `count`; the job also ends after step `max_steps`. The range
+  // ends once the final checkpoint is committed. A trainer that the job has no use for exits
+  // instead of returning from it.
+  Range<Epoch> epochs(int64_t count, std::optional<int64_t> max_steps = std::nullopt);
+  // The same loop without epochs: the job's remaining steps.
+  Range<Step> steps(LossFunction loss, int64_t max_steps);
 
-  // The weighted means over all of `data`, in eval mode and without gradients. The trainers share
-  // the work, so all must make the same calls. The state is left as it was.
-  Scores evaluate(const Dataset& data, const LossFunction& loss, const std::string& name = "eval");
+  // Goes over all of `data`, in eval mode and without gradients. The trainers share the work, so
+  // all must make the same calls. The state is left as it was.
+  Scores evaluate(const Dataset& data, const LossFunction& loss,
+                  const EvaluateOptions& options = {});
+
+  // Has a checkpoint taken before the next step, with `files` (their contents by name) in it. A
+  // tag's newest checkpoint is never pruned.
+  void save(const std::optional<std::string>& tag = std::nullopt,
+            const std::map<std::string, std::string>& files = {});
+  // Sends figures to the coordinator, which records them once, however many trainers call this.
+  void log(const std::map<std::string, double>& figures);
+  // True on one trainer at most, within and after the loop. When that one is lost, another leads.
+  bool is_leader() const;
 
  private:
-  std::unique_ptr<engine::Loop> loop_;
+  struct Parts;
+  std::unique_ptr<Parts> parts_;
 };
 
 }  // namespace lockstep

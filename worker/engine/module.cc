@@ -1,4 +1,4 @@
-#include "worker/engine/model.h"
+#include "worker/engine/module.h"
 
 #include <set>
 
@@ -6,28 +6,32 @@
 
 namespace lockstep::engine {
 
-NamedTensors TrainableParameters(const torch::nn::Module& module) {
+NamedTensors DistinctParameters(const torch::nn::Module& module) {
   NamedTensors parameters;
   std::set<const c10::TensorImpl*> seen;
   for (const auto& item : module.named_parameters()) {
-    if (item->requires_grad() && seen.insert(item->unsafeGetTensorImpl()).second) {
+    if (item->defined() && seen.insert(item->unsafeGetTensorImpl()).second) {
       parameters.emplace_back(item.key(), item.value());
     }
   }
   return parameters;
 }
 
-std::vector<at::Tensor> Model::parameters() const {
+std::vector<at::Tensor> ModuleModel::parameters() const {
   std::vector<at::Tensor> parameters;
-  for (auto& [name, parameter] : TrainableParameters(module_)) {
+  for (auto& [name, parameter] : DistinctParameters(module_)) {
     parameters.push_back(std::move(parameter));
   }
   return parameters;
 }
 
-std::vector<at::Tensor> Model::buffers() const { return module_.buffers(); }
+std::vector<at::Tensor> ModuleModel::buffers() const {
+  std::vector<at::Tensor> buffers = module_.buffers();
+  std::erase_if(buffers, [](const at::Tensor& buffer) { return !buffer.defined(); });
+  return buffers;
+}
 
-Undo Model::EnterEvalMode() {
+Undo ModuleModel::EnterEvalMode() {
   // Parents come before their children, whose modes may differ from theirs.
   std::vector<std::pair<torch::nn::Module*, bool>> modes;
   module_.apply(
@@ -38,10 +42,13 @@ Undo Model::EnterEvalMode() {
   };
 }
 
-StateDict Model::state_dict() const {
+StateDict ModuleModel::state_dict() const {
   StateDict state;
-  for (const auto& item : module_.named_parameters()) state.emplace(item.key(), item->detach());
-  for (const auto& item : module_.named_buffers()) state.emplace(item.key(), item->detach());
+  for (const auto& tensors : {module_.named_parameters(), module_.named_buffers()}) {
+    for (const auto& item : tensors) {
+      if (item->defined()) state.emplace(item.key(), item->detach());
+    }
+  }
   return state;
 }
 

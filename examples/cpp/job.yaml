@@ -1,0 +1,3 @@
+name: spirals
+command: [build/spirals]
+workers: {max: 2}

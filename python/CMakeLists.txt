@@ -1,0 +1,31 @@
+find_package(Python3 REQUIRED COMPONENTS Interpreter Development.Module)
+set(PYBIND11_NOPYTHON ON) # Only its headers are used.
+find_package(pybind11 CONFIG REQUIRED)
+find_library(TORCH_PYTHON_LIBRARY torch_python HINTS ${TORCH_INSTALL_PREFIX}/lib REQUIRED)
+
+# The build's copy of the package links to the sources, so that editing those needs no build.
+set(package ${CMAKE_CURRENT_BINARY_DIR}/lockstep)
+file(GLOB sources lockstep/*.py lockstep/*.pyi lockstep/py.typed)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS lockstep)
+file(MAKE_DIRECTORY ${package})
+foreach(source IN LISTS sources)
+  cmake_path(GET source FILENAME name)
+  file(CREATE_LINK ${source} ${package}/${name} SYMBOLIC)
+endforeach()
+file(CONFIGURE OUTPUT ${package}/_build.py
+     CONTENT "VERSION = \"@PROJECT_VERSION@\"\nTORCH_VERSION = \"@Torch_VERSION@\"\n")
+
+Python3_add_library(lockstep_python MODULE WITH_SOABI native/module.cc)
+target_link_libraries(lockstep_python PRIVATE
+  lockstep lockstep_common pybind11::headers ${TORCH_PYTHON_LIBRARY})
+set_target_properties(lockstep_python PROPERTIES
+  OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY ${package} CXX_VISIBILITY_PRESET hidden)
+
+set(LOCKSTEP_INSTALL_PYTHONDIR
+    ${CMAKE_INSTALL_LIBDIR}/python${Python3_VERSION_MAJOR}.${Python3_VERSION_MINOR}/site-packages
+    CACHE STRING "Where the Python package is installed, relative to the prefix")
+set(destination ${LOCKSTEP_INSTALL_PYTHONDIR}/lockstep)
+file(RELATIVE_PATH to_libraries /${destination} /${CMAKE_INSTALL_LIBDIR})
+set_target_properties(lockstep_python PROPERTIES INSTALL_RPATH $ORIGIN/${to_libraries})
+install(TARGETS lockstep_python DESTINATION ${destination})
+install(FILES ${sources} ${package}/_build.py DESTINATION ${destination})

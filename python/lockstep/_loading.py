@@ -1,0 +1,182 @@
+"""Loads the batches that the engine plans, in DataLoader's worker processes."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import multiprocessing
+import os
+import socket
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol, TypeAlias
+
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, default_collate
+
+from . import _native, _random
+
+
+class Samples(Protocol):
+    def __len__(self) -> int: ...
+    def __getitem__(self, index: int, /) -> object: ...
+
+
+MapStyle: TypeAlias = Dataset[Any] | Samples
+Collate: TypeAlias = Callable[[Any], object]
+Order: TypeAlias = Callable[[int, torch.Tensor], torch.Tensor | Sequence[int] | Any]
+
+
+def order_for_engine(order: Order) -> Callable[[int, int, int, int], list[int]]:
+    def call(epoch: int, first: int, count: int, seed: int) -> list[int]:
+        _random.seed_all(seed)
+        indices = torch.as_tensor(order(epoch, torch.arange(first, first + count)))
+        if indices.dim() != 1 or indices.is_floating_point() or indices.dtype == torch.bool:
+            _native.refuse(
+                f"the order gave {indices.dtype} of shape {list(indices.shape)}; "
+                "give one whole number for each position"
+            )
+        return indices.tolist()
+
+    return call
+
+
+def to_device(batch: object, device: torch.device) -> object:
+    if isinstance(batch, torch.Tensor):
+        return batch.to(device, non_blocking=True)
+    if callable(move := getattr(batch, "to", None)):
+        return move(device)
+    if isinstance(batch, Mapping):
+        return {key: to_device(value, device) for key, value in batch.items()}
+    if isinstance(batch, list | tuple):
+        items = [to_device(item, device) for item in batch]
+        return getattr(batch, "_make", type(batch))(items)
+    if dataclasses.is_dataclass(batch):
+        moved = copy.copy(batch)
+        for field in dataclasses.fields(batch):
+            object.__setattr__(moved, field.name, to_device(getattr(batch, field.name), device))
+        return moved
+    return batch
+
+
+def open_sockets() -> dict[int, str]:
+    """This process's network sockets: what identifies each, by its descriptor."""
+    found = {}
+    for entry in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(OSError):
+            identity = str(entry.readlink())
+            if identity.startswith("socket:"):
+                with socket.socket(fileno=os.dup(int(entry.name))) as duplicate:
+                    if duplicate.family in (socket.AF_INET, socket.AF_INET6):
+                        found[int(entry.name)] = identity
+    return found
+
+
+@dataclasses.dataclass
+class _Batches(Dataset[tuple[object, int]]):
+    """What DataLoader takes for a data set. Its "indices" are the picks for a whole batch."""
+
+    dataset: Any
+    collate: Collate
+    users_sockets: set[str]
+
+    def __getitem__(self, picks: _native.Picks) -> tuple[object, int]:
+        dataset, (indices, seeds) = self.dataset, picks
+        # A Subset takes whole batches only to pass them on.
+        while type(dataset) is Subset:
+            indices = [dataset.indices[index] for index in indices]
+            dataset = dataset.dataset
+        if callable(get_all := getattr(dataset, "__getitems__", None)):
+            _random.seed_all(seeds[0])
+            return self.collate(get_all(indices)), len(indices)
+        samples = []
+        for index, seed in zip(indices, seeds, strict=True):
+            _random.seed_all(seed)
+            samples.append(dataset[index])
+        return self.collate(samples), len(indices)
+
+    def start_worker(self, _: int) -> None:
+        """Peers learn of a trainer's end when its connections close, so no fork may keep them."""
+        _native.die_with_parent()
+        with Path(os.devnull).open("rb") as nothing:
+            for descriptor, identity in open_sockets().items():
+                if identity not in self.users_sockets:
+                    os.dup2(nothing.fileno(), descriptor)
+
+
+class _Plan:
+    """What DataLoader takes for a sampler."""
+
+    picks: Iterator[_native.Picks]
+
+    def __iter__(self) -> Iterator[_native.Picks]:
+        return self.picks
+
+
+def _as_it_is(batch: object) -> object:
+    return batch
+
+
+class Loader:
+    """The engine's Source. Its workers last from one plan to the next, so a regroup starts none."""
+
+    def __init__(
+        self,
+        dataset: MapStyle,
+        collate: Collate | None,
+        workers: int | None,
+        device: torch.device,
+        users_sockets: set[str],
+    ) -> None:
+        if isinstance(dataset, DataLoader):
+            _native.refuse(
+                "a DataLoader would deal out the samples in the job's place; give its dataset"
+            )
+        if isinstance(dataset, IterableDataset) or not (
+            hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+        ):
+            _native.refuse(
+                f"a {type(dataset).__name__} cannot be dealt out anew, like any IterableDataset; "
+                "give a data set with __len__ and __getitem__"
+            )
+        if workers is not None and workers < 0:
+            _native.refuse(f"num_workers is {workers}, but must be 0 or more")
+        self._batches = _Batches(dataset, collate or default_collate, users_sockets)
+        self._workers = min(2, len(os.sched_getaffinity(0))) if workers is None else workers
+        self._device = device
+        self._plan = _Plan()
+        self._loader: DataLoader[Any] | None = None
+
+    def __len__(self) -> int:
+        return len(self._batches.dataset)
+
+    def restart(self) -> None:
+        """Lets the next plan see the data set as it is by then, which a worker's copy would not."""
+        self._loader = None
+
+    def open(self, plan: Callable[[], _native.Picks | None]) -> Iterator[tuple[Any, int]]:
+        self._plan.picks = iter(plan, None)
+        batches = (
+            self._in_workers() if self._workers else map(self._batches.__getitem__, self._plan)
+        )
+        if self._device.type == "cpu":
+            return batches
+        return ((to_device(batch, self._device), samples) for batch, samples in batches)
+
+    def _in_workers(self) -> Iterator[tuple[Any, int]]:
+        if self._loader is None:
+            self._loader = DataLoader(
+                self._batches,
+                batch_size=None,
+                sampler=self._plan,
+                num_workers=self._workers,
+                collate_fn=_as_it_is,
+                pin_memory=self._device.type == "cuda",
+                worker_init_fn=self._batches.start_worker,
+                # Any other way runs the script again, which few are written for.
+                multiprocessing_context=multiprocessing.get_start_method(allow_none=True) or "fork",
+                generator=torch.Generator(),
+                persistent_workers=True,
+            )
+        return iter(self._loader)

@@ -1,0 +1,51 @@
+"""What concerns the trainer's process as a whole, with or without a Run."""
+
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from types import TracebackType
+
+import torch
+
+from . import _native
+
+
+def device() -> torch.device:
+    """The device of this trainer's slot. Move the model there before making a Run."""
+    return torch.device(_native.device())
+
+
+def once_per_node(prepare: Callable[[], object]) -> None:
+    """Calls `prepare` in the first of the job's trainers on this node, while the others wait.
+
+    If that one dies or raises, the next takes over. All must make these calls in one order.
+    """
+    _native.once_per_node(prepare)
+
+
+def printable(text: str) -> str:
+    """File names, for one, can hold what is not UTF-8."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _report_uncaught_exceptions() -> None:
+    print_exception, trainer = sys.excepthook, os.getpid()
+
+    def hook(kind: type[BaseException], error: BaseException, stack: TracebackType | None) -> None:
+        # Printing comes first, as the report may end the job and this process with it.
+        print_exception(kind, error, stack)
+        if os.getpid() != trainer or isinstance(error, _native.Error):
+            return
+        # Of an exception in a loading worker, the last line is the one that matters.
+        first, *rest = "".join(traceback.format_exception_only(error)).strip().splitlines()
+        cause = " ... ".join([first, *rest[-1:]])
+        _native.report_failure(
+            printable(cause), printable("".join(traceback.format_exception(error)).rstrip())
+        )
+
+    sys.excepthook = hook
+
+
+if _native.has_worker():
+    _report_uncaught_exceptions()

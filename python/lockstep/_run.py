@@ -1,0 +1,306 @@
+"""The training loop."""
+
+from __future__ import annotations
+
+import dataclasses
+import gc
+import operator
+import os
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Generic, SupportsFloat, TypeAlias, TypeVar
+
+import torch
+
+from . import _leaving, _loading, _loss, _model, _native, _process, _random, _state
+from ._loss import LossFunction, Scores
+
+_T = TypeVar("_T")
+_Files: TypeAlias = Mapping[str, bytes | str | os.PathLike[str]] | str | os.PathLike[str]
+_INT64_MAX = 2**63 - 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """One optimizer update. Its whole gradient is in the parameters' `.grad`."""
+
+    number: int
+    """Counts from 1, across epochs."""
+    loss: float
+    """The weighted mean over its micro-batches."""
+    metrics: Mapping[str, float]
+    """The same for each metric."""
+    weight: float
+    """The sum of their weights."""
+
+
+class Epoch:
+    def __init__(self, run: Run, number: int) -> None:
+        self._run = run
+        self.number = number
+        """Counts from 0."""
+
+    def steps(self, loss: LossFunction) -> Iterable[Step]:
+        """The epoch's remaining steps. It ends once every trainer holds the last one.
+
+        `loss` takes one collated micro-batch, on the device. A trainer also calls it before its
+        first step, to warm up, and discards the result.
+        """
+        self._run._loader.restart()
+        return _Loop(lambda: self._run._steps(loss))
+
+
+class _Loop(Generic[_T]):
+    """Not the iterator itself, so that only the `for` statement holds that, and drops it."""
+
+    def __init__(self, start: Callable[[], Iterator[_T]]) -> None:
+        self._start = start
+
+    def __iter__(self) -> Iterator[_T]:
+        return self._start()
+
+
+class Run:
+    """One trainer's part in a job. Started without a worker, a script is its job's only trainer."""
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        optimizer: torch.optim.Optimizer,
+        dataset: _loading.MapStyle,
+        *,
+        global_batch: int,
+        micro_batch: int | None = None,
+        seed: int = 0,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        order: _loading.Order | None = None,
+        epoch_size: int | None = None,
+        collate_fn: _loading.Collate | None = None,
+        num_workers: int | None = None,
+        bf16: bool = False,
+        reproducible: bool = False,
+        state: Mapping[str, _state.Stateful] | None = None,
+        definition: Mapping[str, object] | None = None,
+    ) -> None:
+        """
+        Args:
+            model: On `lockstep.device()`.
+            optimizer: Any that needs no closure.
+            dataset: Has `__len__` and `__getitem__`, and is the same on every trainer.
+            global_batch: Samples per step, over all trainers.
+            micro_batch: Samples per forward pass. Divides `global_batch`, which is its default.
+            seed: Decides the sample order and every random stream within the loop.
+            shuffle: Whether each epoch has a random order of its own.
+            drop_last: Leaves out an epoch's last step if it is short.
+            order: Takes the place of shuffling. `order(epoch, positions)` gives an index for each
+                of one step's positions, and may draw from the global generators.
+            epoch_size: The positions in an epoch of that order. Default: the data set's length.
+            collate_fn: As for DataLoader.
+            num_workers: Processes that load ahead, or 0. Default: 2, or 1 on one core.
+            bf16: Runs the loss function under bfloat16 autocast.
+            reproducible: Makes the result the same bit for bit on any number of trainers.
+            state: Is registered, by name.
+            definition: Whatever else decides the result. A trainer or a checkpoint that differs in
+                it is refused.
+        """
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            _native.refuse(
+                "a group from init_process_group() would not survive a regroup; remove that call"
+            )
+        self._device = _process.device()
+        self._model = _model.Model(model)
+        self._collate, self._workers = collate_fn, num_workers
+        self._users_sockets = set(_loading.open_sockets().values())
+        self._loader = self._make_loader(dataset, collate_fn)
+        self._values = _state.Values(self._device)
+        self._in_body = False
+
+        wrapped = _state.Optimizer(optimizer, model)
+        facts = {str(name): str(value) for name, value in (definition or {}).items()}
+        options = _native.Options(
+            global_batch=_whole("global_batch", global_batch),
+            micro_batch=None if micro_batch is None else _whole("micro_batch", micro_batch),
+            seed=_whole("seed", seed),
+            shuffle=bool(shuffle),
+            drop_last=bool(drop_last),
+            order=None if order is None else _loading.order_for_engine(order),
+            epoch_size=None if epoch_size is None else _whole("epoch_size", epoch_size),
+            bf16=bool(bf16),
+            reproducible=bool(reproducible),
+            definition={
+                _process.printable(k): _process.printable(v)
+                for k, v in (facts | wrapped.describe()).items()
+            },
+        )
+        script = Path(getattr(sys.modules["__main__"], "__file__", "python")).stem
+        self._loop = _native.Loop(
+            self._model,
+            _state.Part("optimizer", wrapped, self._device),
+            self._values,
+            self._loader,
+            options,
+            _process.printable(script),
+        )
+        # The engine's threads must end before the interpreter does.
+        weakref.finalize(self, self._loop.close)
+        if reproducible and "torch._dynamo" in sys.modules:
+            torch.use_deterministic_algorithms(True)  # From Python, it also reaches the compiler.
+        self.register("model_settings", _model.ModelSettings(self._model))
+        for name, thing in (state or {}).items():
+            self.register(name, thing)
+
+    def register(self, name: str, thing: _state.Stateful) -> None:
+        """Adds an object with `state_dict` and `load_state_dict` to the state, before the loop."""
+        if isinstance(thing, torch.optim.Optimizer):
+            thing = _state.Optimizer(thing, self._model.module)
+        self._loop.register(name, _state.Part(name, thing, self._device))
+
+    @property
+    def values(self) -> dict[str, Any]:
+        """Plain values that are part of the state, such as the best score so far."""
+        return self._values.values
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return self._loop.steps_per_epoch()
+
+    @property
+    def is_leader(self) -> bool:
+        """True on one trainer, within and after the loop. When that one is lost, another leads."""
+        return self._loop.is_leader()
+
+    def epochs(self, count: int, *, max_steps: int | None = None) -> Iterable[Epoch]:
+        """The job's remaining epochs, out of `count`. The job also ends after step `max_steps`.
+
+        It ends once the final checkpoint is committed. A trainer that the job has no use for exits
+        instead of returning from it.
+        """
+        steps = None if max_steps is None else _whole("max_steps", max_steps)
+        return _Loop(lambda: self._epochs(_whole("the number of epochs", count), steps))
+
+    def steps(self, loss: LossFunction, *, max_steps: int) -> Iterable[Step]:
+        """The same loop without epochs: the job's remaining steps."""
+
+        def flattened() -> Iterator[Step]:
+            for _ in self._epochs(_INT64_MAX, _whole("max_steps", max_steps)):
+                yield from self._steps(loss)
+
+        return _Loop(flattened)
+
+    def evaluate(
+        self,
+        dataset: _loading.MapStyle,
+        loss: LossFunction,
+        *,
+        name: str = "eval",
+        batch_size: int | None = None,
+        collate_fn: _loading.Collate | None = None,
+    ) -> Scores:
+        """Goes over all of `dataset`, in eval mode and without gradients.
+
+        The trainers share the work, so all must make the same calls. The state is left as it was.
+        `batch_size` and `collate_fn` default to `micro_batch` and the Run's.
+        """
+        loader = self._make_loader(dataset, collate_fn or self._collate)
+        size = None if batch_size is None else _whole("batch_size", batch_size)
+        with _random.others_kept():
+            means, predictions = self._loop.evaluate(loader, _loss.for_engine(loss), name, size)
+        scores = Scores(means)
+        scores.predictions = predictions
+        return scores
+
+    def save(self, tag: str | None = None, *, files: _Files | None = None) -> None:
+        """Has a checkpoint taken before the next step. A tag's newest checkpoint is never pruned.
+
+        `files` go into it too: all that a folder holds, or by name, each as bytes or a path.
+        """
+        self._loop.save(tag, _read(files) if files is not None else {})
+
+    def log(self, /, **figures: SupportsFloat) -> None:
+        """Sends figures to the coordinator, which records them once however many trainers call."""
+        self._loop.log({name: _number(name, value) for name, value in figures.items()})
+
+    def _make_loader(
+        self, dataset: _loading.MapStyle, collate: _loading.Collate | None
+    ) -> _loading.Loader:
+        return _loading.Loader(dataset, collate, self._workers, self._device, self._users_sockets)
+
+    def _epochs(self, count: int, max_steps: int | None) -> Iterator[Epoch]:
+        _refuse_loss_scaling()
+        self._loop.open(count, max_steps)
+        while (number := self._loop.next_epoch()) is not None:
+            _random.follow_torch()
+            try:
+                yield Epoch(self, number)
+            except GeneratorExit:
+                by_exception = _leaving.by_exception()
+                self._leave_steps(by_exception)
+                if not self._loop.closed():
+                    self._loop.leave_epochs(by_exception)
+                raise
+            # The steps may have been left by `break` while a variable holds their iterator.
+            self._leave_steps(by_exception=False)
+
+    def _steps(self, loss: LossFunction) -> Iterator[Step]:
+        try:
+            self._loop.open_steps(_loss.for_engine(loss))
+            while (step := self._loop.next_step()) is not None:
+                self._model.restore_sparse_gradients()
+                _random.follow_torch()
+                self._in_body = True
+                yield Step(step.number, step.loss, step.metrics, step.weight)
+                if not self._in_body:
+                    return
+                self._in_body = False
+        except GeneratorExit:
+            self._leave_steps(_leaving.by_exception())
+            raise
+        except BaseException:
+            self._loop.leave_steps(True)
+            raise
+        _random.follow_torch()
+
+    def _leave_steps(self, by_exception: bool) -> None:
+        if self._in_body and not self._loop.closed():
+            self._in_body = False
+            self._loop.leave_steps(by_exception)
+            _random.follow_torch()
+
+
+def _whole(name: str, value: Any) -> int:  # noqa: ANN401
+    if not hasattr(value, "__index__") or abs(operator.index(value)) > _INT64_MAX:
+        _native.refuse(f"{name} is {value!r}, but must be a whole number below 2**63")
+    return operator.index(value)
+
+
+def _number(name: str, value: SupportsFloat) -> float:
+    if not hasattr(value, "__float__") or (isinstance(value, torch.Tensor) and value.numel() != 1):
+        _native.refuse(f"log() takes single numbers, but {name} is a {type(value).__name__}")
+    return float(value.detach() if isinstance(value, torch.Tensor) else value)
+
+
+def _read(files: _Files) -> dict[str, bytes]:
+    if not isinstance(files, Mapping):
+        folder = Path(files)
+        if not folder.is_dir():
+            _native.refuse(f"save() takes a folder or a dict, but {str(folder)!r} is no folder")
+        files = {
+            str(path.relative_to(folder)): path for path in folder.rglob("*") if path.is_file()
+        }
+    return {
+        _process.printable(name): source if isinstance(source, bytes) else Path(source).read_bytes()
+        for name, source in files.items()
+    }
+
+
+def _refuse_loss_scaling() -> None:
+    """A scaler lowers its scale in the body of a step that overflows, and such a step has none."""
+    kinds = (torch.amp.GradScaler, *torch.amp.GradScaler.__subclasses__())
+    for thing in gc.get_referrers(*kinds):
+        if type(thing) in kinds and thing.is_enabled():
+            _native.refuse(
+                "fp16 loss scaling with a GradScaler is not supported; remove it, and pass bf16=True"
+            )

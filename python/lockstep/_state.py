@@ -1,0 +1,106 @@
+"""The user's objects as parts of the engine's state."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from . import _native, _tree
+from ._model import plain_name
+
+# These choose how an update is computed, not which.
+_NO_SETTINGS = {"params", "param_names", "initial_lr", "foreach", "fused", "capturable"}
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Mapping[str, Any]: ...
+    def load_state_dict(self, state: Any, /) -> object: ...  # noqa: ANN401
+
+
+class Part:
+    def __init__(self, name: str, thing: Stateful, device: torch.device) -> None:
+        if not all(
+            callable(getattr(thing, method, None)) for method in ("state_dict", "load_state_dict")
+        ):
+            _native.refuse(
+                f"the state {name!r} is a {type(thing).__name__}, which lacks state_dict() or "
+                "load_state_dict(); plain values belong in run.values"
+            )
+        self._name, self._thing, self._device = name, thing, device
+        self.state_dict()  # What cannot be saved is refused before any training.
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return _tree.encode(self._thing.state_dict(), self._name)
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        self._thing.load_state_dict(_tree.decode(state, self._device, self._thing.state_dict))
+
+
+class Values:
+    def __init__(self, device: torch.device) -> None:
+        self.values: dict[str, Any] = {}
+        self._device = device
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return _tree.encode(self.values, "values") if self.values else {}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        values = _tree.decode(state, self._device, lambda: self.values) if state else {}
+        self.values.clear()
+        self.values.update(values)
+
+
+class Optimizer:
+    """Adds to an optimizer's state_dict which parameters its groups hold, as a loop may add one."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, model: nn.Module) -> None:
+        kind = type(optimizer).__name__
+        if not all(hasattr(optimizer, name) for name in ("param_groups", "state", "step")):
+            _native.refuse(f"the optimizer is a {kind}; give a torch.optim.Optimizer")
+        closure = inspect.signature(optimizer.step).parameters.get("closure")
+        if closure is not None and closure.default is closure.empty:
+            _native.refuse(
+                f"{kind} needs a closure, but a step has one gradient; choose another optimizer"
+            )
+        self._optimizer = optimizer
+        self._parameters = {plain_name(name): p for name, p in model.named_parameters()}
+        self._names = {p: name for name, p in self._parameters.items()}
+
+    def describe(self) -> dict[str, str]:
+        """What a checkpoint would overwrite in silence, if the script now asked for another."""
+        facts = {"optimizer": type(self._optimizer).__name__}
+        for index, group in enumerate(self._optimizer.param_groups):
+            for key, value in group.items():
+                first = group.get(f"initial_{key}", value)
+                if key not in _NO_SETTINGS and isinstance(first, int | float | tuple):
+                    facts[f"optimizer.{index}.{key}"] = str(first)
+        return facts
+
+    def _group_members(self) -> list[list[str]]:
+        groups = [group["params"] for group in self._optimizer.param_groups]
+        for parameter in (p for group in groups for p in group if p not in self._names):
+            _native.refuse(
+                f"the optimizer has a parameter of shape {list(parameter.shape)} that the model "
+                "lacks, so its gradient would not be reduced; put all that is trained into one "
+                "module, such as a ModuleDict"
+            )
+        return [[self._names[parameter] for parameter in group] for group in groups]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**self._optimizer.state_dict(), "group_members": self._group_members()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        members = state.pop("group_members")
+        if members != self._group_members():
+            self._optimizer.param_groups[:] = [
+                {"params": [self._parameters[name] for name in group]} for group in members
+            ]
+        self._optimizer.load_state_dict(state)
+        # That casts most tensors to the parameter's type and device, whatever they had been.
+        for index, name in enumerate(name for group in members for name in group):
+            for key, value in state.get("state", {}).get(index, {}).items():
+                slots = self._optimizer.state[self._parameters[name]]
+                if isinstance(value, Tensor | str) and type(slots.get(key)) is type(value):
+                    slots[key] = value

@@ -1,0 +1,138 @@
+#pragma once
+
+#include <pybind11/functional.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <any>
+#include <memory>
+#include <tuple>
+#include <utility>
+
+#include <torch/csrc/utils/pybind.h>
+
+#include "worker/engine/model.h"
+#include "worker/engine/source.h"
+#include "worker/engine/stepper.h"
+
+// The engine's interfaces, over the Python objects that _native.pyi describes. The engine runs
+// without the GIL, so each of these takes it for as long as it is in Python.
+namespace lockstep::python {
+
+namespace py = pybind11;
+
+// A Python object that may be copied and dropped without the GIL.
+class Held {
+ public:
+  explicit Held(py::object object)
+      : object_(new py::object(std::move(object)), [](const py::object* last) {
+          const py::gil_scoped_acquire gil;
+          delete last;
+        }) {}
+
+  const py::object& operator*() const { return *object_; }
+
+  template <typename Result, typename... Arguments>
+  Result Call(const char* method, Arguments&&... arguments) const {
+    const py::gil_scoped_acquire gil;
+    py::object result = object_->attr(method)(std::forward<Arguments>(arguments)...);
+    if constexpr (std::is_same_v<Result, Held>) {
+      return Held(std::move(result));
+    } else if constexpr (!std::is_void_v<Result>) {
+      return result.cast<Result>();
+    }
+  }
+
+ private:
+  std::shared_ptr<const py::object> object_;
+};
+
+template <typename Base>
+class WithState : public Base {
+ public:
+  explicit WithState(py::object object) : object_(std::move(object)) {}
+
+  StateDict state_dict() const override { return object_.Call<StateDict>("state_dict"); }
+  void load_state_dict(const StateDict& state) override {
+    object_.Call<void>("load_state_dict", state);
+  }
+
+ protected:
+  const Held& object() const { return object_; }
+
+ private:
+  Held object_;
+};
+
+using Part = WithState<Stateful>;
+
+class Model final : public WithState<engine::Model> {
+ public:
+  using WithState::WithState;
+
+  std::vector<at::Tensor> parameters() const override {
+    return object().Call<std::vector<at::Tensor>>("parameters");
+  }
+  std::vector<at::Tensor> buffers() const override {
+    return object().Call<std::vector<at::Tensor>>("buffers");
+  }
+  engine::Undo EnterEvalMode() override {
+    return [undo = object().Call<Held>("enter_eval_mode")] { undo.Call<void>("__call__"); };
+  }
+  bool compiles() const override { return object().Call<bool>("compiles"); }
+};
+
+class Feed final : public engine::Feed {
+ public:
+  explicit Feed(Held batches) : batches_(std::move(batches)) {}
+
+  engine::Loaded Next() override {
+    const py::gil_scoped_acquire gil;
+    auto [batch, samples] = batches_.Call<std::pair<py::object, int64_t>>("__next__");
+    return {Held(std::move(batch)), samples};
+  }
+
+ private:
+  Held batches_;
+};
+
+class Source final : public engine::Source {
+ public:
+  explicit Source(py::object object)
+      : size_(static_cast<int64_t>(py::len(object))), object_(std::move(object)) {}
+
+  int64_t size() const override { return size_; }
+
+  std::unique_ptr<engine::Feed> Open(engine::Plan plan) override {
+    const py::gil_scoped_acquire gil;
+    const py::cpp_function next([plan = std::move(plan)]() -> py::object {
+      const std::optional<engine::Picks> picks = plan();
+      if (!picks) return py::none();
+      return py::make_tuple(picks->indices, picks->seeds);
+    });
+    return std::make_unique<Feed>(object_.Call<Held>("open", next));
+  }
+
+ private:
+  int64_t size_;
+  Held object_;
+};
+
+inline engine::LossOf AsLoss(py::object function) {
+  return [held = Held(std::move(function))](const std::any& batch) {
+    using Fields = std::tuple<at::Tensor, std::optional<double>, StateDict, StateDict>;
+    return std::apply([](auto&&... fields) { return Loss{std::move(fields)...}; },
+                      held.Call<Fields>("__call__", *std::any_cast<const Held&>(batch)));
+  };
+}
+
+inline SampleOrder AsOrder(py::object function) {
+  if (function.is_none()) return nullptr;
+  return [held = Held(std::move(function))](int64_t epoch, std::span<const int64_t> positions,
+                                            uint64_t seed) {
+    return held.Call<std::vector<int64_t>>("__call__", epoch, positions.front(), positions.size(),
+                                           seed);
+  };
+}
+
+}  // namespace lockstep::python

@@ -1,0 +1,168 @@
+// lockstep._native: the engine's loop, for the package's own use. _native.pyi has the signatures.
+
+#include <sys/prctl.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <deque>
+
+#include <torch/csrc/Exceptions.h>
+
+#include "lockstep/process.h"
+#include "python/native/adapters.h"
+#include "worker/engine/loop.h"
+
+namespace lockstep::python {
+namespace {
+
+void CheckSignals() {
+  const py::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+}
+
+// The engine's loop, with all that it refers to.
+class Loop {
+ public:
+  Loop(py::object model, py::object optimizer, py::object values, py::object train,
+       const RunOptions& options, std::string name)
+      : model_(std::move(model)),
+        optimizer_(std::move(optimizer)),
+        values_(std::move(values)),
+        train_(std::move(train)) {
+    const py::gil_scoped_release release;
+    loop_ = std::make_unique<engine::Loop>(model_, optimizer_, values_, train_, options,
+                                           engine::Program{std::move(name), CheckSignals});
+  }
+  Loop(const Loop&) = delete;
+  Loop& operator=(const Loop&) = delete;
+  ~Loop() { Close(); }
+
+  // A forked child has none of the threads that the engine would wait for.
+  void Close() {
+    if (getpid() != pid_) std::ignore = loop_.release();
+    loop_.reset();
+  }
+  bool closed() const { return loop_ == nullptr || getpid() != pid_; }
+
+  engine::Loop& engine() {
+    if (closed()) throw std::runtime_error("this Run has ended, or belongs to another process");
+    return *loop_;
+  }
+
+  void Register(const std::string& name, py::object part) {
+    engine().Register(name, parts_.emplace_back(std::move(part)));
+  }
+
+ private:
+  const pid_t pid_ = getpid();
+  Model model_;
+  Part optimizer_;
+  Part values_;
+  std::deque<Part> parts_;
+  Source train_;
+  std::unique_ptr<engine::Loop> loop_;
+};
+
+// A method of the engine's loop as one of Loop's, which runs without the GIL.
+template <typename Result, typename... Arguments>
+auto Released(Result (engine::Loop::*method)(Arguments...)) {
+  return [method](Loop& self, Arguments... arguments) {
+    const py::gil_scoped_release release;
+    return (self.engine().*method)(arguments...);
+  };
+}
+
+void BindOptions(py::module_& module) {
+  py::class_<RunOptions>(module, "Options")
+      .def(py::init([](int64_t global_batch, std::optional<int64_t> micro_batch, int64_t seed,
+                       bool shuffle, bool drop_last, py::object order,
+                       std::optional<int64_t> epoch_size, bool bf16, bool reproducible,
+                       Facts definition) {
+             return RunOptions{global_batch, micro_batch,
+                               seed,         shuffle,
+                               drop_last,    AsOrder(std::move(order)),
+                               epoch_size,   bf16,
+                               reproducible, std::move(definition)};
+           }),
+           py::kw_only(), py::arg("global_batch"), py::arg("micro_batch"), py::arg("seed"),
+           py::arg("shuffle"), py::arg("drop_last"), py::arg("order"), py::arg("epoch_size"),
+           py::arg("bf16"), py::arg("reproducible"), py::arg("definition"));
+}
+
+void BindLoop(py::module_& module) {
+  py::class_<Step>(module, "Step")
+      .def_readonly("number", &Step::number)
+      .def_readonly("loss", &Step::loss)
+      .def_readonly("metrics", &Step::metrics)
+      .def_readonly("weight", &Step::weight);
+
+  py::class_<Loop>(module, "Loop")
+      .def(py::init<py::object, py::object, py::object, py::object, const RunOptions&,
+                    std::string>())
+      .def("close", &Loop::Close)
+      .def("closed", &Loop::closed)
+      .def("register", &Loop::Register)
+      .def("steps_per_epoch", [](Loop& self) { return self.engine().steps_per_epoch(); })
+      .def("is_leader", [](Loop& self) { return self.engine().IsLeader(); })
+      .def("open", Released(&engine::Loop::Open))
+      .def("next_epoch", Released(&engine::Loop::NextEpoch))
+      .def("leave_epochs", Released(&engine::Loop::LeaveEpochs))
+      .def("next_step", Released(&engine::Loop::NextStep))
+      .def("leave_steps", Released(&engine::Loop::LeaveSteps))
+      .def("save", Released(&engine::Loop::Save))
+      .def("log", Released(&engine::Loop::Log))
+      .def("open_steps",
+           [](Loop& self, py::object function) {
+             const engine::LossOf loss = AsLoss(std::move(function));
+             const py::gil_scoped_release release;
+             self.engine().OpenSteps(loss);
+           })
+      .def("evaluate", [](Loop& self, py::object data, py::object function, const std::string& name,
+                          std::optional<int64_t> batch_size) {
+        Source source(std::move(data));
+        const engine::LossOf loss = AsLoss(std::move(function));
+        const py::gil_scoped_release release;
+        Scores scores = self.engine().Evaluate(source, loss, {name, batch_size});
+        return std::pair(std::move(scores.means), std::move(scores.predictions));
+      });
+}
+
+void BindProcess(py::module_& module) {
+  const py::call_guard<py::gil_scoped_release> released;
+  module.def("device", [] { return device().str(); }, released);
+  module.def("has_worker", engine::HasWorker);
+  module.def("once_per_node", once_per_node, released);
+  module.def("refuse", engine::Refuse, released);
+  module.def(
+      "report_failure",
+      [](const std::string& message, const std::string& traceback) {
+        engine::ReportFailure({message, traceback});
+      },
+      released);
+  module.def("die_with_parent", [] { prctl(PR_SET_PDEATHSIG, SIGKILL); });
+}
+
+void BindErrors(py::module_& module) {
+  py::register_local_exception<Error>(module, "Error", PyExc_RuntimeError).attr("__module__") =
+      "lockstep";
+  // A backward pass wraps what Python code within it raises in a type of torch's own.
+  py::register_local_exception_translator([](std::exception_ptr thrown) {  // NOLINT(performance-*)
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const python_error&) {
+      torch::translate_exception_to_python(thrown);
+    } catch (const c10::Error&) {
+      torch::translate_exception_to_python(thrown);
+    }
+  });
+}
+
+}  // namespace
+}  // namespace lockstep::python
+
+PYBIND11_MODULE(_native, module) {
+  lockstep::python::BindErrors(module);
+  lockstep::python::BindProcess(module);
+  lockstep::python::BindOptions(module);
+  lockstep::python::BindLoop(module);
+}

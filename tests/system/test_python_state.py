@@ -1,0 +1,65 @@
+"""How Python's objects become tensors and JSON."""
+
+import collections
+import json
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load, save
+
+from lockstep import _tree
+
+CPU = torch.device("cpu")
+
+
+def through_a_file(tree, own=None):
+    tensors = {
+        name: tensor.contiguous().clone() for name, tensor in _tree.encode(tree, "tree").items()
+    }
+    return _tree.decode(load(save(tensors)), CPU, lambda: own)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        [None, True, 2**80, -0.0, float("inf"), float("nan"), "naïve \udcff", b"\0\xff"],
+        {1: (2, [3]), "1": {frozenset({4})}, (5, 6): torch.Size([7]), None: torch.bfloat16},
+        collections.OrderedDict(b=collections.Counter({30: 1}), a=collections.deque([1, 2], 5)),
+        [
+            np.float32(0.1),
+            np.float64(0.1),
+            np.bool_(True),
+            np.arange(6).reshape(2, 3).T,
+            np.zeros(0),
+        ],
+        {"a.b": torch.ones(1), "a": {"b": torch.zeros(1)}, "_structure": torch.tensor(3)},
+        torch.eye(3).to_sparse(),
+        ["tensor", "x", False, None],
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_value_comes_back_with_its_types(value):
+    assert repr(through_a_file(value)) == repr(value)
+
+
+def test_tensor_keeps_its_layout():
+    tensor = torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last)
+    back = through_a_file(tensor)
+    assert (back.stride(), back.tolist()) == (tensor.stride(), tensor.tolist())
+
+
+def test_code_comes_from_the_receiver_and_never_from_the_state():
+    sent = {"f": abs, "lists": collections.defaultdict(set, a={1})}
+    back = through_a_file(sent, own={"f": len, "lists": collections.defaultdict(list)})
+    assert (back["f"], back["lists"].default_factory, back["lists"]) == (len, list, {"a": {1}})
+    with pytest.raises(ValueError, match="function"):
+        through_a_file(sent, own={})
+
+
+@pytest.mark.parametrize("node", [["pickle", pickle.dumps(1).hex()], ["dtype", "load"], {"a": 1}])
+def test_unknown_kind_is_not_built(node):
+    text = torch.tensor(list(json.dumps(node).encode()), dtype=torch.uint8)
+    with pytest.raises(ValueError, match="no known kind"):
+        _tree.decode({_tree.STRUCTURE: text}, CPU, lambda: None)

@@ -1,0 +1,61 @@
+#include "worker/engine/definition.h"
+
+#include <absl/strings/str_cat.h>
+
+#include "worker/engine/runtime.h"
+
+namespace lockstep::engine {
+namespace {
+
+// Far from where sums of positions would overflow.
+constexpr int64_t kLargestSize = int64_t{1} << 61;
+
+}  // namespace
+
+Batching MakeBatching(const RunOptions& options, int64_t data_size) {
+  Batching batching{.samples = options.epoch_size.value_or(data_size),
+                    .global_batch = options.global_batch,
+                    .micro_batch = options.micro_batch.value_or(options.global_batch),
+                    .seed = options.seed,
+                    .shuffle = options.shuffle,
+                    .drop_last = options.drop_last,
+                    .order = options.order,
+                    .data_size = data_size};
+  if (batching.global_batch < 1 || batching.micro_batch < 1 ||
+      batching.global_batch % batching.micro_batch != 0) {
+    Refuse(absl::StrCat("micro_batch ", batching.micro_batch, " does not divide global_batch ",
+                        batching.global_batch,
+                        "; both must be positive, and the first a divisor of the second"));
+  }
+  if (data_size < 1) Refuse("the training data is empty");
+  if (options.epoch_size && !options.order) Refuse("epoch_size needs an order to pick the samples");
+  if (batching.samples < 1 || batching.samples > kLargestSize ||
+      batching.global_batch > kLargestSize) {
+    Refuse("epoch_size and global_batch must be from 1 to 2^61");
+  }
+  if (batching.steps_per_epoch() < 1) {
+    Refuse(absl::StrCat("drop_last leaves nothing of ", batching.samples,
+                        " samples with global_batch ", batching.global_batch,
+                        "; lower global_batch, or turn drop_last off"));
+  }
+  return batching;
+}
+
+Facts DescribeOptions(const RunOptions& options, const Batching& batching) {
+  const auto flag = [](bool value) { return value ? "true" : "false"; };
+  Facts facts{{"global_batch", absl::StrCat(batching.global_batch)},
+              {"micro_batch", absl::StrCat(batching.micro_batch)},
+              {"samples", absl::StrCat(batching.data_size)},
+              {"seed", absl::StrCat(batching.seed)},
+              {"shuffle", batching.order ? "the program's order" : flag(batching.shuffle)},
+              {"drop_last", flag(batching.drop_last)},
+              {"precision", options.bf16 ? "bf16" : "float32"},
+              {"reproducible", flag(options.reproducible)}};
+  if (batching.order) facts["epoch_size"] = absl::StrCat(batching.samples);
+  for (const auto& [name, value] : options.definition) {
+    facts.emplace(ValidUtf8(name), ValidUtf8(value));
+  }
+  return facts;
+}
+
+}  // namespace lockstep::engine

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <cstdint>
+
+#include "common/text.h"
+#include "lockstep/run.h"
+#include "worker/engine/sampler.h"
+
+// What a Run's options make of a job.
+namespace lockstep::engine {
+
+// Refuses options that do not fit together, or do not fit data of this size.
+Batching MakeBatching(const RunOptions& options, int64_t data_size);
+
+// What a trainer or a checkpoint must agree in.
+Facts DescribeOptions(const RunOptions& options, const Batching& batching);
+
+}  // namespace lockstep::engine

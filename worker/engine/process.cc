@@ -1,0 +1,77 @@
+#include "lockstep/process.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdio>
+#include <cstdlib>
+#include <filesystem>
+#include <iostream>
+
+#include <ATen/Context.h>
+#include <absl/cleanup/cleanup.h>
+#include <absl/strings/str_cat.h>
+
+#include "common/files.h"
+#include "common/protocol.h"
+#include "worker/collective/backend.h"
+#include "worker/engine/control.h"
+#include "worker/engine/runtime.h"
+
+namespace lockstep {
+
+c10::Device device() {
+  const char* name = std::getenv(kDeviceVariable);
+  if (name == nullptr ? !collective::HasNccl() || !at::hasCUDA()
+                      : std::string_view(name) != "cuda") {
+    return c10::kCPU;
+  }
+  try {
+    static const c10::Device gpu = collective::Nccl().device;
+    return gpu;
+  } catch (const std::runtime_error& error) {
+    engine::Refuse(error.what());
+  }
+}
+
+void once_per_node(const std::function<void()>& prepare) {
+  const char* scratch = std::getenv(kScratchVariable);
+  // A call within another is covered by that one, and the trainers that wait never make it.
+  static bool preparing = false;
+  if (scratch == nullptr || preparing) {
+    prepare();
+    return;
+  }
+  static int calls = 0;
+  const std::filesystem::path path =
+      std::filesystem::path(scratch) / absl::StrCat("once-", calls++);
+  const auto check = [&](bool done) {
+    if (!done) engine::Refuse(std::string(FileError("use the lock", path).message()));
+  };
+  check(mkdir(scratch, 0700) == 0 || errno == EEXIST);
+  const Descriptor lock(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600));
+  check(lock.valid());
+  while (flock(lock.get(), LOCK_EX) != 0) check(errno == EINTR);
+  preparing = true;
+  // Closing would not release it while a process that `prepare` has forked lives.
+  const absl::Cleanup release = [&] {
+    preparing = false;
+    flock(lock.get(), LOCK_UN);
+  };
+  // The file is empty until the work is done.
+  if (lseek(lock.get(), 0, SEEK_END) > 0) return;
+  prepare();
+  check(ftruncate(lock.get(), 1) == 0);
+}
+
+void fail(std::string_view message) {
+  (void)std::fflush(nullptr);
+  engine::ReportFailure({.message = ValidUtf8(message), .permanent = true});
+  if (!engine::HasWorker()) std::cerr << "lockstep: " << message << '\n';
+  std::_Exit(1);  // Other threads may be running, so no destructors must.
+}
+
+}  // namespace lockstep

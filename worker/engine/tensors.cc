@@ -1,0 +1,53 @@
+#include "worker/engine/tensors.h"
+
+#include <algorithm>
+#include <optional>
+#include <vector>
+
+#include <ATen/ops/empty.h>
+
+#include "common/status.h"
+#include "worker/engine/runtime.h"
+#include "worker/torch_types.h"
+
+namespace lockstep::engine {
+namespace {
+
+at::Tensor Filled(at::Tensor tensor, std::string_view bytes) {
+  std::ranges::copy(bytes, static_cast<char*>(tensor.mutable_data_ptr()));
+  return tensor;
+}
+
+}  // namespace
+
+at::Tensor CopyOfBytes(std::string_view bytes) {
+  return Filled(at::empty({std::ssize(bytes)}, at::kByte), bytes);
+}
+
+checkpoint::TensorView DescribeTensor(const std::string& name, const at::Tensor& tensor) {
+  const std::optional<std::string_view> type = NameOfType(tensor.scalar_type());
+  if (!type || tensor.layout() != at::kStrided) {
+    Refuse(absl::StrCat("the tensor '", name, "' is a ", tensor.toString(),
+                        ", which a checkpoint cannot hold"));
+  }
+  return {.name = name, .dtype = std::string(*type), .shape = tensor.sizes().vec()};
+}
+
+std::string EncodeTensors(const StateDict& tensors) {
+  std::vector<checkpoint::TensorView> views;
+  for (const auto& [name, tensor] : tensors) views.push_back(DescribeTensor(name, tensor));
+  std::string file = checkpoint::EncodeHeader(views);
+  for (const auto& [name, tensor] : tensors) file += BytesOf(tensor.cpu().contiguous());
+  return file;
+}
+
+absl::StatusOr<StateDict> DecodeTensors(std::string_view file) {
+  ASSIGN_OR_RETURN(const auto views, checkpoint::DecodeFile(file));
+  StateDict tensors;
+  for (const checkpoint::TensorView& view : views) {
+    tensors[view.name] = Filled(at::empty(view.shape, TypeNamed(view.dtype)), view.bytes);
+  }
+  return tensors;
+}
+
+}  // namespace lockstep::engine

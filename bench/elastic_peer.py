@@ -1,6 +1,6 @@
 """The mlp workload as torchrun's users write it: it resumes from its own checkpoint.
 
-usage: elastic_peer.py CHECKPOINT. Rank 0 prints each step as Lockstep's events do.
+usage: elastic_peer.py FOLDER. Rank 0 adds each step to FOLDER/steps, as Lockstep's events give it.
 """
 
 import json
@@ -18,7 +18,8 @@ from reference_models import cross_entropy
 SAVE_EVERY = 100
 
 
-def main(checkpoint: Path) -> None:
+def main(folder: Path) -> None:
+    checkpoint, log = folder / "state.pt", (folder / "steps").open("a")
     samples = Samples("mlp")
     dist.init_process_group("gloo")
     model, optimizer = build("tuned", "mlp")
@@ -38,7 +39,7 @@ def main(checkpoint: Path) -> None:
         if dist.get_rank() != 0:
             continue
         event = {"event": "step", "time": time.time(), "step": step, "world_size": world}
-        print(json.dumps(event | {"generation": os.getpid()}), flush=True)
+        print(json.dumps(event | {"node": os.environ["NODE"]}), file=log, flush=True)
         if step % SAVE_EVERY == 0:
             state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}
             torch.save(state, checkpoint.with_suffix(".part"))

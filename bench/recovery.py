@@ -9,7 +9,6 @@ import os
 import random
 import signal
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -18,13 +17,15 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import workloads
-from programs import Cluster, Event, Program, descendants, environment, free_port, memory_mb
+from launchers import under_lockstep, under_torchrun
+from programs import Cluster, Event, Program, descendants, memory_mb
 from step_time import positive
 
 HEARTBEAT_TIMEOUT = 3
 KILL_INTERVAL = 15
 # Before each fault, training runs for at least this many steps and at most twice as many.
 CALM_STEPS = 15
+HEADINGS = f"{'':28}{'lockstep':18}{'torchrun':18}torchrun / lockstep"
 
 Figures = dict[str, list[float]]
 
@@ -94,38 +95,39 @@ def measure_lockstep(trials: int, figures: Figures) -> None:
             figures["lockstep kill"].append(killed)
 
 
-def measure_torchrun(trials: int, figures: Figures) -> None:
-    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
-        endpoint = f"127.0.0.1:{free_port()}"
+def measure_script(launcher: str, trials: int, figures: Figures, rank: int = 1) -> None:
+    """`rank` is that of the node that goes."""
+    start = under_torchrun if launcher == "torchrun" else under_lockstep
+    with start(rank == 0) as (source, add_node):
+        steps = Steps(source)
         nodes: list[Program] = []
-
-        def add_node() -> None:
-            # These take whole seconds. With fewer attempts a live node counts as dead, and the two
-            # train apart. The first node hosts the store, and stays.
-            tight = "last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=3"
-            flags = {
-                "nnodes": "1:2",
-                "rdzv-backend": "c10d",
-                "rdzv-id": "bench",
-                "rdzv-endpoint": endpoint,
-                "rdzv-conf": f"{tight},is_host={not nodes}",
-                "local-addr": "127.0.0.1",
-                "monitor-interval": 0.05,
-                "max-restarts": 10**6,
-            }
-            arguments = ["-m", "torch.distributed.run", *(f"--{k}={v}" for k, v in flags.items())]
-            arguments += [str(Path(__file__).with_name("elastic_peer.py")), f"{scratch}/state.pt"]
-            # With a shared store, a restarted group would read the last one's addresses.
-            env = environment(GLOO_SOCKET_IFNAME="lo", TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")
-            agent = Program(sys.executable, *arguments, env=env, stderr=subprocess.DEVNULL)
-            nodes.append(stack.enter_context(agent))
-
-        add_node()
-        steps = Steps(nodes[0])
         for _ in range(trials):
-            figures["torchrun join"].append(steps.pause_for_join(add_node))
+            figures[f"{launcher} join"].append(
+                steps.pause_for_join(lambda: nodes.append(add_node()))
+            )
+            if (steps.next()["node"] == "goes") != (rank == 0):
+                sys.exit(f"bench: {launcher} gave rank {rank} to the wrong node")
             killed = steps.time_to_recover(lambda: nodes[-1].signal_all(signal.SIGKILL))
-            figures["torchrun kill"].append(killed)
+            figures[f"{launcher} kill"].append(killed)
+
+
+def cell(seconds: list[float]) -> str:
+    return f"{statistics.median(seconds):.3f} ({max(seconds):.3f})"
+
+
+def print_row(title: str, ours: list[float], theirs: list[float]) -> None:
+    ratio = statistics.median(theirs) / statistics.median(ours)
+    print(f"{title:28}{cell(ours):18}{cell(theirs):18}{ratio:.3g}")
+
+
+def compare_restarts(trials: int) -> None:
+    print(f"an unchanged script, seconds from kill -9 to the next step: median (worst) of {trials}")
+    print(HEADINGS)
+    for rank in (1, 0):
+        figures: Figures = defaultdict(list)
+        for launcher in ("lockstep", "torchrun"):
+            measure_script(launcher, trials, figures, rank)
+        print_row(f"the node with rank {rank}", figures["lockstep kill"], figures["torchrun kill"])
 
 
 def compare(trials: int) -> None:
@@ -133,18 +135,12 @@ def compare(trials: int) -> None:
     # In turns, so that a slow spell of the machine hits both.
     for share in filter(None, (math.ceil(trials / 2), trials // 2)):
         measure_lockstep(share, figures)
-        measure_torchrun(share, figures)
-
-    def cell(name: str) -> str:
-        return f"{statistics.median(figures[name]):.3f} ({max(figures[name]):.3f})"
-
+        measure_script("torchrun", share, figures)
     print(f"seconds: median (worst) of {trials}")
-    print(f"{'':28}{'lockstep':18}{'torchrun':18}torchrun / lockstep")
+    print(HEADINGS)
     for fault, title in {"kill": "kill -9 to the next step", "join": "pause for a join"}.items():
-        ours, theirs = f"lockstep {fault}", f"torchrun {fault}"
-        ratio = statistics.median(figures[theirs]) / statistics.median(figures[ours])
-        print(f"{title:28}{cell(ours):18}{cell(theirs):18}{ratio:.0f}")
-    print(f"{'freeze to the next step':28}{cell('lockstep freeze')}")
+        print_row(title, figures[f"lockstep {fault}"], figures[f"torchrun {fault}"])
+    print(f"{'freeze to the next step':28}{cell(figures['lockstep freeze'])}")
     print(f"A freeze includes the heartbeat timeout of {HEARTBEAT_TIMEOUT} s.")
 
 
@@ -209,7 +205,7 @@ def goodput(kills: int) -> None:
 
 
 def main() -> None:
-    parts = ["faults", "transfer", "goodput"]
+    parts = ["faults", "script", "transfer", "goodput"]
     parser = argparse.ArgumentParser(prog="./dev bench recovery", description=__doc__)
     parser.add_argument("--trials", type=positive, default=20)
     parser.add_argument("--kills", type=positive, default=8, help="for the goodput")
@@ -218,6 +214,8 @@ def main() -> None:
     chosen = arguments.only or parts
     if "faults" in chosen:
         compare(arguments.trials)
+    if "script" in chosen:
+        compare_restarts(math.ceil(arguments.trials / 4))
     if "transfer" in chosen:
         for megabytes in (100, 1000):
             transfer(megabytes)

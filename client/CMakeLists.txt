@@ -3,9 +3,11 @@ add_library(lockstep_client STATIC
   cluster_commands.cc
   display.cc
   export_command.cc
+  ignore_rules.cc
   job_file.cc
   json.cc
   local_cluster.cc
+  pack.cc
   run_command.cc
   tables.cc
   yaml_reader.cc)

@@ -18,6 +18,7 @@ using Stub = v1::JobService::Stub;
 // Longer than the coordinator holds back an answer to a read that waits.
 constexpr absl::Duration kCallTimeout = absl::Seconds(20);
 constexpr absl::Duration kRetryDelay = absl::Milliseconds(100);
+constexpr size_t kSlowBytesPerSecond = 100'000;
 
 }  // namespace
 
@@ -31,7 +32,8 @@ class Client::Connection {
                                                              Response*),
                                 const Request& request) {
     grpc::ClientContext context;
-    context.set_deadline(absl::ToChronoTime(absl::Now() + kCallTimeout));
+    const absl::Duration sending = absl::Seconds(request.ByteSizeLong() / kSlowBytesPerSecond);
+    context.set_deadline(absl::ToChronoTime(absl::Now() + kCallTimeout + sending));
     Response response;
     const absl::Status status = FromGrpc((stub_.*method)(&context, request, &response));
     if (status.ok()) return response;
@@ -60,18 +62,21 @@ Client::Client(Address coordinator)
 
 Client::~Client() = default;
 
-absl::StatusOr<std::string> Client::Submit(const v1::JobSpec& spec, bool fresh) {
+absl::StatusOr<std::string> Client::Submit(const v1::JobSpec& spec, bool fresh,
+                                           std::optional<v1::Code> code) {
   v1::SubmitJobRequest request;
   *request.mutable_spec() = spec;
   request.set_fresh(fresh);
+  if (code) *request.mutable_code() = *std::move(code);
   ASSIGN_OR_RETURN(const auto response, connection_->Call(&Stub::SubmitJob, request));
   return response.job();
 }
 
-absl::StatusOr<std::string> Client::Cancel(const std::string& job, bool now) {
+absl::StatusOr<std::string> Client::Cancel(const std::string& job, bool now, int signal) {
   v1::CancelJobRequest request;
   request.set_job(ValidUtf8(job));
   request.set_now(now);
+  request.set_signal(signal);
   ASSIGN_OR_RETURN(const auto response, connection_->Call(&Stub::CancelJob, request));
   return response.job();
 }

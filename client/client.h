@@ -23,8 +23,9 @@ class Client {
   ~Client();
 
   // These two return the job's id.
-  absl::StatusOr<std::string> Submit(const v1::JobSpec& spec, bool fresh);
-  absl::StatusOr<std::string> Cancel(const std::string& job, bool now);
+  absl::StatusOr<std::string> Submit(const v1::JobSpec& spec, bool fresh,
+                                     std::optional<v1::Code> code = std::nullopt);
+  absl::StatusOr<std::string> Cancel(const std::string& job, bool now, int signal = 0);
   absl::StatusOr<v1::ScaleJobResponse> Scale(const std::string& job, std::optional<int> min,
                                              std::optional<int> max);
   absl::Status Drain(const std::string& node, bool undo);

@@ -9,15 +9,20 @@
 #include "client/display.h"
 #include "client/job_file.h"
 #include "client/json.h"
+#include "client/pack.h"
 #include "client/tables.h"
 #include "common/status.h"
 
 namespace lockstep::client {
 
 absl::StatusOr<int> SubmitCommand(const Arguments& arguments) {
-  ASSIGN_OR_RETURN(const v1::JobSpec spec, LoadJob(arguments));
+  ASSIGN_OR_RETURN(const v1::JobSpec spec, LoadJob(arguments, Destination::kCluster));
   ASSIGN_OR_RETURN(const auto client, Client::Open(arguments.coordinator));
-  ASSIGN_OR_RETURN(const std::string job, client->Submit(spec, arguments.fresh));
+  std::optional<v1::Code> code;
+  if (spec.has_code()) {
+    ASSIGN_OR_RETURN(code, PackCode(spec));
+  }
+  ASSIGN_OR_RETURN(const std::string job, client->Submit(spec, arguments.fresh, std::move(code)));
   std::cout << job << '\n';
   return 0;
 }

@@ -10,11 +10,18 @@
 // The subcommands of `lockstep`. Each returns its exit status, or an error for the caller to print.
 namespace lockstep::client {
 
+// What a job's `job` word is.
+enum class Entry : uint8_t { kFile, kModule, kProgram };
+
 // What the command line said. A command reads the fields for which it has flags.
 struct Arguments {
   std::string coordinator;
   // A job file or a script, or a job's id or name.
   std::string job;
+  Entry entry = Entry::kFile;
+  // As torchrun takes them: a number or a word; and N or MIN:MAX.
+  std::string nproc_per_node;
+  std::string nnodes;
   // For the job's command.
   std::vector<std::string> rest;
   std::vector<std::string> overrides;

@@ -57,11 +57,15 @@ void Display::Show(const v1::ReadEventsResponse& page) {
 }
 
 void Display::Show(const v1::ReadLogsResponse& page) {
-  std::string text;
+  if (page.lines().empty()) return;
+  const absl::MutexLock lock(mutex_);
+  HideBar();
   for (const v1::LogLine& line : page.lines()) {
-    absl::StrAppend(&text, text.empty() ? "" : "\n", FormatLogLine(line));
+    // Standard output is the events' alone if those are for a program to read.
+    (json_ || line.stream() == "stderr" ? std::cerr : std::cout) << FormatLogLine(line) + "\n"
+                                                                 << std::flush;
   }
-  if (!text.empty()) Note(text);
+  DrawBar();
 }
 
 void Display::Note(const std::string& line) {

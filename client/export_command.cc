@@ -28,7 +28,7 @@ absl::StatusOr<fs::path> FindFolder(const Arguments& arguments) {
   const fs::path source = arguments.job;
   if (fs::exists(source, ignored) || source.extension() == ".yaml" ||
       source.extension() == ".yml") {
-    ASSIGN_OR_RETURN(const v1::JobSpec spec, LoadJob(arguments));
+    ASSIGN_OR_RETURN(const v1::JobSpec spec, LoadJob(arguments, Destination::kHere));
     return spec.checkpoint().dir();
   }
   if (source.has_parent_path()) {

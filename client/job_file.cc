@@ -5,6 +5,9 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include <absl/strings/numbers.h>
+#include <absl/strings/str_split.h>
+
 #include "client/yaml_reader.h"
 #include "common/files.h"
 #include "common/job_spec.h"
@@ -30,7 +33,10 @@ void MakeAbsolute(std::string& path, const fs::path& folder) {
 }
 
 void ResolvePaths(v1::JobSpec& spec, const fs::path& folder) {
-  if (spec.working_dir().empty() && !spec.command().empty()) spec.set_working_dir(folder);
+  if (spec.working_dir().empty() && !spec.command().empty() && spec.code().dir().empty()) {
+    spec.mutable_code()->set_dir(".");
+  }
+  if (spec.has_code()) MakeAbsolute(*spec.mutable_code()->mutable_dir(), folder);
   if (spec.checkpoint().dir().empty()) {
     spec.mutable_checkpoint()->set_dir("checkpoints/" + spec.name());
   }
@@ -59,6 +65,10 @@ absl::Status Complete(v1::JobSpec& spec, YamlReader& reader,
                     " is not UTF-8; rename it");
   }
   if (spec.name().empty()) spec.set_name(ValidUtf8(name));
+  if (spec.has_code() && !spec.working_dir().empty()) {
+    return BadInput(reader.Origin("code"),
+                    ": a job with a working_dir ships no code; remove one of the two");
+  }
   ResolvePaths(spec, folder);
   if (const auto fault = CompleteJobSpec(spec)) {
     return BadInput(reader.Origin(fault->key), ": ", fault->message);
@@ -74,20 +84,68 @@ absl::Status AddWords(v1::JobSpec& spec, const std::vector<std::string>& words) 
   return absl::OkStatus();
 }
 
-// As for torchrun, it is the one of the environment that the launcher is installed in.
-std::string Interpreter() {
-  const char* chosen = std::getenv("PYTHON_EXEC");
-  return chosen != nullptr && *chosen != '\0' ? chosen : SiblingProgram("python3");
+// As for torchrun, it is the one of the environment that the launcher is installed in. On a cluster
+// that is each worker's.
+std::string Interpreter(Destination destination) {
+  if (const char* chosen = std::getenv("PYTHON_EXEC"); chosen != nullptr && *chosen != '\0')
+    return chosen;
+  return destination == Destination::kHere ? SiblingProgram("python3") : "python3";
 }
 
-absl::StatusOr<v1::JobSpec> LoadScript(const Arguments& arguments) {
-  const fs::path script = arguments.job;
-  if (access(script.c_str(), R_OK) != 0) return FileError("read", script);
+absl::StatusOr<v1::JobSpec> LoadScript(const Arguments& arguments,
+                                       const std::vector<std::string>& overrides,
+                                       Destination destination) {
+  fs::path script = arguments.job;
+  std::vector<std::string> words;
+  if (arguments.entry != Entry::kProgram) words.push_back(Interpreter(destination));
+  if (arguments.entry == Entry::kModule) words.emplace_back("-m");
+  if (arguments.entry == Entry::kFile && access(script.c_str(), R_OK) != 0)
+    return FileError("read", script);
+  if (destination == Destination::kCluster && arguments.entry != Entry::kModule &&
+      script.has_parent_path()) {
+    // Within the current folder it is shipped, and anywhere else the workers must have it.
+    std::error_code ignored;
+    script = fs::absolute(script, ignored).lexically_normal();
+    const fs::path inner = script.lexically_relative(fs::current_path(ignored));
+    if (IsInnerPath(inner.string())) script = "." / inner;
+  }
+  words.push_back(script);
   v1::JobSpec spec;
-  RETURN_IF_ERROR(AddWords(spec, {Interpreter(), script}));
-  YamlReader reader(spec, script);
-  RETURN_IF_ERROR(Complete(spec, reader, arguments.overrides, ".", script.stem()));
+  RETURN_IF_ERROR(AddWords(spec, words));
+  YamlReader reader(spec, arguments.job);
+  RETURN_IF_ERROR(Complete(spec, reader, overrides, ".",
+                           arguments.entry == Entry::kModule ? script : script.stem()));
   return spec;
+}
+
+// What --nnodes and --nproc-per-node say, as overrides. `run` counts its own machine's devices.
+absl::StatusOr<std::vector<std::string>> SizeOverrides(const Arguments& arguments,
+                                                       Destination destination) {
+  std::vector<std::string> overrides;
+  if (arguments.nnodes.empty() && arguments.nproc_per_node.empty()) return overrides;
+  const std::vector<std::string> range =
+      absl::StrSplit(arguments.nnodes.empty() ? "1" : arguments.nnodes, ':');
+  int least = 0;
+  int most = 0;
+  if (range.size() > 2 || !absl::SimpleAtoi(range.front(), &least) ||
+      !absl::SimpleAtoi(range.back(), &most) || least < 1 || most < least) {
+    return BadInput("--nnodes is '", ValidUtf8(arguments.nnodes),
+                    "'; give N or MIN:MAX, from 1 up");
+  }
+  if (destination == Destination::kHere) {
+    if (most == 1) return overrides;
+    return BadInput("--nnodes is ", arguments.nnodes,
+                    ", but 'run' uses this machine alone; start a lockstep-worker on each node, "
+                    "and give the same flags to 'lockstep submit'");
+  }
+  int64_t each = 1;
+  if (!arguments.nproc_per_node.empty() && !absl::SimpleAtoi(arguments.nproc_per_node, &each)) {
+    return BadInput("--nproc-per-node is ", arguments.nproc_per_node,
+                    ", but 'submit' needs a number, as nodes may differ");
+  }
+  return std::vector{absl::StrCat("workers.per_node=", each),
+                     absl::StrCat("workers.min=", least * each),
+                     absl::StrCat("workers.max=", most * each)};
 }
 
 }  // namespace
@@ -104,10 +162,16 @@ absl::StatusOr<v1::JobSpec> LoadJobFile(const fs::path& path,
   return spec;
 }
 
-absl::StatusOr<v1::JobSpec> LoadJob(const Arguments& arguments) {
-  ASSIGN_OR_RETURN(v1::JobSpec spec, IsScript(arguments.job)
-                                         ? LoadScript(arguments)
-                                         : LoadJobFile(arguments.job, arguments.overrides));
+absl::StatusOr<v1::JobSpec> LoadJob(const Arguments& arguments, Destination destination) {
+  ASSIGN_OR_RETURN(std::vector<std::string> overrides, SizeOverrides(arguments, destination));
+  overrides.insert(overrides.end(), arguments.overrides.begin(), arguments.overrides.end());
+  ASSIGN_OR_RETURN(v1::JobSpec spec, arguments.entry != Entry::kFile || IsScript(arguments.job)
+                                         ? LoadScript(arguments, overrides, destination)
+                                         : LoadJobFile(arguments.job, overrides));
+  if (destination == Destination::kHere && spec.has_code()) {
+    spec.set_working_dir(spec.code().dir());
+    spec.clear_code();
+  }
   if (spec.command().empty() && !arguments.rest.empty()) {
     return BadInput("the job has no command to pass ", ValidUtf8(arguments.rest[0]), " to");
   }

@@ -19,8 +19,10 @@ absl::StatusOr<v1::JobSpec> LoadJobFile(const std::filesystem::path& path,
 // Whether a word on the command line names a Python script instead of a job file.
 inline bool IsScript(std::string_view word) { return word.ends_with(".py"); }
 
+enum class Destination : uint8_t { kHere, kCluster };
+
 // The job that the command line names. A script is one as if a job file in the current folder had
-// it as its command.
-absl::StatusOr<v1::JobSpec> LoadJob(const Arguments& arguments);
+// it as its command. It has `code` exactly if that is to be shipped.
+absl::StatusOr<v1::JobSpec> LoadJob(const Arguments& arguments, Destination destination);
 
 }  // namespace lockstep::client

@@ -2,8 +2,6 @@
 
 #include <unistd.h>
 
-#include <cstdlib>
-
 #include <absl/strings/strip.h>
 
 #include "common/status.h"
@@ -15,12 +13,6 @@ namespace fs = std::filesystem;
 
 constexpr absl::Duration kStartTimeout = absl::Seconds(60);
 constexpr absl::Duration kStopTimeout = absl::Seconds(5);
-
-absl::StatusOr<fs::path> MakeTemporaryFolder() {
-  std::string path = TemporaryRoot() / "lockstep-XXXXXX";
-  if (mkdtemp(path.data()) == nullptr) return FileError("create the folder", path);
-  return path;
-}
 
 absl::StatusOr<Address> ReadAddress(int pipe) {
   std::string line;
@@ -44,7 +36,7 @@ absl::Status CheckRunning(std::optional<Process>& process, const char* name) {
 absl::StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Start(int slots,
                                                                   const std::string& device) {
   std::unique_ptr<LocalCluster> cluster(new LocalCluster());
-  ASSIGN_OR_RETURN(cluster->state_dir_, MakeTemporaryFolder());
+  ASSIGN_OR_RETURN(cluster->state_dir_, MakeTemporaryFolder("lockstep-"));
   ASSIGN_OR_RETURN(Process coordinator,
                    Process::Start({.command = {SiblingProgram("lockstep-coordinator"), "--listen",
                                                "127.0.0.1:0", "--state-dir", cluster->state_dir_},

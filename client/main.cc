@@ -4,6 +4,7 @@
 
 #include "client/commands.h"
 #include "client/job_file.h"
+#include "client/torchrun_flags.h"
 #include "common/command_line.h"
 #include "common/protocol.h"
 
@@ -28,6 +29,7 @@ class CommandLine {
     run.add_option("--device", arguments_.device, "auto takes GPUs if there are any")
         ->check(CLI::IsMember({"auto", "cpu", "cuda"}))
         ->capture_default_str();
+    run.get_option("--workers")->excludes("--nproc-per-node");
     AddJson(run, "Print one event per line");
 
     AddJobFile(Add("submit", "Give a job to the coordinator, and print its id", SubmitCommand));
@@ -103,6 +105,7 @@ class CommandLine {
   int SplitOffRest(const std::vector<std::string>& words) {
     const CLI::App* command = &app_;
     bool has_job = false;
+    bool runs_anything = false;
     for (auto word = words.begin() + 1; word < words.end(); ++word) {
       if (*word == "--" && has_job) {
         arguments_.rest.assign(word + 1, words.end());
@@ -110,13 +113,15 @@ class CommandLine {
       }
       if (word->starts_with('-')) {
         const CLI::Option* option = command->get_option_no_throw(*word);
+        runs_anything |= option != nullptr &&
+                         (option->check_lname("module") || option->check_lname("no-python"));
         if (option == nullptr) option = app_.get_option_no_throw(*word);
         if (option != nullptr && option->get_items_expected_max() > 0 && word + 1 < words.end())
           ++word;
       } else if (command == &app_) {
         if (*word != "run" && *word != "submit") break;
         command = app_.get_subcommand(*word);
-      } else if (!std::exchange(has_job, true) && IsScript(*word)) {
+      } else if (!std::exchange(has_job, true) && (runs_anything || IsScript(*word))) {
         arguments_.rest.assign(word + 1, words.end());
         return static_cast<int>(word + 1 - words.begin());
       }
@@ -140,6 +145,7 @@ class CommandLine {
                     "script, which gets all that follows")
         ->required();
     AddOverrides(command);
+    TorchrunFlags(command, arguments_).Add();
     command.add_flag("--fresh", arguments_.fresh,
                      "Start over, and leave existing checkpoints as they are");
   }

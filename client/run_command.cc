@@ -1,12 +1,15 @@
 #include <algorithm>
 #include <future>
 
+#include <absl/strings/numbers.h>
+
 #include "client/client.h"
 #include "client/commands.h"
 #include "client/display.h"
 #include "client/job_file.h"
 #include "client/local_cluster.h"
 #include "common/devices.h"
+#include "common/job_spec.h"
 #include "common/status.h"
 
 namespace lockstep::client {
@@ -17,28 +20,36 @@ constexpr absl::Duration kCheckInterval = absl::Milliseconds(20);
 // Sets the job's size to what it will get here, and returns the slots for that and its spares.
 absl::StatusOr<int> FitToMachine(v1::WorkersSpec& workers, const Arguments& arguments) {
   ASSIGN_OR_RETURN(const Devices devices, FindDevices(arguments.device));
-  const int slots =
-      arguments.workers.value_or(std::clamp(devices.DefaultSlots(), workers.min(), workers.max()));
+  int slots = arguments.workers.value_or(
+      LargestSize(workers, std::max(devices.DefaultSlots(), workers.min())));
+  if (slots == 0) slots = LargestSize(workers, workers.max());
+  if (const std::string& count = arguments.nproc_per_node; !count.empty()) {
+    if (!absl::SimpleAtoi(count, &slots))
+      slots = count == "cpu" ? devices.usable_cores : devices.DefaultSlots();
+    if (count == "gpu" && devices.gpus.empty())
+      return BadInput("--nproc-per-node is gpu, but no GPU is visible");
+  }
   if (!devices.gpus.empty() && slots > std::ssize(devices.gpus)) {
-    return BadInput(slots, " workers need a GPU each, but ", devices.gpus.size(),
-                    " are visible; lower --workers, or pass --device cpu");
+    return BadInput(slots, " trainers need a GPU each, but ", devices.gpus.size(),
+                    " are visible; ask for fewer, or pass --device cpu");
   }
   workers.set_min(std::min(workers.min(), slots));
   workers.set_max(slots);
+  // There is one node.
+  if (workers.has_per_node()) workers.set_per_node(slots);
   const int with_spares = slots + workers.spares();
   return devices.gpus.empty() ? with_spares : std::min(with_spares, devices.DefaultSlots());
 }
 
-template <typename Result>
-bool IsReady(const std::future<Result>& future) {
+bool IsReady(const std::shared_future<absl::Status>& future) {
   return future.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
 }
 
 }  // namespace
 
 absl::StatusOr<int> RunCommand(const Arguments& arguments) {
-  ASSIGN_OR_RETURN(v1::JobSpec spec, LoadJob(arguments));
-  SignalReader signals({SIGHUP, SIGINT, SIGTERM});
+  ASSIGN_OR_RETURN(v1::JobSpec spec, LoadJob(arguments, Destination::kHere));
+  SignalReader signals({SIGHUP, SIGINT, SIGQUIT, SIGTERM});
   // Ctrl-C also ends the rest of a pipeline, and the job must still be saved.
   (void)signal(SIGPIPE, SIG_IGN);
   ASSIGN_OR_RETURN(const int slots, FitToMachine(*spec.mutable_workers(), arguments));
@@ -49,11 +60,16 @@ absl::StatusOr<int> RunCommand(const Arguments& arguments) {
   ASSIGN_OR_RETURN(const std::string job, client.Submit(spec, arguments.fresh));
 
   Display display(arguments.json, /*with_logs=*/true);
-  const auto show = [&](const auto& page) { display.Show(page); };
-  auto logs =
-      std::async(std::launch::async, [&] { return client.ReadLogs(job, /*follow=*/true, show); });
-  auto events = std::async(std::launch::async,
-                           [&] { return client.ReadEvents(job, 0, /*follow=*/true, show); });
+  const std::shared_future<absl::Status> logs = std::async(std::launch::async, [&] {
+    return client.ReadLogs(job, /*follow=*/true, [&](const auto& page) { display.Show(page); });
+  });
+  const std::shared_future<absl::Status> events = std::async(std::launch::async, [&, logs] {
+    return client.ReadEvents(job, 0, /*follow=*/true, [&](const auto& page) {
+      // The outcome is the last word.
+      if (page.final_state() != v1::JOB_STATE_UNSPECIFIED) logs.wait();
+      display.Show(page);
+    });
+  });
 
   std::optional<int> stopped_by;
   absl::Status health;
@@ -65,7 +81,7 @@ absl::StatusOr<int> RunCommand(const Arguments& arguments) {
       if (!stopped_by) {
         display.Note("lockstep: saving and stopping; Ctrl-C again stops without saving");
       }
-      health = client.Cancel(job, /*now=*/stopped_by.has_value()).status();
+      health = client.Cancel(job, /*now=*/stopped_by.has_value(), *received).status();
       stopped_by = received;
     }
     health.Update(cluster->Check());

@@ -1,5 +1,6 @@
 add_library(lockstep_common STATIC
   address.cc
+  code.cc
   devices.cc
   files.cc
   hash.cc

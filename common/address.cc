@@ -107,17 +107,22 @@ absl::StatusOr<std::string> LocalAddressToward(const Address& peer) {
   return std::move(local.host);
 }
 
-absl::StatusOr<Descriptor> Listen(Address& address) {
-  const auto bind_and_listen = [](int fd, const addrinfo& entry) {
+absl::StatusOr<Descriptor> Reserve(Address& address) {
+  const auto bind_shared = [](int fd, const addrinfo& entry) {
     const int on = 1;
     return setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on)) == 0 &&
-           bind(fd, entry.ai_addr, entry.ai_addrlen) == 0 && listen(fd, SOMAXCONN) == 0;
+           bind(fd, entry.ai_addr, entry.ai_addrlen) == 0;
   };
-  ASSIGN_OR_RETURN(Descriptor socket,
-                   OpenSocket(address, SOCK_STREAM, "listen on", bind_and_listen));
+  ASSIGN_OR_RETURN(Descriptor socket, OpenSocket(address, SOCK_STREAM, "listen on", bind_shared));
   ASSIGN_OR_RETURN(const Address local, LocalEnd(socket));
   address.port = local.port;
   return socket;
+}
+
+absl::StatusOr<Descriptor> Listen(Address& address) {
+  ASSIGN_OR_RETURN(Descriptor socket, Reserve(address));
+  if (listen(socket.get(), SOMAXCONN) == 0) return socket;
+  return absl::ErrnoToStatus(errno, "cannot listen on " + address.ToString());
 }
 
 absl::StatusOr<Descriptor> StartConnecting(const Address& address) {

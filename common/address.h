@@ -25,6 +25,10 @@ absl::StatusOr<bool> IsLoopback(const std::string& host);
 // The IP address from which this machine reaches `peer`. Sends nothing.
 absl::StatusOr<std::string> LocalAddressToward(const Address& peer);
 
+// Keeps the kernel from giving out the port of `address`, which is set if it was 0. A server that
+// asks for it by number still gets it, and from then on this fails.
+absl::StatusOr<Descriptor> Reserve(Address& address);
+
 // A non-blocking socket that listens on `address`, whose port is set if it was 0.
 absl::StatusOr<Descriptor> Listen(Address& address);
 

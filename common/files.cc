@@ -19,6 +19,12 @@ namespace lockstep {
 
 namespace fs = std::filesystem;
 
+absl::StatusOr<std::filesystem::path> MakeTemporaryFolder(std::string_view prefix) {
+  std::string path = TemporaryRoot() / absl::StrCat(prefix, "XXXXXX");
+  if (mkdtemp(path.data()) == nullptr) return FileError("create the folder", path);
+  return path;
+}
+
 absl::Status FileError(std::string_view action, const fs::path& path) {
   const int error = errno;
   return absl::ErrnoToStatus(error, absl::StrCat("cannot ", action, " ", path.string()));

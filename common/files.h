@@ -76,6 +76,8 @@ bool IsInnerPath(std::string_view name);
 
 // $TMPDIR, or /tmp.
 std::filesystem::path TemporaryRoot();
+// A new folder there that only this user can enter.
+absl::StatusOr<std::filesystem::path> MakeTemporaryFolder(std::string_view prefix);
 
 // The error for a system call that just failed: "cannot `action` `path`: `errno`'s text".
 absl::Status FileError(std::string_view action, const std::filesystem::path& path);

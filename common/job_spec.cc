@@ -212,29 +212,61 @@ void CompleteBuiltin(v1::JobSpec& spec, Checks& check) {
   if (spec.has_clip_grad_norm()) check.Positive("clip_grad_norm", spec.clip_grad_norm());
 }
 
+void CheckText(std::string_view key, const std::string& text, Checks& check) {
+  check.That(!absl::StrContains(text, '\0'), key, "holds a NUL character; remove it");
+}
+
 void CheckCommand(const v1::JobSpec& spec, Checks& check) {
-  check.Only(spec, "", {"name", "command", "working_dir", "workers", "checkpoint"},
+  check.Only(spec, "",
+             {"name", "command", "working_dir", "workers", "checkpoint", "recovery", "restart_args",
+              "torchrun", "code"},
              "a job with a command, whose program decides that");
   check.That(!spec.command(0).empty(), "command", "must begin with a program");
-  for (const std::string& word : spec.command()) {
-    check.That(!absl::StrContains(word, '\0'), "command", "holds a NUL character; remove it");
-  }
+  for (const std::string& word : spec.command()) CheckText("command", word, check);
+  for (const std::string& word : spec.restart_args()) CheckText("restart_args", word, check);
+  CheckText("torchrun.rdzv_id", spec.torchrun().rdzv_id(), check);
+  CheckText("torchrun.role", spec.torchrun().role(), check);
+  check.Between("torchrun.master_port", spec.torchrun().master_port(), 0, 65535);
+  if (!spec.recovery().empty()) check.OneOf("recovery", spec.recovery(), {"in_place", "restart"});
+  check.That(spec.recovery() != "restart" || spec.workers().spares() == 0, "workers.spares",
+             "does not apply to a group that restarts; remove it");
+}
+
+void CheckRecoversInPlace(const v1::JobSpec& spec, Checks& check) {
+  constexpr char kComplaint[] = "does not apply to a job that recovers in place; remove it";
+  check.That(spec.restart_args().empty(), "restart_args", kComplaint);
+  check.That(!spec.has_torchrun(), "torchrun", kComplaint);
+  check.That(spec.workers().sizes().empty(), "workers.sizes", kComplaint);
+  check.That(!spec.workers().has_per_node(), "workers.per_node", kComplaint);
+  check.That(!spec.workers().has_grace(), "workers.grace", kComplaint);
 }
 
 void CompleteWorkers(v1::WorkersSpec& workers, int64_t useful, Checks& check) {
-  if (!workers.has_min()) workers.set_min(1);
+  for (const int32_t size : workers.sizes()) check.Between("workers.sizes", size, 1, kMaxTrainers);
+  if (workers.has_per_node())
+    check.Between("workers.per_node", workers.per_node(), 1, kMaxTrainers);
+  if (check.fault()) return;
+  int32_t least = std::max(1, workers.per_node());
+  if (!workers.sizes().empty()) {
+    least = std::ranges::min(workers.sizes());
+    useful = std::ranges::max(workers.sizes());
+  }
+  if (!workers.has_min()) workers.set_min(least);
   if (!workers.has_max()) {
     workers.set_max(std::max(workers.min(), static_cast<int32_t>(std::min(useful, kMaxTrainers))));
   }
-  if (!workers.has_max_restarts()) workers.set_max_restarts(5);
   if (!workers.has_hang_timeout()) workers.set_hang_timeout(30);
   check.Between("workers.min", workers.min(), 1, kMaxTrainers);
   check.Between("workers.max", workers.max(), 1, kMaxTrainers);
   check.That(workers.max() >= workers.min(), "workers.max", "is ", workers.max(),
              ", but must be at least workers.min, which is ", workers.min());
+  check.That(check.fault() || LargestSize(workers, workers.max()) > 0,
+             workers.sizes().empty() ? "workers.per_node" : "workers.sizes", "allows no size from ",
+             workers.min(), " to ", workers.max(), " trainers");
   check.Between("workers.max_restarts", workers.max_restarts(), 0);
   check.Between("workers.spares", workers.spares(), 0, kMaxTrainers);
   check.NotNegative("workers.hang_timeout", workers.hang_timeout());
+  check.NotNegative("workers.grace", workers.grace());
 }
 
 void CompleteCheckpoint(v1::CheckpointSpec& checkpoint, Checks& check) {
@@ -246,6 +278,16 @@ void CompleteCheckpoint(v1::CheckpointSpec& checkpoint, Checks& check) {
 }
 
 }  // namespace
+
+int LargestSize(const v1::WorkersSpec& workers, int at_most) {
+  for (int size = std::min(at_most, workers.max()); size >= workers.min(); --size) {
+    if (size % std::max(1, workers.per_node()) == 0 &&
+        (workers.sizes().empty() || absl::c_linear_search(workers.sizes(), size))) {
+      return size;
+    }
+  }
+  return 0;
+}
 
 std::optional<SpecFault> CompleteJobSpec(v1::JobSpec& spec) {
   Checks check;
@@ -260,11 +302,14 @@ std::optional<SpecFault> CompleteJobSpec(v1::JobSpec& spec) {
   if (spec.command().empty()) {
     check.That(spec.has_model(), "model",
                "is missing; give a built-in one, as in 'model: {kind: cnn}', or a command");
+    check.That(spec.recovery().empty() && !spec.has_code(), spec.has_code() ? "code" : "recovery",
+               "applies only to a job with a command; remove it");
     CompleteBuiltin(spec, check);
     if (!check.fault()) micro_batches = spec.global_batch() / spec.micro_batch();
   } else {
     CheckCommand(spec, check);
   }
+  if (RecoversInPlace(spec)) CheckRecoversInPlace(spec, check);
   CompleteWorkers(*spec.mutable_workers(), micro_batches, check);
   CompleteCheckpoint(*spec.mutable_checkpoint(), check);
   return check.fault();

@@ -19,4 +19,15 @@ struct SpecFault {
 // Completing a spec twice changes nothing.
 std::optional<SpecFault> CompleteJobSpec(v1::JobSpec& spec);
 
+// Whether that is known before any of its trainers has started.
+inline bool RecoversInPlace(const v1::JobSpec& spec) {
+  return spec.command().empty() || spec.recovery() == "in_place";
+}
+
+// The most trainers, up to `at_most`, that a group may be started with; 0 if there is no such size.
+int LargestSize(const v1::WorkersSpec& workers, int at_most);
+
+// What workers.max_restarts is when it is not given, unless the job restarts as a group.
+inline constexpr int kDefaultMaxRestarts = 5;
+
 }  // namespace lockstep

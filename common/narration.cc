@@ -31,14 +31,17 @@ std::string FormatScores(const v1::Scores& scores) {
 std::string FormatGeneration(const v1::GenerationEvent& generation) {
   std::set<std::string> nodes;
   for (const v1::Member& member : generation.members()) nodes.insert(member.node());
+  // The steps of a script for torchrun are not known.
+  const std::string from =
+      generation.total_steps() == 0 ? "" : absl::StrCat(" from step ", generation.step() + 1);
   return absl::StrCat("generation ", generation.generation(), ": ",
                       Count(generation.members_size(), "trainer"), " on ",
-                      Count(std::ssize(nodes), "node"), " from step ", generation.step() + 1, " (",
-                      generation.reason(), ")");
+                      Count(std::ssize(nodes), "node"), from, " (", generation.reason(), ")");
 }
 
 std::string FormatFinished(const v1::FinishedEvent& finished) {
-  std::string text = absl::StrCat(StateName(finished.state()), " after step ", finished.step());
+  std::string text = StateName(finished.state());
+  if (finished.step() > 0) absl::StrAppend(&text, " after step ", finished.step());
   if (finished.has_error()) return absl::StrCat(text, ": ", finished.error());
   if (finished.has_checkpoint()) {
     absl::StrAppend(&text, "; weights ", finished.weights_hash(), " in ", finished.checkpoint());

@@ -93,7 +93,8 @@ absl::StatusOr<Process> Process::Start(const ProcessOptions& options) {
     if (err.write.valid()) dup2(err.write.get(), STDERR_FILENO);
     StartFailure failure{};
     failure.in_chdir = !options.working_dir.empty() && chdir(options.working_dir.c_str()) != 0;
-    if (!failure.in_chdir) execvpe(argv[0], argv.data(), envp.data());
+    environ = const_cast<char**>(envp.data());  // Its PATH is the one to search.
+    if (!failure.in_chdir) execvp(argv[0], argv.data());
     failure.error = errno;
     _exit(write(report.write.get(), &failure, sizeof(failure)) < 0 ? 126 : 127);
   }

@@ -18,7 +18,7 @@
 namespace lockstep {
 
 struct ProcessOptions {
-  // The program is looked up on the PATH unless it holds a slash.
+  // The program is looked up on its own PATH unless it holds a slash.
   std::vector<std::string> command;
   // Added to this process's own.
   std::map<std::string, std::string> environment;

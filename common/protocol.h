@@ -20,11 +20,12 @@ inline constexpr char kBuiltinTrainer[] = "lockstep-trainer";
 inline constexpr char kCoordinatorVariable[] = "LOCKSTEP_COORDINATOR";
 inline constexpr char kJobVariable[] = "LOCKSTEP_JOB";
 inline constexpr char kTrainerVariable[] = "LOCKSTEP_TRAINER";
-inline constexpr char kDeviceVariable[] = "LOCKSTEP_DEVICE";    // "cpu" or "cuda"
+inline constexpr char kDeviceVariable[] = "LOCKSTEP_DEVICE";    // "cpu" or "cuda:INDEX"
 inline constexpr char kAddressVariable[] = "LOCKSTEP_ADDRESS";  // Where its peers reach it.
 inline constexpr char kSpecVariable[] = "LOCKSTEP_JOB_SPEC";    // JSON; built-in trainer only.
 // A folder on the node that the job's trainers there share.
 inline constexpr char kScratchVariable[] = "LOCKSTEP_SCRATCH";
+inline constexpr char kCheckpointVariable[] = "LOCKSTEP_CHECKPOINT_DIR";
 
 inline double UnixSeconds(absl::Time time) {
   return absl::ToDoubleSeconds(time - absl::UnixEpoch());

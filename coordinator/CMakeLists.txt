@@ -1,6 +1,7 @@
 add_library(lockstep_decisions STATIC
   decisions/cluster.cc
   decisions/evaluations.cc
+  decisions/gang.cc
   decisions/job.cc
   decisions/job_regroup.cc
   decisions/job_roster.cc
@@ -8,6 +9,7 @@ add_library(lockstep_decisions STATIC
   decisions/journal.cc
   decisions/ledger.cc
   decisions/seating.cc
+  decisions/trainer.cc
   decisions/vitals.cc)
 lockstep_add_protos(lockstep_decisions ${PROJECT_SOURCE_DIR} coordinator/record.proto)
 target_link_libraries(lockstep_decisions PUBLIC lockstep_common)

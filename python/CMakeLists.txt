@@ -1,6 +1,6 @@
 find_package(Python3 REQUIRED COMPONENTS Interpreter Development.Module)
-set(PYBIND11_NOPYTHON ON) # Only its headers are used.
-find_package(pybind11 CONFIG REQUIRED)
+# pip's PyTorch brings the one that it was built with.
+find_path(PYBIND11_INCLUDE_DIR pybind11/pybind11.h HINTS ${TORCH_INSTALL_PREFIX}/include REQUIRED)
 find_library(TORCH_PYTHON_LIBRARY torch_python HINTS ${TORCH_INSTALL_PREFIX}/lib REQUIRED)
 
 # The build's copy of the package links to the sources, so that editing those needs no build.
@@ -16,16 +16,21 @@ file(CONFIGURE OUTPUT ${package}/_build.py
      CONTENT "VERSION = \"@PROJECT_VERSION@\"\nTORCH_VERSION = \"@Torch_VERSION@\"\n")
 
 Python3_add_library(lockstep_python MODULE WITH_SOABI native/module.cc)
-target_link_libraries(lockstep_python PRIVATE
-  lockstep lockstep_common pybind11::headers ${TORCH_PYTHON_LIBRARY})
+target_link_libraries(lockstep_python PRIVATE lockstep lockstep_common ${TORCH_PYTHON_LIBRARY})
+target_compile_options(lockstep_python PRIVATE -idirafter${PYBIND11_INCLUDE_DIR})
 set_target_properties(lockstep_python PROPERTIES
   OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY ${package} CXX_VISIBILITY_PRESET hidden)
 
 set(LOCKSTEP_INSTALL_PYTHONDIR
     ${CMAKE_INSTALL_LIBDIR}/python${Python3_VERSION_MAJOR}.${Python3_VERSION_MINOR}/site-packages
     CACHE STRING "Where the Python package is installed, relative to the prefix")
-set(destination ${LOCKSTEP_INSTALL_PYTHONDIR}/lockstep)
-file(RELATIVE_PATH to_libraries /${destination} /${CMAKE_INSTALL_LIBDIR})
+if(SKBUILD)
+  set(destination lockstep)
+  set(to_libraries lib)
+else()
+  set(destination ${LOCKSTEP_INSTALL_PYTHONDIR}/lockstep)
+  file(RELATIVE_PATH to_libraries /${destination} /${CMAKE_INSTALL_LIBDIR})
+endif()
 set_target_properties(lockstep_python PROPERTIES INSTALL_RPATH $ORIGIN/${to_libraries})
 install(TARGETS lockstep_python DESTINATION ${destination})
 install(FILES ${sources} ${package}/_build.py DESTINATION ${destination})

@@ -48,6 +48,7 @@ target_link_libraries(spirals PRIVATE lockstep)
 # Each file under system/ drives the real programs, and is one test here.
 find_package(Python3 REQUIRED COMPONENTS Interpreter)
 file(GLOB system_tests system/test_*.py)
+list(FILTER system_tests EXCLUDE REGEX test_packages) # All of that is slow.
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS system)
 foreach(file IN LISTS system_tests)
   cmake_path(GET file STEM stem)

@@ -50,7 +50,14 @@ else()
 endif()
 
 add_library(lockstep_daemon STATIC
-  daemon/daemon.cc daemon/scratch.cc daemon/slots.cc daemon/supervisor.cc daemon/uplink.cc)
+  daemon/code_copy.cc
+  daemon/daemon.cc
+  daemon/job_folders.cc
+  daemon/last_words.cc
+  daemon/launch.cc
+  daemon/slots.cc
+  daemon/supervisor.cc
+  daemon/uplink.cc)
 target_link_libraries(lockstep_daemon PUBLIC lockstep_common)
 add_executable(lockstep-worker daemon/main.cc)
 target_link_libraries(lockstep-worker PRIVATE lockstep_daemon lockstep_command_line)

@@ -6,6 +6,7 @@
 #include <ranges>
 #include <tuple>
 
+#include "common/code.h"
 #include "common/job_spec.h"
 #include "common/protocol.h"
 #include "common/status.h"
@@ -23,6 +24,14 @@ std::string StateOf(const Node& node, int used_slots) {
   if (node.lost) return "lost";
   if (node.open()) return "ready";
   return used_slots > 0 ? "draining" : "drained";
+}
+
+void MarkUsed(const Job& job, std::map<std::string, std::vector<int>>& free) {
+  for (const auto& [id, trainer] : job.trainers()) {
+    if (const auto slots = free.find(trainer.record.worker()); slots != free.end()) {
+      std::erase(slots->second, trainer.record.slot());
+    }
+  }
 }
 
 }  // namespace
@@ -45,7 +54,17 @@ absl::Status Cluster::Submit(const std::string& id, const v1::SubmitJobRequest& 
   JobRecord record;
   *record.mutable_spec() = request.spec();
   if (const auto fault = CompleteJobSpec(*record.mutable_spec())) return BadInput(fault->message);
+  RETURN_IF_ERROR(CheckCode(request.code()));
+  if (request.has_code() &&
+      (record.spec().command().empty() || !record.spec().working_dir().empty())) {
+    return BadInput("code goes only with a command that has no working_dir");
+  }
+  if (!RecoversInPlace(record.spec())) {
+    record.mutable_gang()->set_confirmed(record.spec().recovery() == "restart");
+  }
   for (const Job* other : active_) {
+    // A script for torchrun saves wherever it likes.
+    if (record.gang().confirmed() || other->record().gang().confirmed()) continue;
     if (!other->finished() &&
         CheckpointFolder(other->record().spec()) == CheckpointFolder(record.spec())) {
       return absl::FailedPreconditionError(absl::StrCat(
@@ -55,6 +74,8 @@ absl::Status Cluster::Submit(const std::string& id, const v1::SubmitJobRequest& 
   }
   record.set_id(id);
   record.set_fresh(request.fresh());
+  record.set_has_code(!request.code().entries().empty());
+  if (record.has_code()) new_code_[id] = request.code().SerializeAsString();
   record.set_submit_time(UnixSeconds(now));
   Load(std::move(record), {}, now);
   return absl::OkStatus();
@@ -141,40 +162,27 @@ Cluster::FreeSlots Cluster::FindFreeSlots() const {
     slots.resize(node.slots);
     std::iota(slots.begin(), slots.end(), 0);
   }
-  for (const Job* job : active_) {
-    for (const auto& [id, trainer] : job->trainers()) {
-      if (const auto slots = free.find(trainer.record.worker()); slots != free.end()) {
-        std::erase(slots->second, trainer.record.slot());
-      }
-    }
-  }
+  for (const Job* job : active_) MarkUsed(*job, free);
   return free;
 }
 
 void Cluster::Grow(Job& job, FreeSlots& free, absl::Time now) const {
   for (const std::string_view device : {"cuda", "cpu"}) {
-    std::vector<std::string> workers;
-    int available = 0;
+    if (!job.trainers().empty() && job.record().device() != device) continue;
+    std::vector<Offer> offers;
     for (const auto& [worker, node] : nodes_) {
       if (node.device == device && node.connected && !node.lost && node.open() &&
-          job.Accepts(worker, node, now)) {
-        workers.push_back(worker);
-        available += static_cast<int>(free.at(worker).size());
+          job.Accepts(worker, now)) {
+        offers.push_back({worker, &node, free.at(worker)});
       }
     }
-    if (available < job.SlotsNeeded()) continue;
     // The emptiest first, so that a job spans few nodes.
-    std::ranges::sort(workers, {}, [&](const std::string& worker) {
-      return std::tuple(-std::ssize(free.at(worker)), nodes_.at(worker).name);
+    std::ranges::sort(offers, {}, [](const Offer& offer) {
+      return std::tuple(-std::ssize(offer.slots), offer.node->name);
     });
-    int wanted = job.SlotsWanted(now);
-    for (const std::string& worker : workers) {
-      for (std::vector<int>& slots = free.at(worker); wanted > 0 && !slots.empty(); --wanted) {
-        job.Place(worker, nodes_.at(worker), slots.front(), now);
-        slots.erase(slots.begin());
-      }
-    }
+    job.Take(std::move(offers), now);
   }
+  MarkUsed(job, free);
 }
 
 Cluster::Effects Cluster::Advance(absl::Time now) {
@@ -191,8 +199,11 @@ Cluster::Effects Cluster::Advance(absl::Time now) {
   FreeSlots free = FindFreeSlots();
   Effects effects{.nodes_changed = std::exchange(nodes_changed_, false)};
   for (Job* job : active_) {
-    if (job->SlotsWanted(now) > 0) Grow(*job, free, now);
-    if (auto changes = job->TakeChanges()) effects.changes.push_back(*std::move(changes));
+    if (job->WantsSlots(now)) Grow(*job, free, now);
+    if (auto changes = job->TakeChanges()) {
+      if (auto code = new_code_.extract(changes->job)) changes->code = std::move(code.mapped());
+      effects.changes.push_back(*std::move(changes));
+    }
     if (job->TakeOrdersChanged()) effects.reordered.push_back(job->record().id());
   }
   std::erase_if(active_, [](const Job* job) { return job->finished(); });
@@ -208,9 +219,10 @@ std::map<std::string, v1::AttachWorkerResponse> Cluster::WorkerOrders() const {
   }
   for (const Job* job : active_) {
     for (const auto& [id, trainer] : job->trainers()) {
-      if (const auto found = orders.find(trainer.record.worker()); found != orders.end()) {
-        *found->second.add_assignments() = job->AssignmentOf(trainer);
-      }
+      const auto found = orders.find(trainer.record.worker());
+      std::optional<v1::Assignment> assignment = job->AssignmentOf(trainer);
+      if (found != orders.end() && assignment)
+        *found->second.add_assignments() = *std::move(assignment);
     }
   }
   return orders;

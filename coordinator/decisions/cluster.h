@@ -66,6 +66,8 @@ class Cluster {
   // Both oldest first. A finished job leaves active_ once its end has been handed out.
   std::vector<Job*> history_;
   std::vector<Job*> active_;
+  // By job, until it is handed out to be stored.
+  std::map<std::string, std::string> new_code_;
   absl::Time last_advance_;
   bool nodes_changed_ = false;
 };

@@ -1,6 +1,7 @@
 #include "coordinator/decisions/job.h"
 
 #include <algorithm>
+#include <csignal>
 #include <utility>
 
 #include "common/job_spec.h"
@@ -17,7 +18,8 @@ Job::Job(JobRecord record, ProgressRecord progress, const Timeouts& timeouts, ab
       record_(std::move(record)),
       journal_(record_.id(), std::move(progress)),
       ledger_(record_, journal_),
-      evaluations_(record_, journal_) {
+      evaluations_(record_, journal_),
+      gang_(record_, trainers_, journal_) {
   for (const TrainerRecord& trainer : record_.trainers()) {
     trainers_[trainer.id()] = {.record = trainer, .last_heard = now};
   }
@@ -70,7 +72,7 @@ const std::string& Job::Leader() const {
 
 void Job::OnRequest(const v1::AttachTrainerRequest& request, absl::Time now) {
   Trainer* trainer = Find(request.trainer());
-  if (trainer == nullptr) return;
+  if (trainer == nullptr || (record_.has_gang() && !LeaveGang(*trainer, now))) return;
   if (request.has_definition() && !AgreesWithDefinition(*trainer, request.definition(), now)) {
     return;
   }
@@ -95,6 +97,22 @@ void Job::OnRequest(const v1::AttachTrainerRequest& request, absl::Time now) {
   if (request.has_status() && trainer->record.member() && trainer->halted()) {
     journal_.NoteAbandoned(trainer->status.abandoned_step());
   }
+}
+
+// The command has a Run, so it recovers in place. Returns false if it is too late for this start.
+bool Job::LeaveGang(const Trainer& attaching, absl::Time now) {
+  if (record_.spec().recovery() == "restart") {
+    Finish(
+        v1::JOB_STATE_FAILED,
+        attaching.Name() +
+            " has a Lockstep Run, which recovers in place; remove 'recovery: restart' from the job",
+        now);
+    return false;
+  }
+  if (!gang_.whole()) return false;
+  record_.clear_gang();
+  for (auto& [id, trainer] : trainers_) trainer.record.clear_local_slots();
+  return true;
 }
 
 // Records the request's steps and logs, each log after the step that it follows.
@@ -134,9 +152,11 @@ void Job::OnDisconnect(const std::string& trainer_id) {
   if (Trainer* trainer = Find(trainer_id)) trainer->disconnected = true;
 }
 
-void Job::Cancel(bool at_once, absl::Time now) {
+void Job::Cancel(bool at_once, absl::Time now, int signal) {
   if (finished()) return;
   record_.set_stopping(true);
+  if (record_.has_gang())
+    gang_.Stop(signal == SIGHUP || signal == SIGINT || signal == SIGQUIT ? signal : SIGTERM);
   if (at_once) Finish(v1::JOB_STATE_CANCELLED, "", now);
 }
 
@@ -162,6 +182,12 @@ void Job::ExcuseSilence(absl::Time now) {
 }
 
 void Job::Advance(const Nodes& nodes, absl::Time now) {
+  if (record_.has_gang()) {
+    if (finished()) return;
+    if (const auto end = gang_.Advance(nodes, now))
+      Finish(end->state, end->error, now, end->traceback);
+    return;
+  }
   const std::pair before(save_at_.has_value(), sourceless_);
   waiting_for_.clear();
   starved_ = sourceless_ = false;
@@ -243,14 +269,10 @@ bool Job::AdvanceEnd(absl::Time now) {
     if (!arrived && (!trainer->record.member() || trainer->halted())) Remove(*trainer, "");
   }
   std::erase_if(trainers_, [&](const auto& entry) {
-    return entry.second.lost() || (record_.has_definition() && !entry.second.record.attached());
+    return entry.second.lost() || !entry.second.record.attached();
   });
   waiting_for_ = "its trainers to exit";
-  if (trainers_.empty()) {
-    Finish(v1::JOB_STATE_SUCCEEDED, "", now);
-  } else if (record_.stopping() && !record_.has_definition()) {
-    Finish(v1::JOB_STATE_CANCELLED, "", now);
-  }
+  if (trainers_.empty()) Finish(v1::JOB_STATE_SUCCEEDED, "", now);
   return true;
 }
 

@@ -11,6 +11,7 @@
 
 #include "common/text.h"
 #include "coordinator/decisions/evaluations.h"
+#include "coordinator/decisions/gang.h"
 #include "coordinator/decisions/journal.h"
 #include "coordinator/decisions/ledger.h"
 #include "coordinator/decisions/node.h"
@@ -29,12 +30,17 @@ struct JobChanges {
   std::optional<JobRecord> record;
   ProgressRecord progress;
   std::vector<v1::Event> events;
+  // A new job's serialized v1::Code, if it has any.
+  std::string code;
 };
 
 // Every decision about one job. It does no I/O and reads no clock. Not thread-safe.
 //
 // The On... methods note what was heard. Advance() then decides from the whole picture, so the
 // order in which news arrives does not matter, and a restarted coordinator needs no special path.
+//
+// A command begins as a Gang, and stays one unless a trainer attaches. The rest is for jobs that
+// recover in place:
 //
 //   job.cc         inputs, and the job's end
 //   job_roster.cc  which processes the job has: placement, silence, failure
@@ -54,7 +60,8 @@ class Job {
   void OnDisconnect(const std::string& trainer_id);
   void OnFailure(const v1::ReportFailureRequest& failure, absl::Time now);
   void OnProcess(const v1::TrainerProcess& process, absl::Time now);
-  void Cancel(bool at_once, absl::Time now);
+  // See CancelJobRequest.
+  void Cancel(bool at_once, absl::Time now, int signal = 0);
   // See ScaleJobRequest.
   absl::Status Scale(std::optional<int> min, std::optional<int> max);
   // Lets every deadline start anew, after a time in which the coordinator could hear nothing.
@@ -62,15 +69,16 @@ class Job {
 
   void Advance(const Nodes& nodes, absl::Time now);
 
-  // How many more trainers it would take, and how many of those it needs in order to train.
-  int SlotsWanted(absl::Time now) const;
-  int SlotsNeeded() const;
-  bool Accepts(const std::string& worker, const Node& node, absl::Time now) const;
-  void Place(const std::string& worker, const Node& node, int slot, absl::Time now);
+  // Whether it might take more slots; and any on this node.
+  bool WantsSlots(absl::Time now) const;
+  bool Accepts(const std::string& worker, absl::Time now) const;
+  // Places trainers on what it can use of `offers`, from the first on.
+  void Take(std::vector<Offer> offers, absl::Time now);
 
   // Absent while the trainer has not said where it stands.
   std::optional<v1::TrainerOrders> OrdersFor(const std::string& trainer_id) const;
-  v1::Assignment AssignmentOf(const Trainer& trainer) const;
+  // Absent while the trainer is not to start yet.
+  std::optional<v1::Assignment> AssignmentOf(const Trainer& trainer) const;
   v1::JobStatus Describe(absl::Time now) const;
 
   // Absent if there is nothing to store.
@@ -98,6 +106,7 @@ class Job {
   const std::string& Leader() const;
 
   // job.cc
+  bool LeaveGang(const Trainer& attaching, absl::Time now);
   bool AgreesWithDefinition(Trainer& trainer, const v1::Definition& definition, absl::Time now);
   void Record(const Trainer& trainer, const v1::AttachTrainerRequest& request);
   void WatchSave();
@@ -109,12 +118,14 @@ class Job {
               const std::string& traceback = "");
 
   // job_roster.cc
+  TrainerRecord& Place(const Offer& offer, int slot, absl::Time now);
   void DropSilent(const Nodes& nodes, absl::Time now);
   void DropHung(absl::Time now);
   void ChooseLeavers(const Nodes& nodes);
   void Unseat(Trainer& trainer, const std::string& reason);
   void Remove(Trainer& trainer, const std::string& reason);
-  void RemoveFailed(Trainer& trainer, const std::string& cause, absl::Time now);
+  void RemoveFailed(Trainer& trainer, const std::string& cause, absl::Time now,
+                    const std::string& traceback = "");
   void CountFailure(int64_t attempt, const std::string& cause, absl::Time now,
                     const std::string& traceback = "");
   void OnPermanentFailure(Trainer& trainer, const std::string& cause, absl::Time now);
@@ -145,6 +156,7 @@ class Job {
   Journal journal_;
   Ledger ledger_;
   Evaluations evaluations_;
+  Gang gang_;
 
   JobRecord stored_record_;
   ProgressRecord stored_progress_;

@@ -1,11 +1,12 @@
 // Which processes a job has: placement, silence and failure.
 
 #include <algorithm>
+#include <csignal>
 #include <tuple>
 
 #include <absl/strings/str_format.h>
 
-#include "common/process.h"
+#include "common/job_spec.h"
 #include "common/protocol.h"
 #include "coordinator/decisions/job.h"
 
@@ -18,17 +19,6 @@ absl::Duration RestartDelay(int failed_starts) {
   if (failed_starts <= 1) return absl::ZeroDuration();
   return std::min(absl::Milliseconds(250) * (1U << std::min(failed_starts - 2U, 10U)),
                   absl::Seconds(30));
-}
-
-std::string DescribeExit(const Trainer& trainer, const v1::ProcessEnd& end) {
-  if (!trainer.failure.empty()) return absl::StrCat(trainer.Name(), " failed: ", trainer.failure);
-  std::string text = absl::StrCat(trainer.Name(), " ", DescribeEnd(end.exit_code(), end.signal()));
-  if (end.exit_code() == 0 && end.signal() == 0) return text + " before its training loop ended";
-  // What a killed process said last is rarely why it was killed.
-  if (!end.last_words().empty() && end.signal() != SIGKILL) {
-    absl::StrAppend(&text, ": ", end.last_words());
-  }
-  return text;
 }
 
 }  // namespace
@@ -49,61 +39,75 @@ int Job::Capacity() const {
   return record_.spec().workers().max() + record_.spec().workers().spares();
 }
 
-int Job::SlotsWanted(absl::Time now) const {
-  if (finished() || record_.stopping() || record_.ending() || now < place_after_) return 0;
-  return std::max(0, Capacity() - Headcount());
+bool Job::WantsSlots(absl::Time now) const {
+  return !finished() && !record_.stopping() && !record_.ending() && now >= place_after_ &&
+         Headcount() < Capacity();
 }
 
-int Job::SlotsNeeded() const {
-  // A job that has begun keeps what it can get, so that its state survives.
-  return trainers_.empty() ? record_.spec().workers().min() : 0;
-}
-
-bool Job::Accepts(const std::string& worker, const Node& node, absl::Time now) const {
+bool Job::Accepts(const std::string& worker, absl::Time now) const {
   const auto shunned = shunned_.find(worker);
-  return (shunned == shunned_.end() || now >= shunned->second.until) &&
-         (trainers_.empty() || node.device == record_.device());
+  return shunned == shunned_.end() || now >= shunned->second.until;
 }
 
-void Job::Place(const std::string& worker, const Node& node, int slot, absl::Time now) {
+void Job::Take(std::vector<Offer> offers, absl::Time now) {
+  if (record_.has_gang()) {
+    for (int node_rank = 0; const Offer& offer : gang_.Choose(std::move(offers), now)) {
+      for (const int slot : offer.slots) {
+        TrainerRecord& record = Place(offer, slot, now);
+        record.set_node_rank(node_rank);
+        record.mutable_local_slots()->Assign(offer.slots.begin(), offer.slots.end());
+      }
+      ++node_rank;
+    }
+    return;
+  }
+  int64_t available = 0;
+  for (const Offer& offer : offers) available += std::ssize(offer.slots);
+  // A job that has begun keeps what it can get, so that its state survives.
+  if (trainers_.empty() && available < record_.spec().workers().min()) return;
+  for (int wanted = Capacity() - Headcount(); const Offer& offer : offers) {
+    for (auto slot = offer.slots.begin(); slot != offer.slots.end() && wanted > 0;
+         ++slot, --wanted) {
+      Place(offer, *slot, now);
+    }
+  }
+}
+
+TrainerRecord& Job::Place(const Offer& offer, int slot, absl::Time now) {
   TrainerRecord record;
   record_.set_trainers_placed(record_.trainers_placed() + 1);
-  record_.set_device(node.device);
+  record_.set_device(offer.node->device);
   record.set_id(absl::StrFormat("%s.%08d", record_.id(), record_.trainers_placed()));
-  record.set_worker(worker);
-  record.set_node(node.name);
+  record.set_worker(offer.worker);
+  record.set_node(offer.node->name);
   record.set_slot(slot);
   record.set_attempt(record_.attempt());
   record.set_rank(Headcount());
-  trainers_[record.id()] = {.record = record, .last_heard = now};
+  return (trainers_[record.id()] = {.record = record, .last_heard = now}).record;
 }
 
 void Job::OnProcess(const v1::TrainerProcess& process, absl::Time now) {
   Trainer* trainer = Find(process.trainer());
   if (trainer == nullptr) return;
   trainer->record.set_pid(process.pid());
-  if (!process.has_end()) return;
-
   const v1::ProcessEnd& end = process.end();
-  const bool clean = end.exit_code() == 0 && end.signal() == 0 && end.start_error().empty();
-  if (clean && !record_.has_definition()) {
-    // The command has no training loop, so running it to its end was the whole job.
-    record_.set_ending(true);
-    record_.set_loop_finished(true);
+  if (!end.start_error().empty() && !record_.loop_finished()) {
+    OnPermanentFailure(*trainer,
+                       absl::StrCat(end.start_error(), " (on ", trainer->record.node(), ")"), now);
+    return;
   }
+  if (record_.has_gang()) gang_.OnProcess(*trainer, process, now);
+  if (record_.has_gang() || !process.has_end()) return;
+
+  // A copy, as the trainer is about to be forgotten.
+  const std::string traceback = trainer->TracebackAt(end);
   if (!record_.loop_finished()) {
-    if (end.start_error().empty()) {
-      RemoveFailed(*trainer, DescribeExit(*trainer, end), now);
-    } else {
-      OnPermanentFailure(
-          *trainer, absl::StrCat(end.start_error(), " (on ", trainer->record.node(), ")"), now);
-    }
-  } else if (clean ||
-             (record_.has_definition() && (end.signal() == SIGKILL || end.signal() == SIGTERM ||
-                                           !trainer->record.attached()))) {
+    RemoveFailed(*trainer, trainer->DescribeExit(end), now, traceback);
+  } else if ((end.exit_code() == 0 && end.signal() == 0) || end.signal() == SIGKILL ||
+             end.signal() == SIGTERM || !trainer->record.attached()) {
     Remove(*trainer, "");  // The result is safe, and losing a node is not the job's failure.
   } else {
-    Finish(v1::JOB_STATE_FAILED, DescribeExit(*trainer, end), now, trainer->traceback);
+    Finish(v1::JOB_STATE_FAILED, trainer->DescribeExit(end), now, traceback);
   }
 }
 
@@ -117,9 +121,9 @@ void Job::OnFailure(const v1::ReportFailureRequest& failure, absl::Time now) {
   if (!trainer->failure.empty()) return;
   trainer->failure = failure.message();
   trainer->traceback = failure.traceback();
-  if (record_.loop_finished()) return;
+  if (record_.loop_finished() || record_.has_gang()) return;
   // It is left to exit by itself, so that it can still print what it has to say.
-  const std::string cause = DescribeExit(*trainer, {});
+  const std::string cause = trainer->DescribeExit({});
   Unseat(*trainer, cause);
   CountFailure(trainer->record.attempt(), cause, now, failure.traceback());
 }
@@ -265,11 +269,12 @@ void Job::Remove(Trainer& trainer, const std::string& reason) {
   trainers_.erase(std::string(trainer.id()));
 }
 
-void Job::RemoveFailed(Trainer& trainer, const std::string& cause, absl::Time now) {
+void Job::RemoveFailed(Trainer& trainer, const std::string& cause, absl::Time now,
+                       const std::string& traceback) {
   const int64_t attempt = trainer.record.attempt();
   const bool counted = !trainer.failure.empty();
   Remove(trainer, cause);
-  if (!counted) CountFailure(attempt, cause, now);
+  if (!counted) CountFailure(attempt, cause, now, traceback);
 }
 
 void Job::CountFailure(int64_t attempt, const std::string& cause, absl::Time now,
@@ -285,7 +290,8 @@ void Job::CountFailure(int64_t attempt, const std::string& cause, absl::Time now
   if (attempt == record_.attempt()) {
     record_.set_attempt(record_.attempt() + 1);
     const int failures = journal_.CountFailure();
-    if (failures > record_.spec().workers().max_restarts()) {
+    const v1::WorkersSpec& workers = record_.spec().workers();
+    if (failures > (workers.has_max_restarts() ? workers.max_restarts() : kDefaultMaxRestarts)) {
       Finish(v1::JOB_STATE_FAILED,
              failures == 1
                  ? cause

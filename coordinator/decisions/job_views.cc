@@ -13,6 +13,7 @@ namespace lockstep::coordinator {
 namespace {
 
 std::string Activity(const Trainer& trainer) {
+  if (trainer.in_gang() && trainer.record.pid() > 0) return "running";
   if (trainer.lost()) return "silent";
   if (trainer.status.has_evaluation()) return "evaluating";
   if (trainer.status.awaits_save()) return "waiting for a checkpoint";
@@ -97,7 +98,8 @@ std::optional<v1::TrainerOrders> Job::OrdersFor(const std::string& trainer_id) c
   return orders;
 }
 
-v1::Assignment Job::AssignmentOf(const Trainer& trainer) const {
+std::optional<v1::Assignment> Job::AssignmentOf(const Trainer& trainer) const {
+  if (record_.has_gang() && !gang_.MayStart(trainer)) return std::nullopt;
   const v1::JobSpec& spec = record_.spec();
   v1::Assignment assignment;
   assignment.set_trainer(trainer.id());
@@ -109,6 +111,9 @@ v1::Assignment Job::AssignmentOf(const Trainer& trainer) const {
   auto& environment = *assignment.mutable_environment();
   environment[kJobVariable] = record_.id();
   environment[kTrainerVariable] = trainer.id();
+  environment[kCheckpointVariable] = spec.checkpoint().dir();
+  assignment.set_has_code(record_.has_code());
+  if (record_.has_gang()) gang_.Instruct(trainer, assignment);
   if (spec.command().empty()) {
     assignment.add_command(kBuiltinTrainer);
     assignment.add_command("train");
@@ -125,11 +130,13 @@ v1::JobStatus Job::Describe(absl::Time now) const {
   if (finished()) {
     status.set_state(record_.outcome().state());
   } else {
-    const bool running = record_.ending() || (record_.generation().number() > 0 && !starved_);
+    const bool running = record_.ending() || (record_.has_gang() && !trainers_.empty()) ||
+                         (record_.generation().number() > 0 && !starved_);
     status.set_state(running ? v1::JOB_STATE_RUNNING : v1::JOB_STATE_WAITING);
   }
-  status.set_waiting_for(waiting_for_);
-  status.set_generation(record_.generation().number());
+  const GangRecord& gang = record_.gang();
+  status.set_waiting_for(record_.has_gang() && !finished() ? gang_.WaitingFor(now) : waiting_for_);
+  status.set_generation(gang.confirmed() ? gang.number() : record_.generation().number());
   status.set_step(journal_.progress().step());
   status.set_total_steps(record_.definition().total_steps());
   status.set_epoch(record_.epoch());
@@ -145,7 +152,7 @@ v1::JobStatus Job::Describe(absl::Time now) const {
 
   for (const auto& [id, trainer] : trainers_) {
     v1::TrainerSummary& summary = *status.add_trainers();
-    if (trainer.record.member()) summary.set_rank(trainer.record.rank());
+    if (trainer.record.member() || trainer.in_gang()) summary.set_rank(trainer.record.rank());
     summary.set_node(trainer.record.node());
     summary.set_slot(trainer.record.slot());
     summary.set_pid(trainer.record.pid());

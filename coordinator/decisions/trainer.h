@@ -9,18 +9,19 @@
 
 #include "coordinator/decisions/vitals.h"
 #include "coordinator/record.pb.h"
+#include "lockstep/v1/worker_service.pb.h"
 
 namespace lockstep::coordinator {
 
 // A trainer process, as the coordinator sees it.
 struct Trainer {
   const std::string& id() const { return record.id(); }
-  std::string Name() const {
-    return record.generation() > 0
-               ? absl::StrCat("rank ", record.rank(), " on ", record.node())
-               : absl::StrCat("the trainer in slot ", record.slot(), " of ", record.node());
-  }
+  std::string Name() const;
+  // Why it ended, in its own words if it has reported a failure.
+  std::string DescribeExit(const v1::ProcessEnd& end) const;
+  const std::string& TracebackAt(const v1::ProcessEnd& end) const;
 
+  bool in_gang() const { return !record.local_slots().empty(); }
   // Whether this coordinator process has heard its status.
   bool heard() const { return status.sequence() > 0; }
   bool lost() const { return lost_at.has_value(); }

@@ -33,6 +33,12 @@ Reactor* Change(Dispatcher& dispatcher, Context* context,
   return reactor;
 }
 
+Reactor* Ask(Dispatcher& dispatcher, Context* context, Dispatcher::Query query) {
+  Reactor* reactor = context->DefaultReactor();
+  dispatcher.Ask(std::move(query), Finisher(reactor));
+  return reactor;
+}
+
 class JobService final : public v1::JobService::CallbackService {
  public:
   explicit JobService(Dispatcher& dispatcher) : dispatcher_(dispatcher) {}
@@ -49,7 +55,7 @@ class JobService final : public v1::JobService::CallbackService {
                      v1::CancelJobResponse* response) override {
     return Change(dispatcher_, context, [=](Cluster& cluster, absl::Time now) -> absl::Status {
       ASSIGN_OR_RETURN(Job * job, cluster.Resolve(request->job()));
-      job->Cancel(request->now(), now);
+      job->Cancel(request->now(), now, request->signal());
       response->set_job(job->record().id());
       return absl::OkStatus();
     });
@@ -77,7 +83,7 @@ class JobService final : public v1::JobService::CallbackService {
 
   Reactor* GetStatus(Context* context, const v1::GetStatusRequest* request,
                      v1::GetStatusResponse* response) override {
-    return Ask(context, [=](Cluster& cluster, Database&) -> absl::StatusOr<bool> {
+    return Ask(dispatcher_, context, [=](Cluster& cluster, Database&) -> absl::StatusOr<bool> {
       if (request->job().empty()) {
         *response = cluster.Describe();
       } else {
@@ -90,37 +96,33 @@ class JobService final : public v1::JobService::CallbackService {
 
   Reactor* ReadEvents(Context* context, const v1::ReadEventsRequest* request,
                       v1::ReadEventsResponse* response) override {
-    return Ask(context, [=](Cluster& cluster, Database& database) -> absl::StatusOr<bool> {
-      ASSIGN_OR_RETURN(const Job* job, cluster.Resolve(request->job()));
-      response->set_job(job->record().id());
-      ASSIGN_OR_RETURN(auto page, database.ReadEvents(response->job(), request->since()));
-      if (job->finished() && (page.empty() || page.back().has_finished())) {
-        response->set_final_state(job->record().outcome().state());
-      }
-      for (v1::Event& event : page) *response->add_events() = std::move(event);
-      return !page.empty() || job->finished() || !request->wait();
-    });
+    return Ask(
+        dispatcher_, context, [=](Cluster& cluster, Database& database) -> absl::StatusOr<bool> {
+          ASSIGN_OR_RETURN(const Job* job, cluster.Resolve(request->job()));
+          response->set_job(job->record().id());
+          ASSIGN_OR_RETURN(auto page, database.ReadEvents(response->job(), request->since()));
+          if (job->finished() && (page.empty() || page.back().has_finished())) {
+            response->set_final_state(job->record().outcome().state());
+          }
+          for (v1::Event& event : page) *response->add_events() = std::move(event);
+          return !page.empty() || job->finished() || !request->wait();
+        });
   }
 
   Reactor* ReadLogs(Context* context, const v1::ReadLogsRequest* request,
                     v1::ReadLogsResponse* response) override {
-    return Ask(context, [=](Cluster& cluster, Database& database) -> absl::StatusOr<bool> {
-      ASSIGN_OR_RETURN(const Job* job, cluster.Resolve(request->job()));
-      response->set_job(job->record().id());
-      ASSIGN_OR_RETURN(auto page, database.ReadLogs(response->job(), request->since()));
-      response->set_complete(job->finished() && page.empty());
-      for (v1::LogLine& line : page) *response->add_lines() = std::move(line);
-      return !page.empty() || job->finished() || !request->wait();
-    });
+    return Ask(dispatcher_, context,
+               [=](Cluster& cluster, Database& database) -> absl::StatusOr<bool> {
+                 ASSIGN_OR_RETURN(const Job* job, cluster.Resolve(request->job()));
+                 response->set_job(job->record().id());
+                 ASSIGN_OR_RETURN(auto page, database.ReadLogs(response->job(), request->since()));
+                 response->set_complete(job->finished() && page.empty());
+                 for (v1::LogLine& line : page) *response->add_lines() = std::move(line);
+                 return !page.empty() || job->finished() || !request->wait();
+               });
   }
 
  private:
-  Reactor* Ask(Context* context, Dispatcher::Query query) {
-    Reactor* reactor = context->DefaultReactor();
-    dispatcher_.Ask(std::move(query), Finisher(reactor));
-    return reactor;
-  }
-
   Dispatcher& dispatcher_;
 };
 
@@ -132,6 +134,14 @@ class WorkerService final : public v1::WorkerService::CallbackService {
       Context* /*context*/) override {
     return Stream<v1::AttachWorkerRequest, v1::AttachWorkerResponse>::Open(
         std::bind_front(&Dispatcher::OnWorker, &dispatcher_));
+  }
+
+  Reactor* FetchCode(Context* context, const v1::FetchCodeRequest* request,
+                     v1::FetchCodeResponse* response) override {
+    return Ask(dispatcher_, context, [=](Cluster&, Database& database) -> absl::StatusOr<bool> {
+      ASSIGN_OR_RETURN(*response->mutable_code(), database.ReadCode(request->job()));
+      return true;
+    });
   }
 
  private:

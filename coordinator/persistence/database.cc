@@ -4,6 +4,7 @@
 #include <sys/file.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 
 #include "common/status.h"
@@ -14,13 +15,17 @@ namespace {
 constexpr int64_t kLogLinesKept = 100'000;
 constexpr size_t kPageBytes = 1U << 20U;
 
-// The blobs are serialized messages: JobRecord, ProgressRecord, v1.Event and v1.LogLine.
-constexpr char kTables[] = R"sql(
+// What each version adds to the one before. The blobs are serialized messages: JobRecord,
+// ProgressRecord, v1.Event, v1.LogLine and v1.Code.
+constexpr std::array<std::string_view, kDatabaseVersion> kMigrations{R"sql(
   CREATE TABLE jobs (number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, record BLOB NOT NULL);
   CREATE TABLE progress (job TEXT PRIMARY KEY, progress BLOB NOT NULL) WITHOUT ROWID;
   CREATE TABLE events (job TEXT, seq INTEGER, message BLOB NOT NULL, PRIMARY KEY (job, seq)) WITHOUT ROWID;
   CREATE TABLE logs (job TEXT, seq INTEGER, message BLOB NOT NULL, PRIMARY KEY (job, seq));
-)sql";
+  )sql",
+                                                                     R"sql(
+  CREATE TABLE code (job TEXT PRIMARY KEY, message BLOB NOT NULL);
+  )sql"};
 
 absl::StatusOr<Descriptor> LockFolder(const std::filesystem::path& folder) {
   RETURN_IF_ERROR(CreateFolders(folder));
@@ -58,15 +63,15 @@ absl::StatusOr<Database> Database::Open(const std::filesystem::path& state_dir) 
     version = row.Integer(0);
     return true;
   }));
-  if (version > kDatabaseVersion) {
+  if (version < 0 || version > kDatabaseVersion) {
     return absl::FailedPreconditionError(absl::StrCat(path.string(), " has format version ",
                                                       version, ", but this Lockstep reads up to ",
                                                       kDatabaseVersion, "; upgrade Lockstep"));
   }
   RETURN_IF_ERROR(sqlite.Script("PRAGMA journal_mode = WAL"));
-  if (version == 0) {
-    RETURN_IF_ERROR(sqlite.Script(
-        absl::StrCat("BEGIN;", kTables, "PRAGMA user_version = ", kDatabaseVersion, "; COMMIT")));
+  for (; version < kDatabaseVersion; ++version) {
+    RETURN_IF_ERROR(sqlite.Script(absl::StrCat("BEGIN;", kMigrations.at(version),
+                                               "PRAGMA user_version = ", version + 1, "; COMMIT")));
   }
   return Database(std::move(lock), std::move(sqlite));
 }
@@ -111,6 +116,12 @@ absl::Status Database::Store(const JobChanges& changes) {
         "INSERT INTO jobs (id, record) VALUES (?1, ?2) ON CONFLICT (id) DO UPDATE SET record = ?2",
         {changes.job, Sqlite::Blob{changes.record->SerializeAsString()}}));
   }
+  if (changes.record && changes.record->has_outcome()) {
+    RETURN_IF_ERROR(sqlite_.Run("DELETE FROM code WHERE job = ?", {changes.job}));
+  } else if (!changes.code.empty()) {
+    RETURN_IF_ERROR(
+        sqlite_.Run("INSERT INTO code VALUES (?, ?)", {changes.job, Sqlite::Blob{changes.code}}));
+  }
   for (const v1::Event& event : changes.events) {
     RETURN_IF_ERROR(
         sqlite_.Run("INSERT INTO events VALUES (?, ?, ?)",
@@ -138,6 +149,17 @@ absl::StatusOr<std::vector<v1::Event>> Database::ReadEvents(const std::string& j
 absl::StatusOr<std::vector<v1::LogLine>> Database::ReadLogs(const std::string& job, int64_t since) {
   return ReadPage<v1::LogLine>(
       sqlite_, "SELECT seq, message FROM logs WHERE job = ? AND seq > ? ORDER BY seq", job, since);
+}
+
+absl::StatusOr<v1::Code> Database::ReadCode(const std::string& job) {
+  absl::StatusOr<v1::Code> code = absl::NotFoundError("the coordinator has no code for job " + job);
+  RETURN_IF_ERROR(
+      sqlite_.Run("SELECT message FROM code WHERE job = ?", {job}, [&](const Sqlite::Row& row) {
+        if (!code.emplace().ParseFromString(row.Bytes(0)))
+          code = absl::DataLossError("the code of job " + job + " is damaged");
+        return false;
+      }));
+  return code;
 }
 
 }  // namespace lockstep::coordinator

@@ -15,9 +15,9 @@
 namespace lockstep::coordinator {
 
 // Raise it with any change to the tables, and migrate from every earlier version in Open().
-inline constexpr int kDatabaseVersion = 1;
+inline constexpr int kDatabaseVersion = 2;
 
-// The coordinator's jobs, events and logs, in STATE_DIR/lockstep.db. Not thread-safe.
+// The coordinator's jobs, events, logs and code, in STATE_DIR/lockstep.db. Not thread-safe.
 class Database {
  public:
   struct StoredJob {
@@ -43,6 +43,8 @@ class Database {
   // One page each, of at most about a megabyte.
   absl::StatusOr<std::vector<v1::Event>> ReadEvents(const std::string& job, int64_t since);
   absl::StatusOr<std::vector<v1::LogLine>> ReadLogs(const std::string& job, int64_t since);
+  // NotFound unless the job has code and has yet to end.
+  absl::StatusOr<v1::Code> ReadCode(const std::string& job);
 
  private:
   Database(Descriptor lock, Sqlite sqlite) : lock_(std::move(lock)), sqlite_(std::move(sqlite)) {}

@@ -7,8 +7,7 @@ import copy
 import dataclasses
 import multiprocessing
 import os
-import socket
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
@@ -32,6 +31,10 @@ def order_for_engine(order: Order) -> Callable[[int, int, int, int], list[int]]:
     def call(epoch: int, first: int, count: int, seed: int) -> list[int]:
         _random.seed_all(seed)
         indices = torch.as_tensor(order(epoch, torch.arange(first, first + count)))
+        if not indices.is_cpu:
+            _native.refuse(
+                "the order gave indices on a GPU, which is not seeded for it; use the CPU"
+            )
         if indices.dim() != 1 or indices.is_floating_point() or indices.dtype == torch.bool:
             _native.refuse(
                 f"the order gave {indices.dtype} of shape {list(indices.shape)}; "
@@ -46,9 +49,13 @@ def to_device(batch: object, device: torch.device) -> object:
     if isinstance(batch, torch.Tensor):
         return batch.to(device, non_blocking=True)
     if callable(move := getattr(batch, "to", None)):
-        return move(device)
+        result = move(device)
+        return batch if result is None else result
     if isinstance(batch, Mapping):
-        return {key: to_device(value, device) for key, value in batch.items()}
+        mapping = copy.copy(batch) if isinstance(batch, MutableMapping) else {}
+        for key, value in batch.items():
+            mapping[key] = to_device(value, device)
+        return mapping
     if isinstance(batch, list | tuple):
         items = [to_device(item, device) for item in batch]
         return getattr(batch, "_make", type(batch))(items)
@@ -61,15 +68,12 @@ def to_device(batch: object, device: torch.device) -> object:
 
 
 def open_sockets() -> dict[int, str]:
-    """This process's network sockets: what identifies each, by its descriptor."""
+    """This process's TCP sockets: what identifies each, by its descriptor."""
     found = {}
     for entry in Path("/proc/self/fd").iterdir():
         with contextlib.suppress(OSError):
-            identity = str(entry.readlink())
-            if identity.startswith("socket:"):
-                with socket.socket(fileno=os.dup(int(entry.name))) as duplicate:
-                    if duplicate.family in (socket.AF_INET, socket.AF_INET6):
-                        found[int(entry.name)] = identity
+            if os.getxattr(entry, "system.sockprotoname").startswith(b"TCP"):
+                found[int(entry.name)] = str(entry.readlink())
     return found
 
 
@@ -145,17 +149,23 @@ class Loader:
         self._batches = _Batches(dataset, collate or default_collate, users_sockets)
         self._workers = min(2, len(os.sched_getaffinity(0))) if workers is None else workers
         self._device = device
+        self._size = len(self._batches.dataset)
         self._plan = _Plan()
         self._loader: DataLoader[Any] | None = None
 
     def __len__(self) -> int:
-        return len(self._batches.dataset)
+        return self._size
 
     def restart(self) -> None:
         """Lets the next plan see the data set as it is by then, which a worker's copy would not."""
         self._loader = None
 
     def open(self, plan: Callable[[], _native.Picks | None]) -> Iterator[tuple[Any, int]]:
+        if (size := len(self._batches.dataset)) != self._size:
+            _native.refuse(
+                f"the data set's length has changed from {self._size} to {size}; "
+                "keep it, and pick samples with `order`"
+            )
         self._plan.picks = iter(plan, None)
         batches = (
             self._in_workers() if self._workers else map(self._batches.__getitem__, self._plan)

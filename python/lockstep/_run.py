@@ -62,6 +62,26 @@ class _Loop(Generic[_T]):
         return self._start()
 
 
+@dataclasses.dataclass
+class _Whereabouts:
+    loader: _loading.Loader
+    in_loop: bool = False
+    in_body: bool = False
+    # Within these steps().
+    has_stepped: bool = False
+
+    def on_load(self) -> None:
+        """A joiner's workers were forked for its warm-up, and the data may depend on the state."""
+        if not self.has_stepped:
+            self.loader.restart()
+
+
+def _close(loop: _native.Loop, where: _Whereabouts) -> None:
+    if where.in_loop and not loop.closed():
+        _process.report_unfinished_loop()
+    loop.close()
+
+
 class Run:
     """One trainer's part in a job. Started without a worker, a script is its job's only trainer."""
 
@@ -115,11 +135,16 @@ class Run:
         self._collate, self._workers = collate_fn, num_workers
         self._users_sockets = set(_loading.open_sockets().values())
         self._loader = self._make_loader(dataset, collate_fn)
-        self._values = _state.Values(self._device)
-        self._in_body = False
+        self._where = _Whereabouts(self._loader)
+        self._values = _state.Values(self._device, self._where.on_load)
 
         wrapped = _state.Optimizer(optimizer, model)
-        facts = {str(name): str(value) for name, value in (definition or {}).items()}
+        self._optimizer = _state.Part("optimizer", wrapped, self._device)
+        facts = {f"definition.{name}": str(value) for name, value in (definition or {}).items()}
+        facts |= wrapped.describe("optimizer")
+        for name, thing in (state or {}).items():
+            if isinstance(thing, torch.optim.Optimizer):
+                facts |= _state.Optimizer(thing, model).describe(f"optimizer {name}")
         options = _native.Options(
             global_batch=_whole("global_batch", global_batch),
             micro_batch=None if micro_batch is None else _whole("micro_batch", micro_batch),
@@ -130,22 +155,19 @@ class Run:
             epoch_size=None if epoch_size is None else _whole("epoch_size", epoch_size),
             bf16=bool(bf16),
             reproducible=bool(reproducible),
-            definition={
-                _process.printable(k): _process.printable(v)
-                for k, v in (facts | wrapped.describe()).items()
-            },
+            definition={_process.printable(k): _process.printable(v) for k, v in facts.items()},
         )
         script = Path(getattr(sys.modules["__main__"], "__file__", "python")).stem
         self._loop = _native.Loop(
             self._model,
-            _state.Part("optimizer", wrapped, self._device),
+            self._optimizer,
             self._values,
             self._loader,
             options,
             _process.printable(script),
         )
         # The engine's threads must end before the interpreter does.
-        weakref.finalize(self, self._loop.close)
+        weakref.finalize(self, _close, self._loop, self._where)
         if reproducible and "torch._dynamo" in sys.modules:
             torch.use_deterministic_algorithms(True)  # From Python, it also reaches the compiler.
         self.register("model_settings", _model.ModelSettings(self._model))
@@ -231,6 +253,7 @@ class Run:
     def _epochs(self, count: int, max_steps: int | None) -> Iterator[Epoch]:
         _refuse_loss_scaling()
         self._loop.open(count, max_steps)
+        self._where.in_loop = True
         while (number := self._loop.next_epoch()) is not None:
             _random.follow_torch()
             try:
@@ -240,21 +263,27 @@ class Run:
                 self._leave_steps(by_exception)
                 if not self._loop.closed():
                     self._loop.leave_epochs(by_exception)
+                    self._where.in_loop = by_exception
                 raise
             # The steps may have been left by `break` while a variable holds their iterator.
             self._leave_steps(by_exception=False)
+            # What a checkpoint could not hold is better refused now than at the first.
+            self._values.state_dict()
+            self._optimizer.state_dict()
+        self._where.in_loop = False
 
     def _steps(self, loss: LossFunction) -> Iterator[Step]:
+        self._where.has_stepped = False
         try:
             self._loop.open_steps(_loss.for_engine(loss))
             while (step := self._loop.next_step()) is not None:
                 self._model.restore_sparse_gradients()
                 _random.follow_torch()
-                self._in_body = True
+                self._where.in_body = self._where.has_stepped = True
                 yield Step(step.number, step.loss, step.metrics, step.weight)
-                if not self._in_body:
+                if not self._where.in_body:
                     return
-                self._in_body = False
+                self._where.in_body = False
         except GeneratorExit:
             self._leave_steps(_leaving.by_exception())
             raise
@@ -264,8 +293,8 @@ class Run:
         _random.follow_torch()
 
     def _leave_steps(self, by_exception: bool) -> None:
-        if self._in_body and not self._loop.closed():
-            self._in_body = False
+        if self._where.in_body and not self._loop.closed():
+            self._where.in_body = False
             self._loop.leave_steps(by_exception)
             _random.follow_torch()
 
@@ -302,5 +331,5 @@ def _refuse_loss_scaling() -> None:
     for thing in gc.get_referrers(*kinds):
         if type(thing) in kinds and thing.is_enabled():
             _native.refuse(
-                "fp16 loss scaling with a GradScaler is not supported; remove it, and pass bf16=True"
+                "fp16 loss scaling is not supported; remove the GradScaler, and pass bf16=True"
             )

@@ -1,7 +1,8 @@
 """The user's objects as parts of the engine's state."""
 
+import collections
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import torch
@@ -39,17 +40,31 @@ class Part:
 
 
 class Values:
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, on_load: Callable[[], None]) -> None:
         self.values: dict[str, Any] = {}
-        self._device = device
+        self._device, self._on_load = device, on_load
 
     def state_dict(self) -> dict[str, Tensor]:
         return _tree.encode(self.values, "values") if self.values else {}
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
         values = _tree.decode(state, self._device, lambda: self.values) if state else {}
-        self.values.clear()
-        self.values.update(values)
+        _refill(self.values, values, set())
+        self._on_load()
+
+
+def _refill(old: Any, new: Any, used: set[int]) -> Any:  # noqa: ANN401
+    """Keeps the containers that are there, since the script may have names for them."""
+    if type(old) is not type(new) or not isinstance(old, dict | list | set | collections.deque):
+        return new
+    if id(old) in used:
+        return new
+    used.add(id(old))
+    if isinstance(old, dict):
+        new = {key: _refill(old.get(key), item, used) for key, item in new.items()}
+    old.clear()
+    (old.update if isinstance(old, dict | set) else old.extend)(new)
+    return old
 
 
 class Optimizer:
@@ -68,23 +83,23 @@ class Optimizer:
         self._parameters = {plain_name(name): p for name, p in model.named_parameters()}
         self._names = {p: name for name, p in self._parameters.items()}
 
-    def describe(self) -> dict[str, str]:
+    def describe(self, name: str) -> dict[str, str]:
         """What a checkpoint would overwrite in silence, if the script now asked for another."""
-        facts = {"optimizer": type(self._optimizer).__name__}
+        facts = {name: type(self._optimizer).__name__}
         for index, group in enumerate(self._optimizer.param_groups):
             for key, value in group.items():
                 first = group.get(f"initial_{key}", value)
                 if key not in _NO_SETTINGS and isinstance(first, int | float | tuple):
-                    facts[f"optimizer.{index}.{key}"] = str(first)
+                    facts[f"{name}.{index}.{key}"] = str(first)
         return facts
 
     def _group_members(self) -> list[list[str]]:
         groups = [group["params"] for group in self._optimizer.param_groups]
         for parameter in (p for group in groups for p in group if p not in self._names):
             _native.refuse(
-                f"the optimizer has a parameter of shape {list(parameter.shape)} that the model "
-                "lacks, so its gradient would not be reduced; put all that is trained into one "
-                "module, such as a ModuleDict"
+                f"the optimizer has a parameter of shape {list(parameter.shape)} that was not in "
+                "the model when the Run was made, so its gradient would not be reduced; put all "
+                "that is ever trained into one module, such as a ModuleDict"
             )
         return [[self._names[parameter] for parameter in group] for group in groups]
 

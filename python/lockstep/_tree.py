@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from . import _native
+from ._loss import Scores
 
 STRUCTURE = "_structure"
 _SEQUENCES: dict[str, type[Any]] = {"list": list, "tuple": tuple, "size": torch.Size}
@@ -27,6 +28,7 @@ _MAPPINGS: dict[str, type[Any]] = {
     "defaultdict": collections.defaultdict,
 }
 _KINDS = {kind: name for name, kind in (_SEQUENCES | _SETS | _MAPPINGS).items()}
+_KINDS[Scores] = "dict"
 
 
 class _Encoder:

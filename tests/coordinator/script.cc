@@ -37,6 +37,7 @@ void Script::Submit(int min, int max) {
   v1::JobSpec& spec = *request.mutable_spec();
   spec.set_name("test");
   spec.add_command("train");
+  spec.set_recovery("in_place");
   spec.mutable_workers()->set_min(min);
   spec.mutable_workers()->set_max(max);
   spec.mutable_checkpoint()->set_dir("/out");

@@ -23,7 +23,7 @@ class Gpu : public testing::Test {
 
 // A Group of one needs no backend, so this drives the backend itself.
 TEST_F(Gpu, NcclBackend_OneRank_RunsEachCollectiveAndAborts) {
-  const collective::BackendKind kind = collective::Nccl();
+  const collective::BackendKind kind = collective::Nccl({c10::kCUDA, 0});
   test::MemoryStores stores;
   const auto backend = kind.connect(stores.Open(), {0, 1, "127.0.0.1"});
   const at::Tensor input = at::arange(1000, at::TensorOptions(kind.device).dtype(at::kFloat));
@@ -39,7 +39,7 @@ TEST_F(Gpu, NcclBackend_OneRank_RunsEachCollectiveAndAborts) {
 
 TEST_F(Gpu, NcclGroup_PeerNeverComes_AbortEndsTheWait) {
   test::MemoryStores stores;
-  collective::BackendKind kind = collective::Nccl();
+  collective::BackendKind kind = collective::Nccl({c10::kCUDA, 0});
   kind.needs_vote = false;  // Or it would wait for the peer before it came to NCCL.
   setenv("TORCH_NCCL_NONBLOCKING_TIMEOUT", "5", 1);
   collective::Group group(kind, stores.Open(), {0, 2, "127.0.0.1"});

@@ -2,9 +2,9 @@
 
 usage: disturb.py SCRIPT ARGUMENT..., in a folder that serves for signals.
 
-In the body of step 2, one trainer dies. Another goes on alone up to step 4, and waits there until
-the file joiner-ready exists. If the joiner compiles, it is held up within the compiler until the
-survivor has done one more step.
+In the body of step 2, one trainer dies once the file may-die exists. Another goes on alone up to
+step 4, and waits there until the file joiner-ready exists. If the joiner compiles, it is held up
+within the compiler until the survivor has done one more step.
 """
 
 import atexit
@@ -40,6 +40,7 @@ def after_step(*_):
             note_graphs("at-first-step")
             atexit.register(note_graphs, "at-end")
     elif steps == 2 and "VICTIM" in os.environ:
+        wait_for("may-die")
         Path("died").touch()
         os.kill(os.getpid(), signal.SIGKILL)
     elif steps == 3:

@@ -28,6 +28,26 @@ class Counting(nn.Linear):
         return super().forward(x) / (1 + self.epochs)
 
 
+class Ageing:
+    """A data set that is part of the state."""
+
+    points = torch.randn(24, 4, generator=torch.Generator().manual_seed(0))
+    age = 0
+
+    def __len__(self):
+        return len(self.points)
+
+    def __getitem__(self, index):
+        return self.points[index] / (1 + self.age)
+
+    def state_dict(self):
+        return {"age": self.age}
+
+    def load_state_dict(self, state):
+        self.age = state["age"]
+
+
+data = Ageing()
 kinds = [
     kind
     for kind in vars(optim).values()
@@ -58,17 +78,20 @@ rates = [
 ]
 plateau = schedulers.ReduceLROnPlateau(by_name["Adamax"], patience=1, threshold=0.5)
 average = optim.swa_utils.AveragedModel(model.conv)
-state = {f"thing{i}": thing for i, thing in enumerate([*others, *rates, plateau, average])}
+state = {f"thing{i}": thing for i, thing in enumerate([*others, *rates, plateau, average, data])}
 run = lockstep.Run(
-    model, fused, torch.randn(24, 4), global_batch=6, micro_batch=2, reproducible=True, state=state
+    model, fused, data, global_batch=6, micro_batch=2, reproducible=True, state=state
 )
+history = run.values.setdefault("history", [])
+run.values["first"] = run.values["last"] = torch.zeros(())
 
 
 def loss(x):
     parts = [layer(x.bfloat16()).float() for layer in layers]
     parts += [model.late(model.noise(x)), model.table(x.abs().long())]
     parts += [model.conv(x.repeat(1, 2).view(-1, 2, 2, 2)) - average.module.bias.detach().sum()]
-    return sum((part - 1).square().mean() for part in parts)
+    scale = 1 + len(history) + run.values["first"] - run.values["last"] / 100
+    return scale * sum((part - 1).square().mean() for part in parts)
 
 
 for epoch in run.epochs(99, max_steps=int(sys.argv[1])):
@@ -76,6 +99,8 @@ for epoch in run.epochs(99, max_steps=int(sys.argv[1])):
         for stepped in (fused, *others, *rates):
             stepped.step()
         plateau.step(step.loss)
+        history.append(step.loss)
+        run.values["last"] = torch.tensor(float(step.number))
         average.update_parameters(model.conv)
         if step.number == 2:
             fused.add_param_group({"params": model.late.requires_grad_().parameters(), "lr": 0.02})
@@ -84,3 +109,5 @@ for epoch in run.epochs(99, max_steps=int(sys.argv[1])):
             Path("died").touch()
             os.kill(os.getpid(), signal.SIGKILL)
     model.late.epochs += 1
+    data.age += 1
+    run.values["scores"] = run.evaluate(data.points[:2], loss)

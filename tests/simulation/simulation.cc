@@ -51,6 +51,7 @@ class Simulation {
     v1::JobSpec& spec = *request.mutable_spec();
     spec.set_name("simulated");
     spec.add_command("train");
+    spec.set_recovery("in_place");
     spec.mutable_workers()->set_min(1 + world_.Below(2));
     spec.mutable_workers()->set_max(2 + world_.Below(3));
     spec.mutable_workers()->set_spares(world_.Below(2));

@@ -52,7 +52,7 @@ def write_job(folder, data, job=(), language="c++", **settings):
     np.save(folder / "x.npy", data[0])
     np.save(folder / "y.npy", data[1])
     (folder / "probe.json").write_text(json.dumps(settings))
-    keys = {"command": COMMANDS[language], "checkpoint": {"dir": "out"}}
+    keys = {"command": COMMANDS[language], "working_dir": ".", "checkpoint": {"dir": "out"}}
     (folder / "job.yaml").write_text(json.dumps(keys | dict(job)))
     return folder / "job.yaml"
 

@@ -41,6 +41,10 @@ def loss(batch):
 def write_job(folder, body, **keys):
     folder.mkdir(exist_ok=True)
     (folder / "train.py").write_text(PRELUDE + textwrap.dedent(body))
-    job = {"command": [sys.executable, "train.py"], "checkpoint": {"dir": "out"}} | keys
+    job = {
+        "command": [sys.executable, "train.py"],
+        "working_dir": ".",
+        "checkpoint": {"dir": "out"},
+    } | keys
     (folder / "job.yaml").write_text(json.dumps(job))
     return folder / "job.yaml"

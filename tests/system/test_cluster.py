@@ -111,9 +111,16 @@ def test_each_slot_sees_one_of_the_gpus_that_the_driver_reports(tmp_path, cluste
     )
     worker.expect(re.compile(".* with 2 cuda slots").match)
     show = "echo $LOCKSTEP_DEVICE $CUDA_VISIBLE_DEVICES"
-    job = cluster.submit(command_job(tmp_path, "sh", "-c", show, workers={"min": 2}))
+    keys = {"recovery": "in_place", "workers": {"min": 2}}
+    job = cluster.submit(command_job(tmp_path, "sh", "-c", show + "; exec sleep 1000", **keys))
+    until(lambda: cluster.cli("logs", job).count("\n") == 2)
+    lines = sorted(cluster.cli("logs", job).splitlines())
+    cluster.cli("cancel", job, "--now")
+    assert lines == ["[a rank 0] cuda:0 5", "[a rank 1] cuda:0 GPU-ab"]
+    # A script for torchrun sees its whole group's, so that cuda:LOCAL_RANK is its own.
+    job = cluster.submit(command_job(tmp_path, "sh", "-c", show, name="gang", workers={"min": 2}))
     lines = sorted(cluster.cli("logs", job, "-f").splitlines())
-    assert lines == ["[a rank 0] cuda 5", "[a rank 1] cuda GPU-ab"]
+    assert lines == ["[a rank 0] cuda:0 5,GPU-ab", "[a rank 1] cuda:1 5,GPU-ab"]
 
 
 def test_workers_of_one_name_are_told_apart(cluster):

@@ -206,6 +206,7 @@ def busy(tmp_path_factory):
         if run.is_leader:
             note("led")
         """,
+        recovery="in_place",
         workers={"min": 2},
         checkpoint={"dir": "out", "every_steps": 1, "keep": 1},
     )
@@ -242,10 +243,20 @@ def test_tags_newest_checkpoint_is_kept_and_exported_with_its_files(busy, tmp_pa
     assert refusal("export", folder / "job.yaml", "--tag", "worst").endswith("choose from best")
 
 
+def test_break_that_python_hides_is_named(tmp_path):
+    body = """
+        numbered = enumerate(start(num_workers=0).steps(loss, max_steps=9))
+        for _ in numbered:
+            break
+        """
+    job = scripts.write_job(tmp_path, body, workers={"max_restarts": 0})
+    assert "a variable held its iterator" in run(job, 1, check=False).finished["error"]
+
+
 def test_script_gets_all_that_follows_its_name(tmp_path):
     (tmp_path / "echo.py").write_text("import sys; print(sys.executable, sys.argv[1:])")
     words = ["--workers", "7", "--", "a b", "--help", "$HOME"]
     env = environment(PYTHON_EXEC=sys.executable)
     result = lockstep("run", "-w", 1, "echo.py", *words, cwd=tmp_path, env=env)
-    assert f"{sys.executable} {words}" in result.stderr
+    assert f"{sys.executable} {words}" in result.stdout
     assert "cannot read absent.py" in refusal("run", "absent.py", cwd=tmp_path)

@@ -105,6 +105,31 @@ def test_unusual_model_trains_as_in_plain_pytorch(make, optimizer):
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_loss_function_cannot_spoil_the_gradient(dtype, request):
+    torch.set_default_dtype(dtype)
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    model = nn.Linear(4, 1)
+    x, y = (tensor[:8].to(dtype) for tensor in DATA.tensors)
+    expected = torch.autograd.grad(F.mse_loss(model(x), y), model.weight)[0]
+    run, loss = start(model, TensorDataset(x, y))
+
+    def meddle(batch):
+        model.zero_grad(set_to_none=False)
+        loss(batch).backward()
+        return loss(batch)
+
+    for _ in run.steps(meddle, max_steps=1):
+        torch.testing.assert_close(model.weight.grad, expected)
+
+
+def test_compiled_loss_may_be_for_training_only():
+    model = nn.Linear(4, 1)
+    run, _ = start(model)
+    loss = torch.compile(lambda b: model(b[0]).sum() if model.training else None, backend="eager")
+    assert [step.number for step in run.steps(loss, max_steps=2)] == [1, 2]
+
+
 def test_bf16_runs_the_loss_under_autocast_and_nothing_else():
     model, types = nn.Linear(4, 1), set()
     model.register_forward_hook(lambda *call: types.add(call[2].dtype))
@@ -159,9 +184,14 @@ def load(data, epochs=2, before_steps=lambda _: None, **options):
     """The samples of each step, sorted."""
     model, batches, steps = nn.Linear(1, 1), [], []
     run, _ = start(model, data, collate_fn=list, **options)
+
+    def loss(batch):
+        batches.extend([batch] if model.training else [])
+        return model.weight.sum()
+
     for epoch in run.epochs(epochs, max_steps=6):
         before_steps(epoch)
-        for _ in epoch.steps(lambda batch: batches.append(batch) or model.weight.sum()):
+        for _ in epoch.steps(loss):
             # The very first batch was the warm-up's.
             steps.append(sorted(itertools.chain(*batches[not steps :])))
             batches.clear()
@@ -331,6 +361,11 @@ def with_growing_buffer():
     train(model=model, body=lambda _: setattr(model, "cache", torch.zeros(2)))
 
 
+def with_growing_data():
+    data = Draws()
+    load(data, before_steps=lambda epoch: setattr(data, "size", 24 + epoch.number))
+
+
 def without_steps():
     list(start()[0].epochs(2))
 
@@ -364,6 +399,8 @@ def predict(make):
         (lambda: train(order=lambda _, positions: positions + 20), "index 24"),
         (lambda: train(order=lambda _, positions: positions[1:]), "7 indices for 8"),
         (lambda: train(order=lambda _, positions: positions / 2), "whole number"),
+        (lambda: train(lambda batch: batch[1].sum()), "do not detach"),
+        (with_growing_data, "from 24 to 25"),
         (lambda: train(lambda batch: 0.5), "gave a float"),
         (lambda: train(lambda batch: batch[1]), "must be a scalar"),
         (
@@ -394,7 +431,7 @@ def test_every_tensor_of_a_batch_reaches_the_device():
         pixels: torch.Tensor
 
     pair = collections.namedtuple("Pair", "left right")
-    batch = {"a": [POINTS, "text"], "b": pair(POINTS, (Frame(POINTS),))}
+    batch = collections.UserDict(a=[POINTS, "text"], b=pair(POINTS, (Frame(POINTS),)))
     moved = _loading.to_device(batch, torch.device("meta"))
-    assert moved["a"][1] == "text"
+    assert (type(moved), moved["a"][1]) == (collections.UserDict, "text")
     assert all(t.is_meta for t in (moved["a"][0], moved["b"].left, moved["b"].right[0].pixels))

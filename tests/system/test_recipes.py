@@ -30,7 +30,11 @@ def disturb(folder, cluster, *recipe, python=sys.executable):
     def write_job(name, *command):
         (folder / name).mkdir()
         words = [python, *command, "--reproducible"]
-        job = {"command": list(map(str, words)), "workers": {"max": 2, "hang_timeout": 0}}
+        job = {
+            "command": list(map(str, words)),
+            "working_dir": ".",
+            "workers": {"min": 2, "hang_timeout": 0},
+        }
         (folder / name / "job.yaml").write_text(json.dumps(job))
         return folder / name / "job.yaml"
 
@@ -41,12 +45,16 @@ def disturb(folder, cluster, *recipe, python=sys.executable):
     )
     expected = run(write_job("undisturbed", *recipe), 1)
 
+    until(lambda: cluster.status("job")["generation"] == 1, patience=3)
+    cluster.cli("scale", "job", "--min", 1)
+    (folder / "disturbed/may-die").touch()
+
     def joiner_waits():
         status = cluster.status("job")
-        assert status["state"] != "failed", status
+        assert status["state"] == "running", status
         return status["generation"] == 2 and "waiting for a seat" in str(status["trainers"])
 
-    until(joiner_waits, patience=5)
+    until(joiner_waits, patience=3)
     (folder / "disturbed/joiner-ready").touch()
     assert watch.wait() == 0
     events = watch.events()

@@ -1,11 +1,13 @@
 #include <sys/wait.h>
 
 #include "common/address.h"
+#include "common/code.h"
 #include "common/devices.h"
 #include "common/files.h"
 #include "common/process.h"
 #include "common/text.h"
 #include "tests/support/matchers.h"
+#include "worker/daemon/last_words.h"
 #include "worker/daemon/line_buffer.h"
 #include "worker/daemon/slots.h"
 
@@ -65,7 +67,7 @@ TEST(Slots, QuotaOrTooManySlots_ThreadsFitAndNothingIsPinned) {
 
 TEST(Slots, Gpus_EachSlotSeesItsOwnAlone) {
   const Devices devices{.gpus = {"3", "GPU-ab"}, .cores = {0, 1}, .usable_cores = 2};
-  EXPECT_EQ(MakeSlots(devices, 2)->at(1).environment.at("CUDA_VISIBLE_DEVICES"), "GPU-ab");
+  EXPECT_EQ(MakeSlots(devices, 2)->at(1).gpu, "GPU-ab");
   EXPECT_THAT(MakeSlots(devices, 3), FailsWith("2 are visible"));
 }
 
@@ -117,6 +119,45 @@ TEST(Text, ValidUtf8_ReplacesOnlyWhatIsNot) {
   EXPECT_EQ(ValidUtf8("é✓😀"), "é✓😀");
   EXPECT_EQ(ValidUtf8("caf\xE9!"), "caf\uFFFD!");
   EXPECT_EQ(ValidUtf8("\xED\xA0\x80"), "\uFFFD\uFFFD\uFFFD");
+}
+
+TEST(Code, EntryThatCouldLandOutsideItsFolder_IsRefused) {
+  const auto check = [](const std::string& path) {
+    v1::Code code;
+    code.add_entries()->set_path("folder");
+    v1::CodeEntry& link = *code.add_entries();
+    link.set_path("link");
+    link.set_target("/tmp");
+    v1::CodeEntry& file = *code.add_entries();
+    file.set_path(path);
+    file.set_contents("");
+    return CheckCode(code);
+  };
+  EXPECT_THAT(check("folder/file"), IsOk());
+  for (const char* path :
+       {"link/file", "link", "/file", "../file", "folder/../../file", "other/file", ""}) {
+    EXPECT_THAT(check(path), FailsWith("entry")) << path;
+  }
+}
+
+TEST(LastWords, Traceback_CountsOnlyShortlyBeforeTheEnd) {
+  const absl::Time began = absl::FromUnixSeconds(100);
+  LastWords words;
+  for (const char* line :
+       {"\r 50%|##  |[rank2]: Traceback (most recent call last):",
+        "[rank2]:   File \"a.py\", line 1", "[rank2]: KeyError: 7", "Warning: not destroyed"}) {
+    words.Hear(line, began);
+  }
+  v1::ProcessEnd soon;
+  words.Tell(soon, began + absl::Seconds(2));
+  EXPECT_EQ(soon.last_words(), "KeyError: 7");
+  EXPECT_EQ(soon.traceback(),
+            "Traceback (most recent call last):\n  File \"a.py\", line 1\nKeyError: 7");
+  EXPECT_EQ(soon.time(), 100);
+  v1::ProcessEnd later;
+  words.Tell(later, began + absl::Hours(1));
+  EXPECT_EQ(later.last_words(), "Warning: not destroyed");
+  EXPECT_EQ(later.traceback(), "");
 }
 
 }  // namespace

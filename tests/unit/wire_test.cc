@@ -71,6 +71,7 @@ class Wire : public testing::Test {
     }
     request.mutable_spec()->mutable_checkpoint()->set_dir("/unused");
     request.mutable_spec()->mutable_workers()->set_max_restarts(0);
+    request.mutable_spec()->mutable_workers()->set_grace(0.5);
     job_ = Call(&v1::JobService::Stub::SubmitJob, request).job();
   }
 

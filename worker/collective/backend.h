@@ -64,7 +64,7 @@ BackendKind Gloo();
 
 bool HasNccl();
 // These two throw in a build without CUDA. Nccl() sets environment variables, so call it early.
-BackendKind Nccl();
-std::string GpuModel();
+BackendKind Nccl(c10::Device gpu);
+std::string GpuModel(c10::Device gpu);
 
 }  // namespace lockstep::collective

@@ -12,12 +12,9 @@
 namespace lockstep::collective {
 namespace {
 
-// The worker shows each trainer one GPU.
-const c10::Device kDevice(c10::kCUDA, 0);
-
 class NcclBackend final : public Backend {
  public:
-  NcclBackend(std::shared_ptr<Store> store, const Membership& self) {
+  NcclBackend(c10::Device gpu, std::shared_ptr<Store> store, const Membership& self) {
     // On a stream of high priority, a bucket's kernel does not queue behind the backward pass.
     const auto options = c10d::ProcessGroupNCCL::Options::create(/*is_high_priority_stream=*/true);
     options->timeout = kStepTimeout;
@@ -26,7 +23,7 @@ class NcclBackend final : public Backend {
     group_ = c10::make_intrusive<c10d::ProcessGroupNCCL>(AsC10dStore(std::move(store)), self.rank,
                                                          self.size, options);
     try {
-      group_->eagerConnectSingleDevice(kDevice);
+      group_->eagerConnectSingleDevice(gpu);
     } catch (...) {
       Abort();
       throw;
@@ -60,7 +57,7 @@ class NcclBackend final : public Backend {
 
 bool HasNccl() { return true; }
 
-BackendKind Nccl() {
+BackendKind Nccl(c10::Device gpu) {
   // With blocking waits c10d starts no watchdog, which would end the process on a peer's failure.
   // The next four settings disarm that watchdog, should a later version start it regardless.
   setenv("TORCH_NCCL_BLOCKING_WAIT", "1", 1);
@@ -74,14 +71,14 @@ BackendKind Nccl() {
   setenv("NCCL_RUNTIME_CONNECT", "0", 0);
   unsetenv("NCCL_COMM_BLOCKING");
   return {.connect =
-              [](std::shared_ptr<Store> store, const Membership& self) {
-                return std::make_unique<NcclBackend>(std::move(store), self);
+              [gpu](std::shared_ptr<Store> store, const Membership& self) {
+                return std::make_unique<NcclBackend>(gpu, std::move(store), self);
               },
-          .device = kDevice,
+          .device = gpu,
           .poll_interval = absl::Microseconds(20),
           .needs_vote = true};
 }
 
-std::string GpuModel() { return at::cuda::getDeviceProperties(kDevice.index())->name; }
+std::string GpuModel(c10::Device gpu) { return at::cuda::getDeviceProperties(gpu.index())->name; }
 
 }  // namespace lockstep::collective

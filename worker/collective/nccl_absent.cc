@@ -14,7 +14,7 @@ constexpr char kExplanation[] =
 }  // namespace
 
 bool HasNccl() { return false; }
-BackendKind Nccl() { throw std::runtime_error(kExplanation); }
-std::string GpuModel() { throw std::runtime_error(kExplanation); }
+BackendKind Nccl(c10::Device /*gpu*/) { throw std::runtime_error(kExplanation); }
+std::string GpuModel(c10::Device /*gpu*/) { throw std::runtime_error(kExplanation); }
 
 }  // namespace lockstep::collective

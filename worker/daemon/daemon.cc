@@ -95,8 +95,7 @@ class Daemon {
       if (address.empty()) {
         ASSIGN_OR_RETURN(address, LocalAddressToward(coordinator_));
       }
-      supervisor_.SetEnvironment(
-          {{kCoordinatorVariable, coordinator_.ToString()}, {kAddressVariable, address}});
+      supervisor_.SetAddresses(coordinator_.ToString(), address);
     }
     connected_ = ever_connected_ = true;
     Say(absl::StrCat("connected to ", coordinator_.ToString(), " as ", name, " with ", offer_));

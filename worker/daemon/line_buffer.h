@@ -31,7 +31,10 @@ class LineBuffer {
     }
   }
 
-  // The stream has ended, maybe in mid-line.
+  // Whether the unfinished line is being drawn over, as a progress bar is.
+  bool redrawing() const { return !partial_.empty() && partial_.find('\r') < partial_.size() - 1; }
+
+  // Ends the unfinished line, if there is one.
   void Flush(Sink sink) {
     if (!partial_.empty()) sink(std::exchange(partial_, {}));
   }

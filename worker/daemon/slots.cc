@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "common/protocol.h"
 #include "common/status.h"
 
 namespace lockstep::daemon {
@@ -21,8 +20,7 @@ absl::StatusOr<std::vector<Slot>> MakeSlots(const Devices& devices, int count) {
 
   std::vector<Slot> slots(count);
   for (ptrdiff_t index = 0; Slot& slot : slots) {
-    slot.environment[kDeviceVariable] = cuda ? "cuda" : "cpu";
-    slot.environment["CUDA_VISIBLE_DEVICES"] = cuda ? devices.gpus[index] : "";
+    if (cuda) slot.gpu = devices.gpus[index];
     slot.defaults = {{"OMP_NUM_THREADS", absl::StrCat(threads)},
                      // An idle OpenMP thread would spin on the core that the all-reduce needs.
                      {"KMP_BLOCKTIME", "1"},

@@ -14,8 +14,8 @@ namespace lockstep::daemon {
 struct Slot {
   // Its affinity mask; empty to leave that to the scheduler.
   std::vector<int> cores;
-  // Always set.
-  std::map<std::string, std::string> environment;
+  // What names its GPU in CUDA_VISIBLE_DEVICES; empty without one.
+  std::string gpu;
   // Set unless the user has.
   std::map<std::string, std::string> defaults;
 };

@@ -3,49 +3,52 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstdlib>
 
-#include <absl/strings/ascii.h>
 #include <absl/time/clock.h>
 
+#include "common/address.h"
 #include "common/protocol.h"
+#include "common/status.h"
 #include "common/text.h"
+#include "worker/daemon/launch.h"
 
 namespace lockstep::daemon {
 namespace {
 
-// A trainer is only ended once the job has nothing more to gain from it, so it gets little time.
+// A trainer is only dropped once the job has nothing more to gain from it, so it gets little time.
 constexpr absl::Duration kTimeToExit = absl::Seconds(2);
-constexpr size_t kLastWordsBytes = 500;
+constexpr absl::Duration kTimeBetweenBars = absl::Seconds(5);
 
 }  // namespace
 
 void Supervisor::Assign(const v1::AttachWorkerResponse& orders) {
   for (auto& [trainer, child] : children_) child.assigned = false;
+  const auto exists = [&](int slot) { return slot >= 0 && slot < std::ssize(slots_); };
   for (const v1::Assignment& assignment : orders.assignments()) {
-    if (assignment.slot() < 0 || assignment.slot() >= std::ssize(slots_) ||
+    if (!exists(assignment.slot()) || !std::ranges::all_of(assignment.local_slots(), exists) ||
         assignment.command().empty()) {
       continue;
     }
     Child& child = children_[assignment.trainer()];
     child.assignment = assignment;
+    child.report.set_trainer(assignment.trainer());
     child.assigned = true;
   }
 }
 
 void Supervisor::Service(absl::Time now) {
   for (auto& [trainer, child] : children_) {
-    scratch_.Use(child.assignment.job(), now);
+    folders_.Keep(child.assignment.job(), now);
     if (child.process) Watch(child, *child.process, now);
   }
-  scratch_.RemoveUnused(now);
+  folders_.RemoveUnused(now);
   std::erase_if(children_, [&](const auto& entry) {
     if (entry.second.assigned || entry.second.process) return false;
     uplink_.ForgetProcess(entry.first);
     return true;
   });
   for (auto& [trainer, child] : children_) {
-    if (!child.process && !child.ended && SlotIsFree(child.assignment.slot())) Start(child, now);
+    if (!child.process && !child.report.has_end()) Start(child);
   }
 }
 
@@ -55,33 +58,39 @@ bool Supervisor::SlotIsFree(int slot) const {
   });
 }
 
-void Supervisor::Start(Child& child, absl::Time now) {
-  const v1::Assignment& assignment = child.assignment;
-  const Slot& slot = slots_[assignment.slot()];
-  ProcessOptions options{.command = {assignment.command().begin(), assignment.command().end()},
-                         .environment = environment_,
-                         .working_dir = assignment.working_dir(),
-                         .cores = slot.cores,
-                         .capture_stdout = true,
-                         .capture_stderr = true};
-  // The worker's own build of the built-in trainer is the one that speaks its protocol.
-  if (options.command[0] == kBuiltinTrainer) options.command[0] = SiblingProgram(kBuiltinTrainer);
-  options.environment[kScratchVariable] = scratch_.Use(assignment.job(), now);
-  options.environment.insert(slot.environment.begin(), slot.environment.end());
-  options.environment.insert(assignment.environment().begin(), assignment.environment().end());
-  for (const auto& [name, value] : slot.defaults) {
-    if (std::getenv(name.c_str()) == nullptr) options.environment.emplace(name, value);
+void Supervisor::Start(Child& child) {
+  if (child.assignment.stop_signal() != 0) {
+    child.report.mutable_end()->set_stopped(true);
+  } else if (!SlotIsFree(child.assignment.slot())) {
+    return;
+  } else if (const absl::Status status = Launch(child); !status.ok()) {
+    child.report.mutable_end()->set_start_error(ValidUtf8(status.message()));
   }
+  if (child.process || child.report.has_end()) uplink_.SetProcess(child.report);
+}
 
-  v1::TrainerProcess report;
-  report.set_trainer(assignment.trainer());
-  if (absl::StatusOr<Process> process = Process::Start(options); process.ok()) {
-    report.set_pid(child.process.emplace(*std::move(process)).pid());
-  } else {
-    report.mutable_end()->set_start_error(ValidUtf8(process.status().message()));
-    child.ended = true;
+absl::Status Supervisor::Launch(Child& child) {
+  const v1::Assignment& assignment = child.assignment;
+  ASSIGN_OR_RETURN(const std::filesystem::path scratch, folders_.Scratch(assignment.job()));
+  ProcessOptions options = LaunchOptions(assignment, slots_, scratch);
+  if (assignment.has_code()) {
+    ASSIGN_OR_RETURN(const CodeCopy* code, folders_.Code(assignment.job()));
+    if (code == nullptr) return absl::OkStatus();
+    options.working_dir = code->path();
   }
-  uplink_.SetProcess(report);
+  options.environment[kCoordinatorVariable] = coordinator_;
+  options.environment[kAddressVariable] = address_;
+  if (assignment.hosts_store()) {
+    Address master{address_, assignment.master_port()};
+    ASSIGN_OR_RETURN(child.reservation, Reserve(master));
+    options.environment["MASTER_ADDR"] = master.host;
+    options.environment["MASTER_PORT"] = absl::StrCat(master.port);
+    child.report.set_master_address(master.host);
+    child.report.set_master_port(master.port);
+  }
+  ASSIGN_OR_RETURN(Process process, Process::Start(options));
+  child.report.set_pid(child.process.emplace(std::move(process)).pid());
+  return absl::OkStatus();
 }
 
 void Supervisor::Watch(Child& child, Process& process, absl::Time now) {
@@ -89,37 +98,66 @@ void Supervisor::Watch(Child& child, Process& process, absl::Time now) {
   ReadOutput(child, process.out(), /*from_stderr=*/false, status.has_value());
   ReadOutput(child, process.err(), /*from_stderr=*/true, status.has_value());
   if (status) {
-    v1::TrainerProcess report;
-    report.set_trainer(child.assignment.trainer());
-    report.set_pid(process.pid());
-    v1::ProcessEnd& end = *report.mutable_end();
-    end.set_exit_code(status->exit_code);
-    end.set_signal(status->signal);
-    end.set_last_words(ValidUtf8(child.last_words));
-    uplink_.SetProcess(report);
-    child.ended = true;
-    child.process.reset();
-  } else if (child.kill_at) {
-    if (now >= *child.kill_at) process.Signal(SIGKILL);
-  } else if (!child.assigned) {
-    process.Signal(SIGTERM);
-    process.Signal(SIGCONT);  // A stopped process would not see it.
-    child.kill_at = now + kTimeToExit;
+    ReportEnd(child, *status, now);
+    return;
   }
+  if (Address master{address_, child.report.master_port()};
+      child.assignment.hosts_store() && !child.report.listening() && !Reserve(master).ok()) {
+    child.report.set_listening(true);
+    uplink_.SetProcess(child.report);
+  }
+
+  if (child.assigned && child.assignment.stop_signal() == 0) return;
+  if (!child.kill_at) {
+    process.Signal(child.assigned ? child.assignment.stop_signal() : SIGTERM);
+    process.Signal(SIGCONT);  // A stopped process would not see it.
+  }
+  const absl::Duration grace =
+      child.assigned ? absl::Seconds(child.assignment.grace()) : kTimeToExit;
+  child.kill_at = std::min(now + grace, child.kill_at.value_or(absl::InfiniteFuture()));
+  if (now >= *child.kill_at) process.Signal(SIGKILL);
+}
+
+void Supervisor::ReportEnd(Child& child, const ProcessEnd& status, absl::Time now) {
+  child.process.reset();
+  child.reservation = {};
+  const std::string& job = child.assignment.job();
+  const bool last_here = std::ranges::none_of(children_, [&](const auto& entry) {
+    return entry.second.process && entry.second.assignment.job() == job;
+  });
+  if (last_here && child.assignment.has_code()) {
+    if (const CodeCopy* code = folders_.Code(job).value_or(nullptr);
+        code != nullptr && code->HasResults()) {
+      Ship(child,
+           "lockstep: the job has written into this node's copy of its code, which is kept: " +
+               code->path().string(),
+           /*from_stderr=*/true);
+    }
+  }
+  v1::ProcessEnd& end = *child.report.mutable_end();
+  end.set_exit_code(status.exit_code);
+  end.set_signal(status.signal);
+  end.set_stopped(child.kill_at.has_value());
+  child.last_words.Tell(end, now);
+  uplink_.SetProcess(child.report);
+}
+
+void Supervisor::Ship(const Child& child, std::string text, bool from_stderr) {
+  v1::OutputLine line;
+  line.set_job(child.assignment.job());
+  line.set_trainer(child.assignment.trainer());
+  line.set_rank(child.assignment.rank());
+  line.set_time(UnixSeconds(absl::Now()));
+  line.set_from_stderr(from_stderr);
+  line.set_text(std::move(text));
+  uplink_.AddLine(std::move(line));
 }
 
 void Supervisor::ReadOutput(Child& child, Descriptor& pipe, bool from_stderr, bool to_the_end) {
   const auto ship = [&](std::string text) {
-    const std::string_view words = absl::StripAsciiWhitespace(text);
-    if (from_stderr && !words.empty()) child.last_words = words.substr(0, kLastWordsBytes);
-    v1::OutputLine line;
-    line.set_job(child.assignment.job());
-    line.set_trainer(child.assignment.trainer());
-    line.set_rank(child.assignment.rank());
-    line.set_time(UnixSeconds(absl::Now()));
-    line.set_from_stderr(from_stderr);
-    line.set_text(std::move(text));
-    uplink_.AddLine(std::move(line));
+    // What a process says once it has been told to stop explains nothing.
+    if (from_stderr && !child.kill_at) child.last_words.Hear(text, absl::Now());
+    Ship(child, std::move(text), from_stderr);
   };
   LineBuffer& lines = child.lines[from_stderr ? 1 : 0];
   std::array<char, 1U << 16U> block;
@@ -131,7 +169,9 @@ void Supervisor::ReadOutput(Child& child, Descriptor& pipe, bool from_stderr, bo
     if (count == 0) pipe = {};
     lines.Append({block.data(), static_cast<size_t>(count)}, ship);
   }
-  if (to_the_end) lines.Flush(ship);
+  const bool show_bar = lines.redrawing() && absl::Now() > child.bar_shown_at + kTimeBetweenBars;
+  if (show_bar) child.bar_shown_at = absl::Now();
+  if (to_the_end || show_bar) lines.Flush(ship);
 }
 
 std::vector<int> Supervisor::Pipes() {

@@ -9,8 +9,9 @@
 #include <absl/time/time.h>
 
 #include "common/process.h"
+#include "worker/daemon/job_folders.h"
+#include "worker/daemon/last_words.h"
 #include "worker/daemon/line_buffer.h"
-#include "worker/daemon/scratch.h"
 #include "worker/daemon/slots.h"
 #include "worker/daemon/uplink.h"
 
@@ -21,11 +22,13 @@ namespace lockstep::daemon {
 class Supervisor {
  public:
   // `uplink` must outlive the supervisor.
-  Supervisor(std::vector<Slot> slots, Uplink& uplink) : slots_(std::move(slots)), uplink_(uplink) {}
+  Supervisor(std::vector<Slot> slots, Uplink& uplink)
+      : slots_(std::move(slots)), uplink_(uplink), folders_(uplink) {}
 
-  // Added to the environment of every trainer that starts from now on.
-  void SetEnvironment(std::map<std::string, std::string> environment) {
-    environment_ = std::move(environment);
+  // Where the trainers that start from now on find the coordinator, and their peers find them.
+  void SetAddresses(std::string coordinator, std::string own) {
+    coordinator_ = std::move(coordinator);
+    address_ = std::move(own);
   }
   void Assign(const v1::AttachWorkerResponse& orders);
 
@@ -41,23 +44,32 @@ class Supervisor {
   struct Child {
     v1::Assignment assignment;
     bool assigned = true;
-    bool ended = false;
+    // What the coordinator has been told.
+    v1::TrainerProcess report;
     std::optional<Process> process;
     std::optional<absl::Time> kill_at;
     // For standard output and standard error.
     std::array<LineBuffer, 2> lines;
-    std::string last_words;
+    LastWords last_words;
+    absl::Time bar_shown_at;
+    // Holds the port on which a gang's rank 0 is to listen.
+    Descriptor reservation;
   };
 
   bool SlotIsFree(int slot) const;
-  void Start(Child& child, absl::Time now);
+  void Start(Child& child);
+  // Starts nothing while the job's code is on its way.
+  absl::Status Launch(Child& child);
   void Watch(Child& child, Process& process, absl::Time now);
+  void ReportEnd(Child& child, const ProcessEnd& status, absl::Time now);
+  void Ship(const Child& child, std::string text, bool from_stderr);
   void ReadOutput(Child& child, Descriptor& pipe, bool from_stderr, bool to_the_end);
 
   const std::vector<Slot> slots_;
   Uplink& uplink_;
-  std::map<std::string, std::string> environment_;
-  Scratch scratch_;
+  std::string coordinator_;
+  std::string address_ = "127.0.0.1";
+  JobFolders folders_;
   // By the trainer's id.
   std::map<std::string, Child> children_;
 };

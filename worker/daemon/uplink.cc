@@ -15,6 +15,7 @@ namespace {
 constexpr size_t kBacklogBytes = 64U << 20U;
 constexpr size_t kMessageBytes = 1U << 20U;
 constexpr absl::Duration kLineDelay = absl::Milliseconds(10);
+constexpr absl::Duration kFetchTimeout = absl::Minutes(2);
 
 size_t Cost(const v1::OutputLine& line) { return line.text().size() + sizeof(line); }
 
@@ -85,6 +86,19 @@ void Uplink::Drain() {
     self_.set_draining(true);
   }
   conversation_.Poke();
+}
+
+absl::StatusOr<v1::Code> Uplink::FetchCode(const std::string& job) {
+  v1::FetchCodeRequest request;
+  request.set_job(job);
+  v1::FetchCodeResponse response;
+  grpc::ClientContext context;
+  context.set_deadline(absl::ToChronoTime(absl::Now() + kFetchTimeout));
+  const absl::Status status = FromGrpc(stub_.FetchCode(&context, request, &response));
+  if (status.ok()) return std::move(*response.mutable_code());
+  const bool unreached =
+      absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status) || absl::IsCancelled(status);
+  return unreached ? absl::AbortedError(status.message()) : status;
 }
 
 v1::AttachWorkerRequest Uplink::Compose(bool first) {

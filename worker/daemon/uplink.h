@@ -7,6 +7,7 @@
 #include <string>
 
 #include <absl/status/status.h>
+#include <absl/status/statusor.h>
 #include <absl/synchronization/mutex.h>
 
 #include "common/address.h"
@@ -16,8 +17,8 @@
 
 namespace lockstep::daemon {
 
-// A worker's side of WorkerService. It never blocks its caller, and keeps what the coordinator has
-// yet to hear for as long as that is away. Thread-safe.
+// A worker's side of WorkerService. Only FetchCode() blocks its caller. It keeps what the
+// coordinator has yet to hear for as long as that is away. Thread-safe.
 class Uplink {
  public:
   struct News {
@@ -41,6 +42,8 @@ class Uplink {
   void SetProcess(const v1::TrainerProcess& process);
   void ForgetProcess(const std::string& trainer);
   void Drain();
+  // Aborted means that the coordinator was not reached, and that it is worth another try.
+  absl::StatusOr<v1::Code> FetchCode(const std::string& job);
 
  private:
   struct Entry {

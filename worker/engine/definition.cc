@@ -53,7 +53,7 @@ Facts DescribeOptions(const RunOptions& options, const Batching& batching) {
               {"reproducible", flag(options.reproducible)}};
   if (batching.order) facts["epoch_size"] = absl::StrCat(batching.samples);
   for (const auto& [name, value] : options.definition) {
-    facts.emplace(ValidUtf8(name), ValidUtf8(value));
+    facts.emplace((facts.contains(name) ? "definition." : "") + ValidUtf8(name), ValidUtf8(value));
   }
   return facts;
 }

@@ -100,11 +100,15 @@ void Gradients::Reallocate() {
   }
 }
 
-void Gradients::Clear() {
+void Gradients::Hide() {
   for (const at::Tensor& parameter : parameters_) parameter.mutable_grad().reset();
+}
+
+void Gradients::Clear() {
+  Hide();
   used_.assign(parameters_.size(), false);
   sealed_ = 0;
-  squared_norm_ = at::zeros({}, at::TensorOptions(device_));
+  squared_norm_ = at::zeros({}, at::TensorOptions(device_).dtype(at::kFloat));
 }
 
 void Gradients::Backward(const at::Tensor& loss, double scale,
@@ -114,7 +118,13 @@ void Gradients::Backward(const at::Tensor& loss, double scale,
   for (Layout& layout : layouts_) layout.missing = layout.parameters.size();
   on_complete_ = std::move(on_complete);
   in_backward_ = true;
-  const absl::Cleanup leave = [this] { in_backward_ = false; };
+  // Between passes the sums are out of the program's reach, so that a loss function which calls
+  // zero_grad() or backward() changes nothing.
+  Publish(used_, 1);
+  const absl::Cleanup leave = [this] {
+    in_backward_ = false;
+    Hide();
+  };
   // The scale is applied in float32, as a bfloat16 loss could not hold it exactly.
   const at::Tensor wide = loss.scalar_type() == at::kDouble ? loss : loss.to(at::kFloat);
   wide.backward(at::full_like(wide, scale));

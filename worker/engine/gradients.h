@@ -66,6 +66,7 @@ class Gradients {
     size_t missing = 0;
   };
 
+  void Hide();
   void OnGradient(size_t index);
   void SealNext();
   at::Tensor WithoutTail(size_t bucket) const {

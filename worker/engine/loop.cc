@@ -34,7 +34,7 @@ Loop::Loop(Model& model, Stateful& optimizer, Stateful& values, Source& train,
       program_(std::move(program)),
       batching_(MakeBatching(options, train.size())),
       numerics_{.device = device(), .bf16 = options.bf16, .reproducible = options.reproducible},
-      backend_(numerics_.device.is_cpu() ? collective::Gloo() : collective::Nccl()),
+      backend_(numerics_.device.is_cpu() ? collective::Gloo() : collective::Nccl(numerics_.device)),
       facts_(PrepareProcess(numerics_.device, options.reproducible)) {
   for (const auto& [name, tensor] : model_.state_dict()) {
     if (tensor.device() != numerics_.device) {
@@ -45,7 +45,7 @@ Loop::Loop(Model& model, Stateful& optimizer, Stateful& values, Source& train,
   }
   facts_.merge(DescribeOptions(options, batching_));
   state_.Add(checkpoint::kModelPart, model_);
-  state_.Add("optimizer", optimizer);
+  state_.Add(kOptimizerPart, optimizer);
   state_.Add(kValuesPart, values);
 }
 
@@ -75,6 +75,7 @@ void Loop::Open(int64_t epochs, std::optional<int64_t> max_steps) {
   if (epochs < 1 || max_steps.value_or(1) < 1) {
     Refuse("a job needs at least one epoch and one step");
   }
+  shows_epochs_ = epochs != INT64_MAX;
   if (__builtin_mul_overflow(epochs, steps_per_epoch(), &total_steps_)) total_steps_ = INT64_MAX;
   total_steps_ = std::min(total_steps_, max_steps.value_or(total_steps_));
 
@@ -138,6 +139,10 @@ std::optional<int64_t> Loop::Restore(const v1::Restore& order) {
     // The code before the next epoch's steps has never run, so it has to see this state.
     LoadCheckpoint();
     position.set_epoch(position.epoch() + 1);
+  } else if (position.closed() && shows_epochs_ && order.facts().contains("command")) {
+    found->report.add_warnings(
+        absl::StrCat("the job had ended within epoch ", position.epoch(),
+                     ", so the code after that epoch's steps will run a second time"));
   }
   found->report.set_epoch(position.epoch());
   member_->control().Update(
@@ -369,7 +374,8 @@ bool Loop::IsLeader() const {
   if (here_.section() == v1::SECTION_UNSPECIFIED) {
     Refuse("a job has no leader before its loop; ask within the loop, or use once_per_node");
   }
-  return member_->control().orders()->leads();
+  // Until a checkpoint is loaded, the model here is not the job's.
+  return !checkpoint_ && member_->control().orders()->leads();
 }
 
 }  // namespace lockstep::engine

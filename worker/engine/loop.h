@@ -26,7 +26,8 @@ class Loop {
   void Register(const std::string& name, Stateful& thing);
   int64_t steps_per_epoch() const { return batching_.steps_per_epoch(); }
 
-  // Sets the job's length. Call it once, before NextEpoch().
+  // Sets the job's length. Call it once, before NextEpoch(). A program without epochs gives
+  // INT64_MAX.
   void Open(int64_t epochs, std::optional<int64_t> max_steps);
   std::optional<int64_t> NextEpoch();
   void LeaveEpochs(bool by_exception);
@@ -69,6 +70,7 @@ class Loop {
   Facts facts_;
   State state_;
   int64_t total_steps_ = 0;
+  bool shows_epochs_ = true;
 
   std::unique_ptr<Member> member_;
   std::unique_ptr<Stepper> stepper_;

@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <sys/file.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -14,6 +13,7 @@
 #include <ATen/Context.h>
 #include <absl/cleanup/cleanup.h>
 #include <absl/strings/str_cat.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 
 #include "common/files.h"
 #include "common/protocol.h"
@@ -25,12 +25,13 @@ namespace lockstep {
 
 c10::Device device() {
   const char* name = std::getenv(kDeviceVariable);
-  if (name == nullptr ? !collective::HasNccl() || !at::hasCUDA()
-                      : std::string_view(name) != "cuda") {
-    return c10::kCPU;
-  }
+  if (name == nullptr) name = collective::HasNccl() && at::hasCUDA() ? "cuda:0" : "cpu";
+  const c10::Device slot(name);
+  if (slot.is_cpu()) return slot;
   try {
-    static const c10::Device gpu = collective::Nccl().device;
+    static const c10::Device gpu = collective::Nccl(slot).device;
+    // So that "cuda" without an index means this GPU too.
+    c10::impl::VirtualGuardImpl(gpu.type()).setDevice(gpu);
     return gpu;
   } catch (const std::runtime_error& error) {
     engine::Refuse(error.what());
@@ -51,7 +52,6 @@ void once_per_node(const std::function<void()>& prepare) {
   const auto check = [&](bool done) {
     if (!done) engine::Refuse(std::string(FileError("use the lock", path).message()));
   };
-  check(mkdir(scratch, 0700) == 0 || errno == EEXIST);
   const Descriptor lock(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600));
   check(lock.valid());
   while (flock(lock.get(), LOCK_EX) != 0) check(errno == EINTR);

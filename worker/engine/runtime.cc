@@ -6,6 +6,7 @@
 #include <csignal>
 #include <cstdlib>
 #include <mutex>
+#include <utility>
 #include <vector>
 
 #include <ATen/Context.h>
@@ -20,6 +21,8 @@
 
 namespace lockstep::engine {
 namespace {
+
+thread_local bool reports_refusals = true;
 
 // SplitMix64's finalizer: each bit of the input affects every bit of the result.
 uint64_t Mix(uint64_t value) {
@@ -38,8 +41,12 @@ std::vector<at::Generator> Generators(c10::Device device) {
 }  // namespace
 
 void Refuse(const std::string& message) {
-  ReportFailure({.message = ValidUtf8(message), .permanent = true});
+  if (reports_refusals) ReportFailure({.message = ValidUtf8(message), .permanent = true});
   throw Error(message);
+}
+
+Undo KeepRefusalsHere() {
+  return [before = std::exchange(reports_refusals, false)] { reports_refusals = before; };
 }
 
 Facts PrepareProcess(c10::Device device, bool reproducible) {
@@ -61,7 +68,7 @@ Facts PrepareProcess(c10::Device device, bool reproducible) {
   // CPU kernels split their sums among the threads, whose number would vary with the slot.
   at::set_num_threads(1);
   return {{"pytorch", TORCH_VERSION},
-          {"processor", device.is_cpu() ? at::get_cpu_capability() : collective::GpuModel()}};
+          {"processor", device.is_cpu() ? at::get_cpu_capability() : collective::GpuModel(device)}};
 }
 
 uint64_t SeedFor(int64_t seed, RandomUse use, int64_t major, int64_t minor) {

@@ -40,6 +40,9 @@ void SeedRandom(c10::Device device, uint64_t seed);
 // Undoes a change. Hold it in an absl::Cleanup.
 using Undo = std::function<void()>;
 
+// Makes Refuse() on this thread only throw.
+[[nodiscard]] Undo KeepRefusalsHere();
+
 // Returns what puts torch's generators back as they are now.
 [[nodiscard]] Undo RememberRandom(c10::Device device);
 

@@ -28,8 +28,10 @@ void EpochOrder::AskUser(int64_t offset) {
   if (samples_ != nullptr && first_ == first) return;
   std::vector<int64_t> positions(batching_.StepSize(offset));
   std::iota(positions.begin(), positions.end(), first);
-  std::vector<int64_t> samples = batching_.order(
-      epoch_, positions, SeedFor(batching_.seed, RandomUse::kOrder, epoch_, offset));
+  // torch's generator takes 32 bits of a seed, and random ones would repeat whole steps of a long
+  // job.
+  const uint64_t seed = SeedFor(batching_.seed, RandomUse::kOrder, epoch_) + offset;
+  std::vector<int64_t> samples = batching_.order(epoch_, positions, seed);
   if (samples.size() != positions.size()) {
     Refuse(absl::StrCat("the order gave ", samples.size(), " indices for ", positions.size(),
                         " positions; give one for each"));

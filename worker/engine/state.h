@@ -13,6 +13,7 @@
 
 namespace lockstep::engine {
 
+inline constexpr char kOptimizerPart[] = "optimizer";
 // The part with the Run's own values. Every job has it, and it is stored only if it has any.
 inline constexpr char kValuesPart[] = "values";
 

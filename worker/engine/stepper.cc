@@ -57,6 +57,7 @@ Stepper::Stepper(Model& model, Source& data, Batching batching, const Numerics& 
   if (model.compiles()) {
     const c10::NoGradGuard no_grad;
     const absl::Cleanup restore_mode = model.EnterEvalMode();
+    const absl::Cleanup report_again = KeepRefusalsHere();
     try {
       Forward(loss, input, numerics);
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
@@ -119,6 +120,10 @@ absl::StatusOr<Totals> Stepper::Run(int64_t step, const LossOf& loss, collective
   if (totals.non_finite || totals.weight == 0) {
     gradients_->Clear();
   } else {
+    if (std::ranges::count(totals.used, true) == 0) {
+      Refuse(absl::StrCat("the loss of step ", step,
+                          " depends on no trainable parameter of the model; do not detach it"));
+    }
     const auto samples =
         static_cast<double>(batching_.StepSize((step - 1) % batching_.steps_per_epoch()));
     gradients_->Publish(totals.used, samples / totals.weight);

@@ -44,7 +44,7 @@ Tally::Tally(std::vector<std::string> metrics, int64_t parameters, int64_t packe
       host_size_(kHostFields + parameters),
       device_size_(kFlagFields + 1 + std::ssize(metrics_)),
       packed_buffers_(packed_buffers),
-      sums_(at::zeros({1 + std::ssize(metrics_)}, at::TensorOptions(device))) {}
+      sums_(at::zeros({1 + std::ssize(metrics_)}, at::TensorOptions(device).dtype(at::kFloat))) {}
 
 void Tally::Clear() {
   weight_ = 0;
@@ -64,8 +64,8 @@ void Tally::Add(const Loss& loss, double weight) {
 
 void Tally::Write(const Gradients& gradients, int rank, bool halt) const {
   const at::Tensor& tail = gradients.tail();
-  const at::Tensor host =
-      at::empty({host_size_ + kFlagFields}, at::TensorOptions().pinned_memory(!device_.is_cpu()));
+  const at::Tensor host = at::empty({host_size_ + kFlagFields},
+                                    at::TensorOptions(at::kFloat).pinned_memory(!device_.is_cpu()));
   const std::span values(host.data_ptr<float>(), host.numel());
   values[0] = static_cast<float>(std::floor(weight_ / kLimb));
   values[1] = static_cast<float>(std::fmod(weight_, kLimb));

@@ -133,6 +133,8 @@ absl::StatusOr<int64_t> TransferState(State& state, TransferRole role, collectiv
     if (!receives) continue;
     const std::pair<std::string, std::string> name =
         absl::StrSplit(view.name, absl::MaxSplits('/', 1));
+    // In any other part, two names may share their memory here though they do not on the sender.
+    if (name.first != checkpoint::kModelPart && name.first != kOptimizerPart) own.erase(name.first);
     tensors.push_back(received[name.first][name.second] =
                           Target(view, name.second, own[name.first]));
   }

@@ -49,7 +49,7 @@ class LocalControl final : public engine::Control {
       : on_idle_(std::move(on_idle)),
         job_(std::move(record), {}, {.heartbeat = absl::InfiniteDuration()}, absl::Now()) {
     const absl::MutexLock lock(mutex_);
-    job_.Place(kNode, nodes_.at(kNode), 0, absl::Now());
+    job_.Take({{kNode, &nodes_.at(kNode), {0}}}, absl::Now());
     trainer_ = job_.trainers().begin()->first;
     v1::AttachTrainerRequest request;
     *request.mutable_definition() = definition;

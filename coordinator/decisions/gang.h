@@ -1,0 +1,91 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <absl/time/time.h>
+
+#include "coordinator/decisions/journal.h"
+#include "coordinator/decisions/node.h"
+#include "coordinator/decisions/trainer.h"
+#include "lockstep/v1/worker_service.pb.h"
+
+namespace lockstep::coordinator {
+
+// A node's free slots.
+struct Offer {
+  std::string worker;
+  const Node* node = nullptr;
+  std::vector<int> slots;
+};
+
+// Runs a command as torchrun would: its processes start together, learn their ranks from their
+// environment, and all stop when one fails. They never call the coordinator, so all that is known
+// of them comes from their workers.
+//
+// A gang is judged only once none of it is left. By then every node has either confirmed the end of
+// its processes or been lost, which tells a script's own failure from one that a dead peer caused.
+class Gang {
+ public:
+  struct Outcome {
+    v1::JobState state;
+    std::string error;
+    std::string traceback;
+  };
+
+  // All three must outlive the gang.
+  Gang(JobRecord& job, Trainers& trainers, Journal& journal)
+      : job_(job), trainers_(trainers), journal_(journal) {}
+
+  void OnProcess(const Trainer& trainer, const v1::TrainerProcess& process, absl::Time now);
+  // Does nothing if the processes are stopping already.
+  void Stop(int signal);
+  // Whether no process has failed or been told to stop.
+  bool whole() const {
+    return job_.gang().stop_signal() == 0 && !job_.gang().has_failure() && ends_.empty();
+  }
+
+  // Returns how the job has ended, if it has.
+  std::optional<Outcome> Advance(const Nodes& nodes, absl::Time now);
+  std::string WaitingFor(absl::Time now) const;
+
+  // Of `offers`, the slots to start on now, in the order of rank. A running gang that could be
+  // larger with them stops instead.
+  std::vector<Offer> Choose(std::vector<Offer> offers, absl::Time now);
+
+  // Rank 0 starts first, since its worker picks the port that the others must know.
+  bool MayStart(const Trainer& trainer) const {
+    return trainer.record.rank() == 0 || job_.gang().master_port() > 0;
+  }
+  void Instruct(const Trainer& trainer, v1::Assignment& assignment) const;
+
+ private:
+  struct End {
+    v1::ProcessEnd how;
+    absl::Time heard_at;
+  };
+
+  void Announce(absl::Time now);
+  // Returns whether the trainer is gone for good.
+  bool Follow(const Trainer& trainer, const Nodes& nodes, bool disturbed);
+  void Excuse(const std::string& reason);
+  void Blame(const Trainer& trainer, const v1::ProcessEnd& end);
+  std::optional<Outcome> Judge(absl::Time now);
+  int Usable(int slots) const;
+
+  JobRecord& job_;
+  Trainers& trainers_;
+  Journal& journal_;
+
+  // The workers repeat these until their trainers are forgotten, so they are not stored.
+  std::map<std::string, End> ends_;
+  // Pacing, which a restart may forget.
+  absl::Time started_at_ = absl::InfinitePast();
+  absl::Time start_after_ = absl::InfinitePast();
+  std::optional<absl::Time> failed_at_;
+  std::optional<absl::Time> larger_since_;
+};
+
+}  // namespace lockstep::coordinator

@@ -1,0 +1,20 @@
+# What a build needs besides Python and PyTorch, and rattler-build. The old sysroot lets a wheel run
+# wherever PyTorch's own do.
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - gxx=14
+  - sysroot_linux-64=2.28
+  - cmake=4.4
+  - ninja=1.13
+  - libgrpc=1.83
+  - libprotobuf=7.35.1
+  - libabseil
+  - cli11=2.7
+  - yaml-cpp=0.8
+  - libsqlite=3.54
+  - nlohmann_json=3.12
+  - xxhash=0.8
+  - zlib=1.3
+  - rattler-build=0.63

@@ -1,0 +1,50 @@
+#include "worker/daemon/job_folders.h"
+
+#include "common/files.h"
+#include "common/status.h"
+
+namespace lockstep::daemon {
+namespace {
+
+// Longer than the pause before a failed trainer is replaced.
+constexpr absl::Duration kKeepUnused = absl::Minutes(5);
+
+}  // namespace
+
+JobFolders::~JobFolders() { RemoveUnused(absl::InfiniteFuture()); }
+
+void JobFolders::RemoveUnused(absl::Time now) {
+  std::erase_if(jobs_, [&](const auto& entry) {
+    if (now - entry.second.last_used < kKeepUnused) return false;
+    std::error_code ignored;
+    if (!entry.second.scratch.empty()) std::filesystem::remove_all(entry.second.scratch, ignored);
+    return true;
+  });
+}
+
+absl::StatusOr<std::filesystem::path> JobFolders::Scratch(const std::string& job) {
+  std::filesystem::path& scratch = jobs_[job].scratch;
+  // A cleaner of old temporary files may have removed it under a long job.
+  if (std::error_code ignored; !std::filesystem::is_directory(scratch, ignored)) {
+    ASSIGN_OR_RETURN(scratch, MakeTemporaryFolder("lockstep-"));
+  }
+  return scratch;
+}
+
+absl::StatusOr<const CodeCopy*> JobFolders::Code(const std::string& job) {
+  Folders& folders = jobs_[job];
+  if (folders.code) return &*folders.code;
+  if (!folders.coming.valid()) {
+    folders.coming = std::async(std::launch::async, [this, job]() -> absl::StatusOr<CodeCopy> {
+      ASSIGN_OR_RETURN(const v1::Code code, uplink_.FetchCode(job));
+      return CodeCopy::Write(code);
+    });
+  }
+  if (folders.coming.wait_for(std::chrono::seconds(0)) != std::future_status::ready) return nullptr;
+  absl::StatusOr<CodeCopy> copy = folders.coming.get();
+  if (copy.ok()) return &folders.code.emplace(*std::move(copy));
+  if (absl::IsAborted(copy.status())) return nullptr;
+  return copy.status();
+}
+
+}  // namespace lockstep::daemon

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include <absl/time/time.h>
+
+#include "lockstep/v1/worker_service.pb.h"
+
+namespace lockstep::daemon {
+
+// Keeps what a process's standard error says about why it is about to end.
+class LastWords {
+ public:
+  void Hear(std::string_view line, absl::Time now);
+  // Fills in `last_words`, `traceback` and `time`.
+  void Tell(v1::ProcessEnd& end, absl::Time now) const;
+
+ private:
+  std::string last_line_;
+  // Python's newest traceback, and its last line once that has come.
+  std::string traceback_;
+  std::string exception_;
+  absl::Time traceback_began_;
+  int lines_since_ = 0;
+};
+
+}  // namespace lockstep::daemon

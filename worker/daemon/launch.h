@@ -1,0 +1,16 @@
+#pragma once
+
+#include <filesystem>
+#include <span>
+
+#include "common/process.h"
+#include "lockstep/v1/worker_service.pb.h"
+#include "worker/daemon/slots.h"
+
+namespace lockstep::daemon {
+
+// How to start a trainer on this node. The assignment's slots must be among `slots`.
+ProcessOptions LaunchOptions(const v1::Assignment& assignment, std::span<const Slot> slots,
+                             const std::filesystem::path& scratch);
+
+}  // namespace lockstep::daemon

@@ -150,6 +150,15 @@ absl::StatusOr<std::vector<std::string>> SizeOverrides(const Arguments& argument
 
 }  // namespace
 
+bool IsScript(const fs::path& word) {
+  if (word.has_extension()) return word.extension() == ".py";
+  // An installed tool has no extension.
+  std::error_code ignored;
+  if (!fs::is_regular_file(word, ignored)) return false;
+  const absl::StatusOr<MappedFile> file = MappedFile::Open(word);
+  return file.ok() && file->bytes().starts_with("#!");
+}
+
 absl::StatusOr<v1::JobSpec> LoadJobFile(const fs::path& path,
                                         const std::vector<std::string>& overrides) {
   ASSIGN_OR_RETURN(std::string text, ReadFile(path));

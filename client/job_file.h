@@ -17,7 +17,7 @@ absl::StatusOr<v1::JobSpec> LoadJobFile(const std::filesystem::path& path,
                                         const std::vector<std::string>& overrides);
 
 // Whether a word on the command line names a Python script instead of a job file.
-inline bool IsScript(std::string_view word) { return word.ends_with(".py"); }
+bool IsScript(const std::filesystem::path& word);
 
 enum class Destination : uint8_t { kHere, kCluster };
 

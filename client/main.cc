@@ -1,4 +1,5 @@
 #include <map>
+#include <span>
 
 #include <absl/log/initialize.h>
 
@@ -87,6 +88,13 @@ class CommandLine {
 
   int Execute(int argc, char** argv) {
     const int own = SplitOffRest({argv, argv + argc});
+    for (const std::string_view word : std::span(argv, own)) {
+      // That is what an unset shell variable gives, and CLI11 would take the next word instead.
+      if (word.starts_with("--") && word.find('=') == word.size() - 1) {
+        std::cerr << "lockstep: " << word << " has no value; give one, or leave it out\n";
+        return kExitUsage;
+      }
+    }
     if (const auto exit_status = ParseCommandLine(app_, own, argv)) return *exit_status;
     if (app_.get_subcommands().empty()) {
       std::cerr << app_.help();

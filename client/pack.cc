@@ -18,6 +18,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr std::string_view kOwnFile = ".lockstepignore";
 constexpr char kUsualRules[] = ".git\n__pycache__/\n/checkpoints/";
 constexpr char kWayOut[] =
     "; leave things out with .lockstepignore or code.ignore, or give a working_dir that the "
@@ -36,13 +37,14 @@ class Packer {
         own_rules_(absl::StrJoin(spec.code().ignore(), "\n")) {}
 
   absl::Status Walk(const fs::path& folder, IgnoreRules rules) {
-    for (const char* file : {".gitignore", ".lockstepignore"}) {
+    for (const std::string_view file : {std::string_view(".gitignore"), kOwnFile}) {
       if (std::error_code ignored; !fs::exists(root_ / folder / file, ignored)) continue;
       ASSIGN_OR_RETURN(const std::string text, ReadFile(root_ / folder / file));
       // Each line of UTF-16 would end at its first character.
       if (text.find('\0') != std::string::npos)
         return BadInput(ValidUtf8((root_ / folder / file).string()), " is not UTF-8; save it so");
       rules.Add(text, folder.string());
+      if (file == kOwnFile) binding_.Add(text, folder.string());
     }
     IgnoreRules all = rules;
     all.Add(own_rules_);
@@ -66,7 +68,7 @@ class Packer {
     return error ? ReadError(error, root_ / folder) : absl::OkStatus();
   }
 
-  // A command cannot do without a file that it names, such as a program in an ignored build folder.
+  // A command needs a file that it names, such as a program in a build folder that git ignores.
   void AddNamed(const std::string& word) {
     const fs::path path = fs::path(word).lexically_normal();
     std::error_code error;
@@ -74,7 +76,13 @@ class Packer {
         fs::canonical(root_ / path, error) != fs::canonical(root_, error) / path) {
       return;
     }
-    for (fs::path part = path; !part.empty(); part = part.parent_path()) paths_.insert(part);
+    IgnoreRules rules = binding_;
+    rules.Add(own_rules_);
+    std::vector<fs::path> parts;
+    for (fs::path part = path; !part.empty(); part = part.parent_path()) {
+      if (rules.Ignores(parts.emplace_back(part).string(), part != path)) return;
+    }
+    paths_.insert(parts.begin(), parts.end());
   }
 
   absl::Status CheckSize() const {
@@ -130,6 +138,8 @@ class Packer {
   const fs::path root_;
   const fs::path checkpoints_;
   const std::string own_rules_;
+  // Those of the .lockstepignore files.
+  IgnoreRules binding_;
   // A folder sorts before its contents.
   std::set<fs::path> paths_;
 };
@@ -141,7 +151,12 @@ absl::StatusOr<v1::Code> PackCode(const v1::JobSpec& spec) {
   IgnoreRules rules;
   rules.Add(kUsualRules);
   RETURN_IF_ERROR(packer.Walk("", rules));
-  for (const std::string& word : spec.command()) packer.AddNamed(word);
+  for (const auto* words : {&spec.command(), &spec.restart_args()}) {
+    for (const std::string& word : *words) {
+      packer.AddNamed(word);
+      packer.AddNamed(word.substr(word.find('=') + 1));
+    }
+  }
   RETURN_IF_ERROR(packer.CheckSize());
   return packer.Read();
 }

@@ -69,7 +69,11 @@ class TorchrunFlags {
  private:
   static std::string Spellings(const std::string& name) {
     const std::string other = absl::StrReplaceAll(name, {{"-", "_"}});
-    return other == name ? "--" + name : absl::StrCat("--", name, ",--", other);
+    std::string spellings = other == name ? "--" + name : absl::StrCat("--", name, ",--", other);
+    // torchrun takes any abbreviation, and these two are common.
+    if (name == "nnodes") spellings += ",--nnode";
+    if (name == "nproc-per-node") spellings += ",--nproc";
+    return spellings;
   }
 
   // Operators such as Kubeflow's pass the flags in these.

@@ -41,7 +41,7 @@ if(pip_torch)
 else()
   find_package(Torch CONFIG)
   if(NOT Torch_FOUND)
-    message(FATAL_ERROR "Lockstep is built for one PyTorch, 2.10 to 2.16. Install that first.")
+    message(FATAL_ERROR "Lockstep is built for one PyTorch, 2.10 to 2.14. Install that first.")
   endif()
   if(TARGET torch_cuda)
     get_target_property(torch_cuda_definitions torch_cuda INTERFACE_COMPILE_DEFINITIONS)
@@ -51,9 +51,10 @@ else()
     endif()
   endif()
 endif()
-if(Torch_VERSION VERSION_LESS 2.10 OR Torch_VERSION VERSION_GREATER_EQUAL 2.17)
+# 2.16 has replaced ProcessGroupNCCL, on whose way of aborting a regroup depends.
+if(Torch_VERSION VERSION_LESS 2.10 OR Torch_VERSION VERSION_GREATER_EQUAL 2.15)
   message(FATAL_ERROR
-    "Lockstep needs PyTorch 2.10 to 2.16, but ${Torch_DIR} holds ${Torch_VERSION}. "
+    "Lockstep needs PyTorch 2.10 to 2.14, but ${Torch_DIR} holds ${Torch_VERSION}. "
     "Install another, or name it with Torch_DIR.")
 endif()
 if(LOCKSTEP_REQUIRE_NCCL AND NOT LOCKSTEP_HAS_NCCL)

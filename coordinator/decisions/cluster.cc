@@ -46,7 +46,9 @@ void Cluster::Load(JobRecord record, ProgressRecord progress, absl::Time now) {
   auto& job = jobs_[record.id()];
   job = std::make_unique<Job>(std::move(record), std::move(progress), timeouts_, now);
   history_.push_back(job.get());
-  if (!job->finished()) active_.push_back(job.get());
+  if (job->finished()) return;
+  active_.push_back(job.get());
+  if (job->record().has_gang()) gangs_.insert(job.get());
 }
 
 absl::Status Cluster::Submit(const std::string& id, const v1::SubmitJobRequest& request,
@@ -62,22 +64,26 @@ absl::Status Cluster::Submit(const std::string& id, const v1::SubmitJobRequest& 
   if (!RecoversInPlace(record.spec())) {
     record.mutable_gang()->set_confirmed(record.spec().recovery() == "restart");
   }
-  for (const Job* other : active_) {
-    // A script for torchrun saves wherever it likes.
-    if (record.gang().confirmed() || other->record().gang().confirmed()) continue;
-    if (!other->finished() &&
-        CheckpointFolder(other->record().spec()) == CheckpointFolder(record.spec())) {
-      return absl::FailedPreconditionError(absl::StrCat(
-          "job ", other->record().id(), " is still using the checkpoint folder ",
-          record.spec().checkpoint().dir(), "; cancel it, or set another checkpoint.dir"));
-    }
-  }
+  // A script for torchrun saves wherever it likes.
+  if (!record.gang().confirmed()) RETURN_IF_ERROR(CheckFolderIsFree(record.spec(), nullptr));
   record.set_id(id);
   record.set_fresh(request.fresh());
   record.set_has_code(!request.code().entries().empty());
   if (record.has_code()) new_code_[id] = request.code().SerializeAsString();
   record.set_submit_time(UnixSeconds(now));
   Load(std::move(record), {}, now);
+  return absl::OkStatus();
+}
+
+absl::Status Cluster::CheckFolderIsFree(const v1::JobSpec& spec, const Job* asking) const {
+  for (const Job* other : active_) {
+    if (other != asking && !other->finished() && !gangs_.contains(other) &&
+        CheckpointFolder(other->record().spec()) == CheckpointFolder(spec)) {
+      return absl::FailedPreconditionError(
+          absl::StrCat("job ", other->record().id(), " is still using the checkpoint folder ",
+                       spec.checkpoint().dir(), "; cancel it, or set another checkpoint.dir"));
+    }
+  }
   return absl::OkStatus();
 }
 
@@ -168,12 +174,18 @@ Cluster::FreeSlots Cluster::FindFreeSlots() const {
 
 void Cluster::Grow(Job& job, FreeSlots& free, absl::Time now) const {
   for (const std::string_view device : {"cuda", "cpu"}) {
-    if (!job.trainers().empty() && job.record().device() != device) continue;
+    const bool has_device = !job.trainers().empty() || job.record().gang().number() > 0;
+    if (has_device && job.record().device() != device) continue;
     std::vector<Offer> offers;
     for (const auto& [worker, node] : nodes_) {
       if (node.device == device && node.connected && !node.lost && node.open() &&
           job.Accepts(worker, now)) {
         offers.push_back({worker, &node, free.at(worker)});
+        std::erase_if(offers.back().slots, [&](int slot) {
+          return std::ranges::any_of(gangs_, [&](const Job* gang) {
+            return gang != &job && gang->Holds(worker, slot, now);
+          });
+        });
       }
     }
     // The emptiest first, so that a job spans few nodes.
@@ -194,7 +206,15 @@ Cluster::Effects Cluster::Advance(absl::Time now) {
     for (Job* job : active_) job->ExcuseSilence(now);
   }
   WatchNodes(now);
-  for (Job* job : active_) job->Advance(nodes_, now);
+  for (Job* job : active_) {
+    // Only now is it known to need its checkpoint folder.
+    if (!job->record().has_gang() && gangs_.erase(job) > 0 && !job->finished()) {
+      const absl::Status free = CheckFolderIsFree(job->record().spec(), job);
+      if (!free.ok()) job->Fail(std::string(free.message()), now);
+    }
+    job->Advance(nodes_, now);
+    if (job->finished()) gangs_.erase(job);
+  }
 
   FreeSlots free = FindFreeSlots();
   Effects effects{.nodes_changed = std::exchange(nodes_changed_, false)};

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -56,6 +57,7 @@ class Cluster {
   using FreeSlots = std::map<std::string, std::vector<int>>;
 
   std::string UniqueName(const std::string& wanted) const;
+  absl::Status CheckFolderIsFree(const v1::JobSpec& spec, const Job* asking) const;
   void WatchNodes(absl::Time now);
   FreeSlots FindFreeSlots() const;
   void Grow(Job& job, FreeSlots& free, absl::Time now) const;
@@ -66,6 +68,8 @@ class Cluster {
   // Both oldest first. A finished job leaves active_ once its end has been handed out.
   std::vector<Job*> history_;
   std::vector<Job*> active_;
+  // Those that were gangs at the last Advance().
+  std::set<const Job*> gangs_;
   // By job, until it is handed out to be stored.
   std::map<std::string, std::string> new_code_;
   absl::Time last_advance_;

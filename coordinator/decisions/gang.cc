@@ -14,11 +14,16 @@ namespace {
 constexpr double kDefaultGraceSeconds = 30;
 // When only echoes of a failure have been heard, the process at fault gets this long to say why.
 constexpr absl::Duration kTimeToExplain = absl::Seconds(1);
-// A node that is going down may kill its processes just before its worker.
-constexpr absl::Duration kTimeToGoDown = absl::Milliseconds(200);
+// How long the slots that are left wait for a lost node's replacement.
+constexpr absl::Duration kTimeToHold = absl::Minutes(1);
 // Nodes tend to come several at a time, and each start costs the work since the last checkpoint.
 constexpr absl::Duration kTimeToSettle = absl::Seconds(1);
 constexpr absl::Duration kLeastTimeBetweenStarts = absl::Seconds(1);
+
+// A process that had to be stopped may only have logged an exception that it handled.
+constexpr int kFailed = 0;
+constexpr int kHadTraceback = 1;
+constexpr int kEchoed = 2;
 
 bool IsClean(const v1::ProcessEnd& end) { return end.exit_code() == 0 && end.signal() == 0; }
 
@@ -33,14 +38,20 @@ bool IsEcho(std::string_view error) {
 
 }  // namespace
 
-void Gang::OnProcess(const Trainer& trainer, const v1::TrainerProcess& process, absl::Time now) {
+void Gang::OnProcess(const Trainer& trainer, const v1::TrainerProcess& process) {
   GangRecord& gang = *job_.mutable_gang();
   if (process.master_port() > 0) {
     gang.set_master_address(process.master_address());
     gang.set_master_port(process.master_port());
   }
   if (process.listening()) gang.set_confirmed(true);
-  if (process.has_end()) ends_.try_emplace(trainer.id(), End{process.end(), now});
+  if (process.has_end()) ends_.try_emplace(trainer.id(), process.end());
+}
+
+bool Gang::Failed() const {
+  return job_.gang().has_failure() || std::ranges::any_of(ends_, [](const auto& entry) {
+           return !IsClean(entry.second) && !entry.second.stopped();
+         });
 }
 
 void Gang::Stop(int signal) {
@@ -61,14 +72,16 @@ std::optional<Gang::Outcome> Gang::Advance(const Nodes& nodes, absl::Time now) {
   if (whole() && LargestSize(job_.spec().workers(), gang.size()) != gang.size()) {
     Excuse("the job was scaled");
   }
-  const bool failed = gang.has_failure() || std::ranges::any_of(ends_, [](const auto& entry) {
-                        return !IsClean(entry.second.how) && !entry.second.how.stopped();
-                      });
+  for (const auto& [id, trainer] : trainers_)
+    slots_.emplace(trainer.record.worker(), trainer.record.slot());
+  hold_until_ = now + kTimeToHold;
+  const bool failed = Failed();
   std::erase_if(trainers_, [&](const auto& entry) { return Follow(entry.second, nodes, failed); });
-  std::erase_if(ends_, [&](const auto& entry) { return !trainers_.contains(entry.first); });
+  ends_.clear();
 
   if (failed && !failed_at_) failed_at_ = now;
-  if (failed_at_ && (!gang.failure_is_echo() || now > *failed_at_ + kTimeToExplain)) Stop(SIGTERM);
+  if (failed_at_ && (gang.failure_doubt() != kEchoed || now > *failed_at_ + kTimeToExplain))
+    Stop(SIGTERM);
   if (gang.stop_signal() != 0) {
     std::erase_if(trainers_, [&](const auto& entry) { return !MayStart(entry.second); });
   }
@@ -102,30 +115,25 @@ bool Gang::Follow(const Trainer& trainer, const Nodes& nodes, bool disturbed) {
   const bool lost = node == nodes.end() || node->second.lost ||
                     (disturbed && node->second.slots > 0 && !node->second.connected);
   const auto end = ends_.find(trainer.id());
-  if (!lost && !node->second.open()) {
-    Excuse(absl::StrCat("node ", trainer.record.node(), " was drained"));
-  } else if (lost && (end == ends_.end() || !IsClean(end->second.how))) {
-    Excuse(absl::StrCat("node ", trainer.record.node(), " was lost"));
+  const bool ended = end != ends_.end();
+  if (ended && IsClean(end->second) && !end->second.stopped()) return true;
+  if (lost || !node->second.open()) {
+    Excuse(absl::StrCat("node ", trainer.record.node(), lost ? " was lost" : " was drained"));
+  } else if (ended && !IsClean(end->second) &&
+             (!end->second.stopped() || !end->second.traceback().empty())) {
+    Blame(trainer, end->second);
   }
-  if (lost || end == ends_.end()) return lost;
-
-  const v1::ProcessEnd& how = end->second.how;
-  const bool killed = !how.stopped() && (how.signal() == SIGKILL || how.signal() == SIGTERM);
-  if (killed && job_.gang().excuse().empty() &&
-      node->second.last_heard < end->second.heard_at + kTimeToGoDown) {
-    return false;
-  }
-  if (!IsClean(how) && (!how.stopped() || !how.traceback().empty())) Blame(trainer, how);
-  return true;
+  return lost || ended;
 }
 
 // The process at fault is rarely the first to exit, and may even have been stopped on its way out.
 void Gang::Blame(const Trainer& trainer, const v1::ProcessEnd& end) {
   GangRecord& gang = *job_.mutable_gang();
   const bool killed = end.signal() == SIGKILL && !end.stopped();
-  const bool echo = !killed && IsEcho(end.last_words());
+  int doubt = end.stopped() ? kHadTraceback : kFailed;
+  if (!killed && IsEcho(end.last_words())) doubt = kEchoed;
   if (gang.has_failure() &&
-      std::tuple(gang.failure_is_echo(), gang.failure().time()) <= std::tuple(echo, end.time())) {
+      std::tuple(gang.failure_doubt(), gang.failure().time()) <= std::tuple(doubt, end.time())) {
     return;
   }
   v1::Failure& failure = *gang.mutable_failure();
@@ -134,7 +142,7 @@ void Gang::Blame(const Trainer& trainer, const v1::ProcessEnd& end) {
   failure.set_time(end.time());
   if (const std::string& traceback = trainer.TracebackAt(end); !traceback.empty())
     failure.set_traceback(traceback);
-  gang.set_failure_is_echo(echo);
+  gang.set_failure_doubt(doubt);
   gang.set_failure_by_signal(end.signal() != 0 && !end.stopped());
 }
 
@@ -215,6 +223,7 @@ std::vector<Offer> Gang::Choose(std::vector<Offer> offers, absl::Time now) {
   next.set_size(size);
   next.set_nodes(static_cast<int32_t>(offers.size()));
   gang = std::move(next);
+  slots_.clear();
   started_at_ = now;
   failed_at_ = larger_since_ = std::nullopt;
   return offers;

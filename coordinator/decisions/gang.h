@@ -2,6 +2,7 @@
 
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -39,13 +40,13 @@ class Gang {
   Gang(JobRecord& job, Trainers& trainers, Journal& journal)
       : job_(job), trainers_(trainers), journal_(journal) {}
 
-  void OnProcess(const Trainer& trainer, const v1::TrainerProcess& process, absl::Time now);
+  void OnProcess(const Trainer& trainer, const v1::TrainerProcess& process);
   // Does nothing if the processes are stopping already.
   void Stop(int signal);
   // Whether no process has failed or been told to stop.
-  bool whole() const {
-    return job_.gang().stop_signal() == 0 && !job_.gang().has_failure() && ends_.empty();
-  }
+  bool whole() const { return job_.gang().stop_signal() == 0 && !Failed(); }
+  // Stops the gang for a reason that is not the script's doing.
+  void Excuse(const std::string& reason);
 
   // Returns how the job has ended, if it has.
   std::optional<Outcome> Advance(const Nodes& nodes, absl::Time now);
@@ -55,6 +56,11 @@ class Gang {
   // larger with them stops instead.
   std::vector<Offer> Choose(std::vector<Offer> offers, absl::Time now);
 
+  // Whether other jobs are to keep off this slot, since the gang is likely to start on it again.
+  bool Holds(const std::string& worker, int slot, absl::Time now) const {
+    return now < hold_until_ && slots_.contains({worker, slot});
+  }
+
   // Rank 0 starts first, since its worker picks the port that the others must know.
   bool MayStart(const Trainer& trainer) const {
     return trainer.record.rank() == 0 || job_.gang().master_port() > 0;
@@ -62,15 +68,10 @@ class Gang {
   void Instruct(const Trainer& trainer, v1::Assignment& assignment) const;
 
  private:
-  struct End {
-    v1::ProcessEnd how;
-    absl::Time heard_at;
-  };
-
+  bool Failed() const;
   void Announce(absl::Time now);
   // Returns whether the trainer is gone for good.
   bool Follow(const Trainer& trainer, const Nodes& nodes, bool disturbed);
-  void Excuse(const std::string& reason);
   void Blame(const Trainer& trainer, const v1::ProcessEnd& end);
   std::optional<Outcome> Judge(absl::Time now);
   int Usable(int slots) const;
@@ -79,13 +80,15 @@ class Gang {
   Trainers& trainers_;
   Journal& journal_;
 
-  // The workers repeat these until their trainers are forgotten, so they are not stored.
-  std::map<std::string, End> ends_;
+  // Until the next Advance().
+  std::map<std::string, v1::ProcessEnd> ends_;
   // Pacing, which a restart may forget.
   absl::Time started_at_ = absl::InfinitePast();
   absl::Time start_after_ = absl::InfinitePast();
   std::optional<absl::Time> failed_at_;
   std::optional<absl::Time> larger_since_;
+  std::set<std::pair<std::string, int>> slots_;
+  absl::Time hold_until_ = absl::InfinitePast();
 };
 
 }  // namespace lockstep::coordinator

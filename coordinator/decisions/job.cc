@@ -111,7 +111,18 @@ bool Job::LeaveGang(const Trainer& attaching, absl::Time now) {
   }
   if (!gang_.whole()) return false;
   record_.clear_gang();
+  if (!record_.spec().workers().sizes().empty() || !record_.spec().restart_args().empty()) {
+    journal_.Warn("the command recovers in place, so workers.sizes and restart_args do not apply",
+                  now);
+  }
   for (auto& [id, trainer] : trainers_) trainer.record.clear_local_slots();
+  // These had reported an exception, and were left to the gang.
+  for (const Trainer* failed :
+       Live([](const Trainer& trainer) { return !trainer.failure.empty(); })) {
+    CountFailure(failed->record.attempt(), failed->DescribeExit({}), now,
+                 std::string(failed->traceback));
+    if (finished()) return false;
+  }
   return true;
 }
 

@@ -62,6 +62,7 @@ class Job {
   void OnProcess(const v1::TrainerProcess& process, absl::Time now);
   // See CancelJobRequest.
   void Cancel(bool at_once, absl::Time now, int signal = 0);
+  void Fail(const std::string& error, absl::Time now) { Finish(v1::JOB_STATE_FAILED, error, now); }
   // See ScaleJobRequest.
   absl::Status Scale(std::optional<int> min, std::optional<int> max);
   // Lets every deadline start anew, after a time in which the coordinator could hear nothing.
@@ -72,6 +73,10 @@ class Job {
   // Whether it might take more slots; and any on this node.
   bool WantsSlots(absl::Time now) const;
   bool Accepts(const std::string& worker, absl::Time now) const;
+  // See Gang::Holds.
+  bool Holds(const std::string& worker, int slot, absl::Time now) const {
+    return record_.has_gang() && !finished() && gang_.Holds(worker, slot, now);
+  }
   // Places trainers on what it can use of `offers`, from the first on.
   void Take(std::vector<Offer> offers, absl::Time now);
 
@@ -129,6 +134,7 @@ class Job {
   void CountFailure(int64_t attempt, const std::string& cause, absl::Time now,
                     const std::string& traceback = "");
   void OnPermanentFailure(Trainer& trainer, const std::string& cause, absl::Time now);
+  void ShunNode(const Trainer& trainer, absl::Time now);
   void RemoveUnfit(Trainer& trainer, const std::string& cause, absl::Time now);
 
   // job_regroup.cc

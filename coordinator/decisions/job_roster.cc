@@ -92,11 +92,16 @@ void Job::OnProcess(const v1::TrainerProcess& process, absl::Time now) {
   trainer->record.set_pid(process.pid());
   const v1::ProcessEnd& end = process.end();
   if (!end.start_error().empty() && !record_.loop_finished()) {
-    OnPermanentFailure(*trainer,
-                       absl::StrCat(end.start_error(), " (on ", trainer->record.node(), ")"), now);
-    return;
+    const std::string cause = absl::StrCat(end.start_error(), " (on ", trainer->record.node(), ")");
+    if (record_.gang().number() <= 1) {
+      OnPermanentFailure(*trainer, cause, now);
+      return;
+    }
+    // The command has started before, so the fault lies with this node.
+    ShunNode(*trainer, now);
+    gang_.Excuse(cause);
   }
-  if (record_.has_gang()) gang_.OnProcess(*trainer, process, now);
+  if (record_.has_gang()) gang_.OnProcess(*trainer, process);
   if (record_.has_gang() || !process.has_end()) return;
 
   // A copy, as the trainer is about to be forgotten.
@@ -305,10 +310,14 @@ void Job::CountFailure(int64_t attempt, const std::string& cause, absl::Time now
   journal_.Warn(cause, now, traceback);
 }
 
-void Job::RemoveUnfit(Trainer& trainer, const std::string& cause, absl::Time now) {
+void Job::ShunNode(const Trainer& trainer, absl::Time now) {
   Shun& shun = shunned_[trainer.record.worker()];
   shun.length = std::max(timeouts_.shun, 2 * shun.length);
   shun.until = now + shun.length;
+}
+
+void Job::RemoveUnfit(Trainer& trainer, const std::string& cause, absl::Time now) {
+  ShunNode(trainer, now);
   RemoveFailed(trainer, cause, now);
 }
 

@@ -87,7 +87,7 @@ def check_every_kind_of_job(prefix, folder):
 def test_wheel(tmp_path):
     venv = tmp_path / "venv"
     call(SYSTEM_PYTHON, "-m", "venv", venv)
-    call(venv / "bin/pip", "install", "torch<2.17", "torchvision", "grpcio")
+    call(venv / "bin/pip", "install", "torch<2.15", "torchvision", "grpcio")
     (wheel,) = build(tmp_path, "wheel", venv / "bin/python").glob("*.whl")
     call(venv / "bin/pip", "install", wheel)
     check_every_kind_of_job(venv, tmp_path)

@@ -243,6 +243,16 @@ def test_tags_newest_checkpoint_is_kept_and_exported_with_its_files(busy, tmp_pa
     assert refusal("export", folder / "job.yaml", "--tag", "worst").endswith("choose from best")
 
 
+def test_second_job_in_one_checkpoint_folder_fails_once_it_shows_its_run(tmp_path, cluster):
+    job = scripts.write_job(
+        tmp_path, "for _ in start().steps(loss, max_steps=10**9): time.sleep(0.1)"
+    )
+    jobs = [cluster.submit(job) for _ in range(2)]
+    cluster.worker("a", 2)
+    (error,) = until(lambda: [s["error"] for s in map(cluster.status, jobs) if "error" in s])
+    assert "is still using the checkpoint folder" in error
+
+
 def test_break_that_python_hides_is_named(tmp_path):
     body = """
         numbered = enumerate(start(num_workers=0).steps(loss, max_steps=9))

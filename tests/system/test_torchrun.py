@@ -160,6 +160,55 @@ def test_group_keeps_its_size_unless_it_allows_others(tmp_path, cluster):
     group.finish()
 
 
+def submit_shell(cluster, folder, script, *flags):
+    words = ("submit", "--coordinator", cluster.address, "--set=working_dir=.", *flags)
+    return lockstep(*words, "--no-python", "sh", "-c", script, cwd=folder).stdout.strip()
+
+
+def test_group_that_restarts_keeps_its_slots_from_a_younger_job(tmp_path, cluster):
+    script = "test $TORCHELASTIC_RESTART_COUNT = 1 || { test $RANK = 1 && exit 1; sleep 1000; }"
+    older = submit_shell(cluster, tmp_path, script, "--nproc=2", "--max-restarts=1")
+    submit_shell(cluster, tmp_path, "exec sleep 1000")
+    cluster.worker("a", 2)
+    assert cluster.watch(older).wait() == 0
+
+
+def test_clean_exit_on_a_node_that_is_going_down_is_no_success(tmp_path, cluster):
+    worker = cluster.worker("a")
+    job = submit_shell(cluster, tmp_path, "kill -TERM $PPID")
+    worker.wait()
+    warning = cluster.watch(job).event("warning")
+    assert warning["message"] == "node a was drained, so the group starts again"
+
+
+def test_node_that_lacks_the_program_does_not_end_a_running_group(tmp_path, cluster):
+    cluster.worker("a")
+    flags = ("--nnodes=1:2", "--set=recovery=restart")
+    watch = cluster.watch(submit_shell(cluster, tmp_path, "exec sleep 1000", *flags))
+    watch.event("generation")
+    cluster.worker("b", env=environment(PATH=str(tmp_path)))
+    again = watch.event("generation", lambda e: e["generation"] == 3)
+    assert ("(on b)" in again["reason"], len(again["members"])) == (True, 1)
+
+
+def test_exception_that_was_handled_is_not_the_cause(tmp_path):
+    (tmp_path / "train.py").write_text("""if True:
+        import logging, os, time
+        if os.environ["RANK"] == "0":
+            try:
+                open("corrupt.jpg")
+            except OSError:
+                logging.exception("skipping a sample")
+            open("logged", "w")
+            time.sleep(1000)
+        while not os.path.exists("logged"):
+            time.sleep(0.01)
+        raise ValueError("the bug")
+        """)
+    result = lockstep("run", "--nproc", 2, "train.py", cwd=tmp_path, check=False)
+    assert result.stderr.endswith("rank 1 on local failed: ValueError: the bug\n")
+
+
 def test_first_cause_is_shown_though_the_others_fail_sooner(tmp_path):
     (tmp_path / "train.py").write_text("""if True:
         import torch, torch.distributed as dist
@@ -217,6 +266,25 @@ def test_script_gets_the_signal_and_the_grace_that_the_user_set(tmp_path, number
         run.signal(number)
         assert run.wait() == 128 + number
     assert (f"[local rank 0] saved on {number.name}" in run.lines) == (seconds < grace)
+
+
+def test_script_within_a_shell_gets_its_grace_too(tmp_path):
+    (tmp_path / "train.py").write_text(SLOW_SAVE)
+    shell = (
+        "--no-python",
+        "sh",
+        "-c",
+        '"$@"; true',
+        "sh",
+        sys.executable,
+        tmp_path / "train.py",
+        1,
+    )
+    with Program("lockstep", "run", *shell) as run:
+        run.expect(lambda line: line.endswith("ready") or None)
+        run.signal(signal.SIGTERM)
+        run.wait()
+    assert "[local rank 0] saved on SIGTERM" in run.lines
 
 
 def test_progress_bar_shows_before_its_line_ends():
@@ -281,6 +349,7 @@ def test_module_and_flags_without_effect_carry_over(tmp_path):
         ("run --nnodes 3:2", "give N or MIN:MAX"),
         ("run --nproc-per-node xpu", "--nproc-per-node"),
         ("run --nproc-per-node gpu", "no GPU"),
+        ("run --rdzv_id=", "--rdzv_id= has no value"),
         ("run --frobnicate", "--frobnicate"),
         ("submit --nproc-per-node auto", "needs a number"),
         ("submit --nnodes 2 --set workers.sizes=[3]", "workers.sizes allows no size"),

@@ -108,6 +108,7 @@ class Daemon {
       if (!leave_by_) {
         leave_by_ = now + options_.grace;
         uplink_.Drain();
+        supervisor_.Drain();
         Say("draining");
       } else if (*signal == SIGINT) {
         leave_by_ = now;  // A second Ctrl-C means at once.

@@ -14,12 +14,16 @@ constexpr absl::Duration kKeepUnused = absl::Minutes(5);
 JobFolders::~JobFolders() { RemoveUnused(absl::InfiniteFuture()); }
 
 void JobFolders::RemoveUnused(absl::Time now) {
-  std::erase_if(jobs_, [&](const auto& entry) {
-    if (now - entry.second.last_used < kKeepUnused) return false;
+  for (auto next = jobs_.begin(); next != jobs_.end();) {
+    const auto entry = next++;
+    Folders& folders = entry->second;
+    if (!folders.last_used || now - *folders.last_used < kKeepUnused) continue;
+    folders.last_used.reset();
     std::error_code ignored;
-    if (!entry.second.scratch.empty()) std::filesystem::remove_all(entry.second.scratch, ignored);
-    return true;
-  });
+    if (!folders.scratch.empty()) std::filesystem::remove_all(folders.scratch, ignored);
+    // Should the job come back, it finds what it has written.
+    if (!folders.code || !folders.code->HasResults()) jobs_.erase(entry);
+  }
 }
 
 absl::StatusOr<std::filesystem::path> JobFolders::Scratch(const std::string& job) {
@@ -33,7 +37,8 @@ absl::StatusOr<std::filesystem::path> JobFolders::Scratch(const std::string& job
 
 absl::StatusOr<const CodeCopy*> JobFolders::Code(const std::string& job) {
   Folders& folders = jobs_[job];
-  if (folders.code) return &*folders.code;
+  if (std::error_code ignored; folders.code && exists(folders.code->path(), ignored))
+    return &*folders.code;
   if (!folders.coming.valid()) {
     folders.coming = std::async(std::launch::async, [this, job]() -> absl::StatusOr<CodeCopy> {
       ASSIGN_OR_RETURN(const v1::Code code, uplink_.FetchCode(job));

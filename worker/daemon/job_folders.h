@@ -33,7 +33,7 @@ class JobFolders {
 
  private:
   struct Folders {
-    absl::Time last_used;
+    std::optional<absl::Time> last_used;
     std::filesystem::path scratch;
     std::future<absl::StatusOr<CodeCopy>> coming;
     std::optional<CodeCopy> code;

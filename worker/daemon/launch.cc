@@ -4,6 +4,7 @@
 #include <cstdlib>
 
 #include <absl/algorithm/container.h>
+#include <absl/strings/numbers.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_join.h>
 #include <absl/strings/str_split.h>
@@ -49,6 +50,11 @@ ProcessOptions LaunchOptions(const v1::Assignment& assignment, std::span<const S
       .capture_stderr = true};
   // The worker's own build of the built-in trainer is the one that speaks its protocol.
   if (options.command[0] == kBuiltinTrainer) options.command[0] = SiblingProgram(kBuiltinTrainer);
+  // The user's own number of threads would be of no use on fewer cores.
+  if (const char* threads = std::getenv("OMP_NUM_THREADS"); threads != nullptr) {
+    if (size_t count = 0; absl::SimpleAtoi(threads, &count) && count > slot.cores.size())
+      options.cores.clear();
+  }
   options.environment[kScratchVariable] = scratch;
   ShowDevices(assignment, slots, options);
   PutOwnPythonOnPath(options);

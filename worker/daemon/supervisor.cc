@@ -18,6 +18,15 @@ namespace {
 // A trainer is only dropped once the job has nothing more to gain from it, so it gets little time.
 constexpr absl::Duration kTimeToExit = absl::Seconds(2);
 constexpr absl::Duration kTimeBetweenBars = absl::Seconds(5);
+// A node that is going down may signal a script just before its worker. The script's end then is
+// neither its success nor its failure.
+constexpr absl::Duration kTimeToGoDown = absl::Milliseconds(190);
+
+bool MayBeShutdown(const ProcessEnd& end) {
+  // A shell gives 128 and its child's signal as its status.
+  const int signal = end.signal != 0 ? end.signal : end.exit_code - 128;
+  return end.clean() || signal == SIGTERM || signal == SIGKILL;
+}
 
 }  // namespace
 
@@ -94,11 +103,18 @@ absl::Status Supervisor::Launch(Child& child) {
 }
 
 void Supervisor::Watch(Child& child, Process& process, absl::Time now) {
-  const std::optional<ProcessEnd> status = process.Poll();
-  ReadOutput(child, process.out(), /*from_stderr=*/false, status.has_value());
-  ReadOutput(child, process.err(), /*from_stderr=*/true, status.has_value());
-  if (status) {
-    ReportEnd(child, *status, now);
+  ReadOutput(child, process.out(), /*from_stderr=*/false, /*to_the_end=*/false);
+  ReadOutput(child, process.err(), /*from_stderr=*/true, /*to_the_end=*/false);
+  // A shell around a script dies at once, and the script must still get its time.
+  const bool lingers =
+      child.kill_at && now < *child.kill_at && (process.out().valid() || process.err().valid());
+  if (const std::optional<ProcessEnd> status = lingers ? std::nullopt : process.Poll()) {
+    ReadOutput(child, process.out(), /*from_stderr=*/false, /*to_the_end=*/true);
+    ReadOutput(child, process.err(), /*from_stderr=*/true, /*to_the_end=*/true);
+    const bool doubtful =
+        !child.assignment.local_slots().empty() && !child.kill_at && MayBeShutdown(*status);
+    child.report_at = child.report_at.value_or(doubtful ? now + kTimeToGoDown : now);
+    if (now >= *child.report_at) ReportEnd(child, *status, now);
     return;
   }
   if (Address master{address_, child.report.master_port()};
@@ -137,7 +153,7 @@ void Supervisor::ReportEnd(Child& child, const ProcessEnd& status, absl::Time no
   v1::ProcessEnd& end = *child.report.mutable_end();
   end.set_exit_code(status.exit_code);
   end.set_signal(status.signal);
-  end.set_stopped(child.kill_at.has_value());
+  end.set_stopped(child.kill_at || (draining_ && !child.assignment.local_slots().empty()));
   child.last_words.Tell(end, now);
   uplink_.SetProcess(child.report);
 }

@@ -31,6 +31,8 @@ class Supervisor {
     address_ = std::move(own);
   }
   void Assign(const v1::AttachWorkerResponse& orders);
+  // The node is going down, so whatever ends from now on may not have ended by itself.
+  void Drain() { draining_ = true; }
 
   // Does whatever is due, without blocking. Call it when a pipe is readable or a child has ended,
   // and a few times a second.
@@ -48,6 +50,7 @@ class Supervisor {
     v1::TrainerProcess report;
     std::optional<Process> process;
     std::optional<absl::Time> kill_at;
+    std::optional<absl::Time> report_at;
     // For standard output and standard error.
     std::array<LineBuffer, 2> lines;
     LastWords last_words;
@@ -67,6 +70,7 @@ class Supervisor {
 
   const std::vector<Slot> slots_;
   Uplink& uplink_;
+  bool draining_ = false;
   std::string coordinator_;
   std::string address_ = "127.0.0.1";
   JobFolders folders_;

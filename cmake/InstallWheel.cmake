@@ -11,6 +11,8 @@ install(TARGETS lockstep lockstep_proto DESTINATION lockstep/lib)
 
 # conda's PyTorch shares the environment's Protobuf and Abseil, so beside that we must too.
 if(pip_torch)
+  add_library(lockstep_additions SHARED tools/libstdcxx_additions.cc)
+  install(TARGETS lockstep_additions DESTINATION lockstep/lib)
   install(CODE "execute_process(COMMAND_ERROR_IS_FATAL ANY COMMAND
     \"${Python3_EXECUTABLE}\" \"${PROJECT_SOURCE_DIR}/tools/bundle_libraries.py\"
     \"${SKBUILD_PLATLIB_DIR}/lockstep\" \"${SKBUILD_SCRIPTS_DIR}\" \"${pip_packages}\")")

@@ -1,4 +1,4 @@
-"""Makes a wheel's files independent of the machine that built them, in all but PyTorch and glibc.
+"""Makes a wheel's files independent of the machine that built them, but for PyTorch and the system.
 
 usage: bundle_libraries.py PACKAGE SCRIPTS SITE_PACKAGES
 
@@ -9,13 +9,16 @@ other package may bring its own gRPC or Abseil into the process.
 
 import re
 import shutil
+import struct
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 SUFFIX = "_lockstep"
-OF_EVERY_SYSTEM = re.compile(r"ld-linux|lib(c|m|dl|rt|pthread|resolv|gcc_s)\.so")
+ADDITIONS = "liblockstep_additions.so"
+NEWER_VERSIONS = ("GLIBCXX_3.4.31", "GLIBCXX_3.4.32", "CXXABI_1.3.15")
+OF_EVERY_SYSTEM = re.compile(r"ld-linux|lib(c|m|dl|rt|pthread|resolv|gcc_s|stdc\+\+)\.so")
 # Inline functions of these are also compiled into our own files.
 PRIVATE_NAMESPACES = re.compile(r"6google8protobuf|4absl|4grpc")
 # Those of the C++ library and of the linker are meant to be shared.
@@ -44,6 +47,35 @@ def private_name(name: str) -> str:
     return name.replace(".so", f"{SUFFIX}.so", 1)
 
 
+def use_additions(file: Path, additions: set[str]) -> None:
+    """Drops each version of libstdc++ that it needs only for symbols among `additions`."""
+    by_version: dict[str, set[str]] = {}
+    for symbol, version in re.findall(
+        r"(\S+)@(\S+)", output("nm", "--dynamic", "--undefined-only", file)
+    ):
+        by_version.setdefault(version, set()).add(symbol)
+    for version in NEWER_VERSIONS:
+        if version not in by_version or not by_version[version] <= additions:
+            continue
+        for symbol in by_version[version]:
+            output("patchelf", "--clear-symbol-version", symbol, file)
+        if ADDITIONS not in output("patchelf", "--print-needed", file).split():
+            output("patchelf", "--add-needed", ADDITIONS, file)
+        # patchelf leaves the requirement itself, so that is made a second one for the oldest version.
+        table = output("readelf", "--version-info", "--wide", file).partition("Version needs")[2]
+        start = int(re.findall(r"Offset: (\w+)", table)[0], 16)
+        entries = {
+            name: start + int(at, 16) for at, name in re.findall(r"(\w+): +Name: (\S+)", table)
+        }
+        if version in entries:
+            data = bytearray(file.read_bytes())
+            oldest = entries.get("GLIBCXX_3.4") or entries["CXXABI_1.3"]
+            name_hash, _, name = struct.unpack_from("III", data, oldest)
+            _, flags_and_index = struct.unpack_from("II", data, entries[version])
+            struct.pack_into("III", data, entries[version], name_hash, flags_and_index, name)
+            file.write_bytes(data)
+
+
 def bundle(package: Path, scripts: Path, site_packages: Path) -> None:
     own = [*scripts.iterdir(), *package.rglob("*.so")]
     sources = {file: file for file in own}
@@ -66,11 +98,9 @@ def bundle(package: Path, scripts: Path, site_packages: Path) -> None:
                 sources[shutil.copyfile(source, copy)] = source
                 queue.append(copy)
 
+    additions = defined(package / "lib" / ADDITIONS)
     symbols: set[str] = set()
     for file in sources:
-        # It only adds what the system's own lacks, so the two must share their symbols.
-        if file.name.startswith("libstdc++"):
-            continue
         symbols |= {
             symbol
             for symbol in defined(file)
@@ -94,6 +124,7 @@ def bundle(package: Path, scripts: Path, site_packages: Path) -> None:
             replacements = [
                 word for name in names for word in ("--replace-needed", name, private_name(name))
             ]
+            use_additions(file, additions)
             output("patchelf", "--rename-dynamic-symbols", table.name, file)
             output("patchelf", *replacements, file)
             # Unlike a RUNPATH, an RPATH comes before LD_LIBRARY_PATH.

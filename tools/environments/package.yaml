@@ -1,5 +1,5 @@
-# What a build needs besides Python and PyTorch, and rattler-build. The old sysroot lets a wheel run
-# wherever PyTorch's own do.
+# What a build needs besides Python and PyTorch, and rattler-build. The sysroot is that of PyTorch's
+# own wheels.
 channels:
   - conda-forge
   - nodefaults

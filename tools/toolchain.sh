@@ -96,7 +96,7 @@ activate() {
   set +eu # The packages' scripts read variables that may be unset.
   for script in "$prefix"/etc/conda/activate.d/*.sh; do
     # shellcheck source=/dev/null
-    source "$script" >/dev/null
+    [[ ! -e $script ]] || source "$script" >/dev/null
   done
   set -eu
 }

@@ -22,7 +22,7 @@ requirements:
     - ninja
   host:
     - python 3.13.*
-    - pytorch 2.14.1 cpu*
+    - pytorch 2.14.* cpu*
     - libtorch
     - libgrpc 1.83.*
     - libprotobuf 7.35.1.*

@@ -2,6 +2,8 @@
 
 #include <csignal>
 
+#include <absl/strings/strip.h>
+
 #include "common/process.h"
 
 namespace lockstep::coordinator {
@@ -21,7 +23,13 @@ std::string Trainer::Name() const {
 std::string Trainer::DescribeExit(const v1::ProcessEnd& end) const {
   if (!failure.empty()) return absl::StrCat(Name(), " failed: ", failure);
   std::string text = absl::StrCat(Name(), " ", DescribeEnd(end.exit_code(), end.signal()));
-  if (end.exit_code() == 0 && end.signal() == 0) return text + " before its training loop ended";
+  if (end.exit_code() == 0 && end.signal() == 0) {
+    // Only the library's own last words say anything about that.
+    std::string_view why = end.last_words();
+    return absl::StrCat(text, absl::ConsumePrefix(&why, "lockstep:")
+                                  ? absl::StrCat(":", why)
+                                  : " before its training loop ended");
+  }
   if (end.last_words().empty() || !WordsCount(end)) return text;
   return absl::StrCat(end.traceback().empty() ? text : Name() + " failed", ": ", end.last_words());
 }

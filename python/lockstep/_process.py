@@ -29,16 +29,14 @@ def printable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def report_unfinished_loop() -> None:
+def warn_of_unfinished_loop() -> None:
     """An uncaught exception speaks for itself."""
-    if hasattr(sys, "last_value") or sys.exception() is not None:
-        return
-    message = (
-        "the loop was left without a final checkpoint: by an exception, or by `break` while a "
-        "variable held its iterator, as in `steps = enumerate(run.steps(...))`"
-    )
-    print(f"lockstep: {message}", file=sys.stderr)
-    _native.report_failure(message, "")
+    if not hasattr(sys, "last_value") and sys.exception() is None:
+        print(
+            "lockstep: the loop was left without a final checkpoint: by an exception, or by "
+            "`break` while a variable held its iterator, as in `steps = enumerate(run.steps(...))`",
+            file=sys.stderr,
+        )
 
 
 def _report_uncaught_exceptions() -> None:

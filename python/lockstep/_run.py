@@ -78,7 +78,7 @@ class _Whereabouts:
 
 def _close(loop: _native.Loop, where: _Whereabouts) -> None:
     if where.in_loop and not loop.closed():
-        _process.report_unfinished_loop()
+        _process.warn_of_unfinished_loop()
     loop.close()
 
 

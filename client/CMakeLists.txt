@@ -8,6 +8,7 @@ add_library(lockstep_client STATIC
   json.cc
   local_cluster.cc
   pack.cc
+  profile.cc
   run_command.cc
   tables.cc
   yaml_reader.cc)

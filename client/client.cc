@@ -103,6 +103,12 @@ absl::StatusOr<v1::GetStatusResponse> Client::Status(const std::string& job) {
   return connection_->Call(&Stub::GetStatus, request);
 }
 
+absl::StatusOr<v1::ProfileJobResponse> Client::Profile(const std::string& job) {
+  v1::ProfileJobRequest request;
+  request.set_job(ValidUtf8(job));
+  return connection_->Call(&Stub::ProfileJob, request);
+}
+
 // `take` moves the request on past a page, and returns whether to go on.
 template <typename Method, typename Request, typename Take>
 absl::Status Client::ReadPages(Method method, Request request, Take take) {

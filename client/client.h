@@ -31,6 +31,7 @@ class Client {
   absl::Status Drain(const std::string& node, bool undo);
   // Of one job, or of everything if `job` is empty.
   absl::StatusOr<v1::GetStatusResponse> Status(const std::string& job);
+  absl::StatusOr<v1::ProfileJobResponse> Profile(const std::string& job);
 
   // These pass on each page after `since`, up to the present, or with `follow` up to the job's end.
   // Once they have reached the coordinator, they wait for it if it goes away.

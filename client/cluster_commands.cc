@@ -1,5 +1,7 @@
 // The commands that talk to a running coordinator.
 
+#include <algorithm>
+#include <filesystem>
 #include <iostream>
 
 #include <absl/time/time.h>
@@ -11,9 +13,29 @@
 #include "client/json.h"
 #include "client/pack.h"
 #include "client/tables.h"
+#include "common/batch_sizes.h"
+#include "common/files.h"
+#include "common/job_spec.h"
 #include "common/status.h"
 
 namespace lockstep::client {
+namespace {
+
+// A command's sizes are not known yet, so the coordinator does this for those.
+void AdviseOnSizes(v1::JobSpec spec, Client& client) {
+  if (!spec.command().empty() || CompleteJobSpec(spec)) return;
+  int slots = 0;
+  const v1::GetStatusResponse status = client.Status("").value_or(v1::GetStatusResponse());
+  for (const v1::NodeStatus& node : status.nodes())
+    slots += node.state() == "ready" ? node.slots() : 0;
+  const BatchSizes sizes = BatchSizes::Of(spec);
+  const int most = spec.workers().max();
+  std::optional<std::string> advice = sizes.Advise(std::min(slots, most));
+  if (!advice) advice = sizes.Advise(most);
+  if (advice) std::cerr << "lockstep: " << *advice << '\n';
+}
+
+}  // namespace
 
 absl::StatusOr<int> SubmitCommand(const Arguments& arguments) {
   ASSIGN_OR_RETURN(const v1::JobSpec spec, LoadJob(arguments, Destination::kCluster));
@@ -24,6 +46,7 @@ absl::StatusOr<int> SubmitCommand(const Arguments& arguments) {
   }
   ASSIGN_OR_RETURN(const std::string job, client->Submit(spec, arguments.fresh, std::move(code)));
   std::cout << job << '\n';
+  AdviseOnSizes(spec, *client);
   return 0;
 }
 
@@ -73,6 +96,19 @@ absl::StatusOr<int> EventsCommand(const Arguments& arguments) {
         }
         std::cout << std::flush;
       }));
+  return 0;
+}
+
+absl::StatusOr<int> ProfileCommand(const Arguments& arguments) {
+  const std::string& trace = arguments.output;
+  if (std::error_code ignored; !arguments.force && std::filesystem::exists(trace, ignored)) {
+    return BadInput(trace, " exists; pass --force to replace it");
+  }
+  ASSIGN_OR_RETURN(const auto client, Client::Open(arguments.coordinator));
+  ASSIGN_OR_RETURN(const v1::ProfileJobResponse timelines, client->Profile(arguments.job));
+  ASSIGN_OR_RETURN(const Profile profile, Profile::Of(timelines, arguments.steps));
+  std::cout << (arguments.json ? profile.Json() : FormatProfile(profile));
+  if (!trace.empty()) RETURN_IF_ERROR(WriteFile(trace, profile.Trace()));
   return 0;
 }
 

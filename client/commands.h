@@ -41,6 +41,7 @@ struct Arguments {
   std::optional<int64_t> step;
   std::string tag;
   bool force = false;
+  int steps = 100;
 };
 
 absl::StatusOr<int> RunCommand(const Arguments& arguments);
@@ -48,6 +49,7 @@ absl::StatusOr<int> SubmitCommand(const Arguments& arguments);
 absl::StatusOr<int> StatusCommand(const Arguments& arguments);
 absl::StatusOr<int> WatchCommand(const Arguments& arguments);
 absl::StatusOr<int> EventsCommand(const Arguments& arguments);
+absl::StatusOr<int> ProfileCommand(const Arguments& arguments);
 absl::StatusOr<int> ScaleCommand(const Arguments& arguments);
 absl::StatusOr<int> DrainCommand(const Arguments& arguments);
 absl::StatusOr<int> LogsCommand(const Arguments& arguments);

@@ -58,6 +58,17 @@ class CommandLine {
         ->check(CLI::NonNegativeNumber);
     AddJson(logs, "Print one object per line");
 
+    CLI::App& profile =
+        Add("profile", "Show where a running job's steps spend their time", ProfileCommand);
+    AddJob(profile);
+    profile.add_option("--steps", arguments_.steps, "Average over at most this many of the latest")
+        ->check(CLI::PositiveNumber)
+        ->capture_default_str();
+    profile.add_option("--trace", arguments_.output,
+                       "Also write those steps to a file that Perfetto opens");
+    profile.add_flag("--force", arguments_.force, "Replace that file if it exists");
+    AddJson(profile, "Print one object");
+
     CLI::App& scale = Add("scale", "Change how many slots a job uses", ScaleCommand);
     AddJob(scale);
     scale.add_option("--min", arguments_.min, "With fewer trainers the job saves and waits");

@@ -35,6 +35,7 @@ absl::StatusOr<int> FitToMachine(v1::WorkersSpec& workers, const Arguments& argu
   }
   workers.set_min(std::min(workers.min(), slots));
   workers.set_max(slots);
+  if (arguments.workers || !arguments.nproc_per_node.empty()) workers.set_take_all(true);
   // There is one node.
   if (workers.has_per_node()) workers.set_per_node(slots);
   const int with_spares = slots + workers.spares();

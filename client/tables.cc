@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <numeric>
 #include <vector>
 
 #include <absl/strings/ascii.h>
@@ -85,13 +86,29 @@ std::string FormatJob(const v1::JobStatus& job) {
   if (failure.has_traceback()) absl::StrAppend(&text, "\n", failure.traceback(), "\n");
   if (job.trainers().empty()) return text;
 
-  Table trainers{{"RANK", "NODE", "SLOT", "PID", "ACTIVITY"}};
+  Table trainers{{"RANK", "NODE", "SLOT", "PID", "MICRO-BATCHES", "ACTIVITY"}};
   for (const v1::TrainerSummary& trainer : job.trainers()) {
     trainers.push_back({trainer.has_rank() ? absl::StrCat(trainer.rank()) : "-", trainer.node(),
                         absl::StrCat(trainer.slot()),
-                        trainer.pid() > 0 ? absl::StrCat(trainer.pid()) : "-", trainer.activity()});
+                        trainer.pid() > 0 ? absl::StrCat(trainer.pid()) : "-",
+                        trainer.has_micro_batches() ? absl::StrCat(trainer.micro_batches()) : "-",
+                        trainer.activity()});
   }
   return absl::StrCat(text, "\n", Align(trainers));
+}
+
+std::string FormatProfile(const Profile& profile) {
+  Table table{{"RANK", "NODE"}};
+  for (const std::string_view use : Profile::kUses) table[0].push_back(absl::AsciiStrToUpper(use));
+  table[0].emplace_back("STEP");
+  for (const Profile::Member& member : profile.members) {
+    auto& row = table.emplace_back(std::vector{absl::StrCat(member.rank), member.node});
+    const auto times = member.MillisecondsPerStep(profile.steps());
+    for (const double time : times) row.push_back(absl::StrFormat("%.2f", time));
+    row.push_back(absl::StrFormat("%.2f", std::reduce(times.begin(), times.end())));
+  }
+  return absl::StrCat("Milliseconds per step, over steps ", profile.first_step, " to ",
+                      profile.last_step, ":\n\n", Align(table));
 }
 
 }  // namespace lockstep::client

@@ -1,5 +1,6 @@
 add_library(lockstep_common STATIC
   address.cc
+  batch_sizes.cc
   code.cc
   devices.cc
   files.cc

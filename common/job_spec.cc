@@ -210,6 +210,8 @@ void CompleteBuiltin(v1::JobSpec& spec, Checks& check) {
   if (!spec.has_precision()) spec.set_precision("float32");
   check.OneOf("precision", spec.precision(), {"float32", "bf16"});
   if (spec.has_clip_grad_norm()) check.Positive("clip_grad_norm", spec.clip_grad_norm());
+  check.That(!spec.bf16_gradients() || !spec.reproducible(), "bf16_gradients",
+             "would round differently on each number of trainers; remove it or reproducible");
 }
 
 void CheckText(std::string_view key, const std::string& text, Checks& check) {

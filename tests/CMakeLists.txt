@@ -29,9 +29,9 @@ lockstep_add_gtest(daemon_tests LABEL daemon LIBRARIES lockstep_daemon SOURCES u
 lockstep_add_gtest(wire_tests LABEL wire LIBRARIES lockstep_daemon lockstep_link lockstep_server
   SOURCES unit/wire_test.cc)
 lockstep_add_gtest(unit_tests LABEL unit LIBRARIES lockstep_client
-  SOURCES unit/checkpoint_test.cc unit/client_test.cc)
+  SOURCES unit/checkpoint_test.cc unit/client_test.cc unit/profile_test.cc)
 lockstep_add_gtest(engine_tests LABEL engine LIBRARIES lockstep
-  SOURCES engine/group_test.cc engine/reducer_test.cc)
+  SOURCES engine/dealing_test.cc engine/group_test.cc engine/reducer_test.cc engine/shared_memory_test.cc)
 lockstep_add_gtest(gpu_tests LABEL gpu LIBRARIES lockstep SOURCES engine/gpu_test.cc)
 
 # It comes before liblockstep in both probes, so that the functions which it interposes are called.

@@ -7,9 +7,14 @@ add_library(lockstep SHARED
   collective/c10d.cc
   collective/gloo.cc
   collective/group.cc
+  collective/host_memory.cc
+  collective/host_sum.cc
+  collective/hosts.cc
   collective/links.cc
+  collective/shared_memory.cc
   collective/vote.cc
   engine/buffers.cc
+  engine/dealer.cc
   engine/definition.cc
   engine/evaluator.cc
   engine/gradients.cc
@@ -32,7 +37,8 @@ add_library(lockstep SHARED
   engine/tensors.cc
   engine/torch_optimizer.cc
   engine/transfer.cc
-  engine/tree_reducer.cc)
+  engine/tree_reducer.cc
+  engine/work_timer.cc)
 target_include_directories(lockstep PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 target_compile_features(lockstep PUBLIC cxx_std_20)
 target_link_libraries(lockstep PUBLIC torch
@@ -40,6 +46,7 @@ target_link_libraries(lockstep PUBLIC torch
 target_link_options(lockstep PRIVATE LINKER:--no-undefined)
 set_source_files_properties(collective/gloo.cc PROPERTIES
   INCLUDE_DIRECTORIES ${CMAKE_CURRENT_SOURCE_DIR}/collective/gloo_declarations)
+set_source_files_properties(collective/host_sum.cc PROPERTIES COMPILE_OPTIONS -fopenmp-simd)
 
 if(LOCKSTEP_HAS_NCCL)
   target_sources(lockstep PRIVATE collective/nccl.cc)

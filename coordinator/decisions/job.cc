@@ -87,10 +87,18 @@ void Job::OnRequest(const v1::AttachTrainerRequest& request, absl::Time now) {
   if (request.status().sequence() > trainer->status.sequence()) {
     trainer->status = request.status();
     orders_changed_ = true;
+    if (const std::string& warning = trainer->status.warning(); !warning.empty()) {
+      const std::string located = absl::StrCat("node ", trainer->record.node(), " ", warning);
+      if (warned_.insert(located).second) journal_.Warn(located, now);
+    }
     if (trainer->record.member() &&
         trainer->status.holding().generation() == trainer->record.generation()) {
       journal_.NoteTransfer(trainer->status.transfer_bytes(), trainer->status.transfer_seconds());
     }
+  }
+  if (request.has_timeline() && std::exchange(trainer->timeline_spans, 0) > 0) {
+    trainer->timeline = request.timeline();
+    if (!AwaitsTimelines()) orders_changed_ = true;
   }
   Record(*trainer, request);
   // After the steps, the first of which would clear it if it began a generation.
@@ -146,10 +154,18 @@ void Job::Record(const Trainer& trainer, const v1::AttachTrainerRequest& request
 }
 
 bool Job::AgreesWithDefinition(Trainer& trainer, const v1::Definition& definition, absl::Time now) {
-  if (!record_.has_definition()) *record_.mutable_definition() = definition;
+  if (!record_.has_definition()) {
+    *record_.mutable_definition() = definition;
+    // For the built-in trainer, `submit` has said so.
+    if (const std::optional<BatchSizes> sizes = Sizes();
+        sizes && !record_.spec().command().empty() && !record_.spec().workers().take_all()) {
+      if (const auto advice = sizes->Advise(Headcount())) journal_.Warn(*advice, now);
+    }
+  }
   const auto facts_of = [](const v1::Definition& of) {
     Facts facts(of.facts().begin(), of.facts().end());
     facts["the last step"] = absl::StrCat(of.total_steps());
+    facts["recut"] = of.recut() ? "true" : "false";
     return facts;
   };
   const std::string differences =

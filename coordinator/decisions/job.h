@@ -2,6 +2,7 @@
 
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -9,6 +10,7 @@
 #include <absl/status/status.h>
 #include <absl/time/time.h>
 
+#include "common/batch_sizes.h"
 #include "common/text.h"
 #include "coordinator/decisions/evaluations.h"
 #include "coordinator/decisions/gang.h"
@@ -86,6 +88,11 @@ class Job {
   std::optional<v1::Assignment> AssignmentOf(const Trainer& trainer) const;
   v1::JobStatus Describe(absl::Time now) const;
 
+  // Asks the members for their timelines. Profile() has those that have come.
+  absl::Status AskForTimelines();
+  bool AwaitsTimelines() const;
+  v1::ProfileJobResponse Profile() const;
+
   // Absent if there is nothing to store.
   std::optional<JobChanges> TakeChanges();
   // Whether any order may have changed since the last call.
@@ -98,9 +105,15 @@ class Job {
   bool AnyLive(absl::FunctionRef<bool(const Trainer&)> filter) const;
   std::vector<Trainer*> Members();
   int Headcount() const;
+  // Absent until a command's first trainer has said what they are.
+  std::optional<BatchSizes> Sizes() const;
+  // How many of so many slots it has a use for, as members.
+  int Useful(int slots) const;
   // The most members, and the most trainers with the spares.
   int Seats() const;
   int Capacity() const;
+  // Those of the seats that the present trainers would be of use in, or already have.
+  int SeatsToFill();
   // Whether what the trainer holds is the job's state, and not one that was left behind.
   bool IsCurrent(const Trainer& trainer) const;
   // Whether some member holds the state, or may.
@@ -188,6 +201,8 @@ class Job {
   int64_t last_failed_group_ = 0;
   // The times that states have been replaced at the barrier that is still to be passed.
   int repairs_ = 0;
+  // Trainers' warnings that have been passed on.
+  std::set<std::string> warned_;
 };
 
 }  // namespace lockstep::coordinator

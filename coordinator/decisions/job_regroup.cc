@@ -54,7 +54,7 @@ void Job::WatchGeneration(absl::Time now) {
     return !trainer.record.member() && !trainer.leaving && trainer.halted() &&
            trainer.status.epoch() == record_.epoch();
   });
-  if (joiner_ready && std::ssize(members) < Seats()) Halt(v1::HALT_AT_BOUNDARY, "");
+  if (joiner_ready && std::ssize(members) < SeatsToFill()) Halt(v1::HALT_AT_BOUNDARY, "");
   if (record_.generation().halt() == v1::HALT_UNSPECIFIED) PassBarrier(members, now);
 }
 
@@ -128,7 +128,7 @@ void Job::Regroup(absl::Time now) {
         absl::StrCat("trainers: ", Live(IsHalted).size(), " ready, and workers.min is ", needed);
     return;
   }
-  const auto missing = std::min(Headcount(), Seats()) - std::ssize(chosen);
+  const auto missing = std::min(Headcount(), SeatsToFill()) - std::ssize(chosen);
   // Starting with the first trainer to be ready would only be followed by a regroup for each other.
   if (!record_.restorer().empty() && now < last_call_ends_ && missing > 0) {
     waiting_for_ = absl::StrCat(missing, " more trainers to start");
@@ -181,7 +181,7 @@ std::vector<Trainer*> Job::ChooseMembers(Trainer& source) {
   std::ranges::stable_sort(chosen, {}, [&](const Trainer* trainer) {
     return std::pair(trainer != &source, !trainer->record.member());
   });
-  chosen.resize(std::min<size_t>(chosen.size(), Seats()));
+  chosen.resize(std::min<size_t>(chosen.size(), SeatsToFill()));
   std::ranges::sort(chosen, {}, &Trainer::id);
   // A leaver that alone holds the state stays for one more generation, to hand it over.
   if (source.leaving && !chosen.empty()) chosen.push_back(&source);

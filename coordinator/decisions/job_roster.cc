@@ -28,16 +28,32 @@ int Job::Headcount() const {
       trainers_, [](const auto& entry) { return !entry.second.lost() && !entry.second.leaving; }));
 }
 
-int Job::Seats() const {
-  const v1::WorkersSpec& workers = record_.spec().workers();
-  const int64_t useful = record_.definition().micro_batches();
-  if (workers.spares() == 0 || useful == 0) return workers.max();
-  return static_cast<int>(std::clamp<int64_t>(useful, workers.min(), workers.max()));
+std::optional<BatchSizes> Job::Sizes() const {
+  if (record_.spec().command().empty()) return BatchSizes::Of(record_.spec());
+  const v1::Definition& definition = record_.definition();
+  // These come from a trainer, and are divided by.
+  if (definition.micro_batches() < 1 || definition.global_batch() < definition.micro_batches() ||
+      definition.global_batch() > INT32_MAX) {
+    return std::nullopt;
+  }
+  return BatchSizes{definition.global_batch(), definition.micro_batches(), definition.recut()};
 }
 
-int Job::Capacity() const {
-  return record_.spec().workers().max() + record_.spec().workers().spares();
+int Job::Useful(int slots) const {
+  const v1::WorkersSpec& workers = record_.spec().workers();
+  const std::optional<BatchSizes> sizes = Sizes();
+  slots = std::min(slots, workers.max());
+  if (!sizes || workers.take_all()) return slots;
+  return std::max(sizes->UsefulTrainers(slots), std::min(slots, workers.min()));
 }
+
+int Job::Seats() const { return Useful(record_.spec().workers().max()); }
+
+int Job::SeatsToFill() {
+  return std::min(Seats(), std::max(static_cast<int>(Members().size()), Useful(Headcount())));
+}
+
+int Job::Capacity() const { return Seats() + record_.spec().workers().spares(); }
 
 bool Job::WantsSlots(absl::Time now) const {
   return !finished() && !record_.stopping() && !record_.ending() && now >= place_after_ &&
@@ -61,11 +77,12 @@ void Job::Take(std::vector<Offer> offers, absl::Time now) {
     }
     return;
   }
-  int64_t available = 0;
-  for (const Offer& offer : offers) available += std::ssize(offer.slots);
+  int available = 0;
+  for (const Offer& offer : offers) available += static_cast<int>(offer.slots.size());
   // A job that has begun keeps what it can get, so that its state survives.
   if (trainers_.empty() && available < record_.spec().workers().min()) return;
-  for (int wanted = Capacity() - Headcount(); const Offer& offer : offers) {
+  const int target = Useful(Headcount() + available) + record_.spec().workers().spares();
+  for (int wanted = target - Headcount(); const Offer& offer : offers) {
     for (auto slot = offer.slots.begin(); slot != offer.slots.end() && wanted > 0;
          ++slot, --wanted) {
       Place(offer, *slot, now);
@@ -241,7 +258,13 @@ void Job::ChooseLeavers(const Nodes& nodes) {
       record_.generation().halt() == v1::HALT_UNSPECIFIED) {
     Halt(v1::HALT_AT_BOUNDARY, "workers.min was raised");
   }
+  // A command was started before its sizes were known. Later, a job keeps the trainers that a loss
+  // leaves it, since their number may well be useful again soon.
   int places = Capacity();
+  if (record_.generation().number() == 0 && failed_starts_ == 0 &&
+      !record_.spec().command().empty()) {
+    places = Useful(static_cast<int>(live.size())) + record_.spec().workers().spares();
+  }
   for (Trainer* trainer : live) {
     const bool draining = is_draining(*trainer);
     trainer->leaving = draining || places-- <= 0;

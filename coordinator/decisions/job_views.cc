@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include <absl/log/check.h>
+#include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>
 #include <google/protobuf/util/json_util.h>
 
@@ -11,6 +12,12 @@
 
 namespace lockstep::coordinator {
 namespace {
+
+// A member below this share of the median member's speed is called slow.
+constexpr double kSlow = 0.7;
+// The spans in a profile, over all members; and the least that each is asked for.
+constexpr int kProfileSpans = 1 << 18;
+constexpr int kSpansPerMember = 64;
 
 std::string Activity(const Trainer& trainer) {
   if (trainer.in_gang() && trainer.record.pid() > 0) return "running";
@@ -59,6 +66,7 @@ std::optional<v1::TrainerOrders> Job::OrdersFor(const std::string& trainer_id) c
   orders.set_recorded_step(journal_.progress().step());
   orders.set_finished(record_.loop_finished());
   orders.set_leads(trainer_id == Leader());
+  orders.set_timeline_spans(trainer.timeline_spans);
   if (journal_.progress().has_last_log())
     *orders.mutable_recorded_log() = journal_.progress().last_log();
   if (const v1::CheckpointRef* saved = ledger_.saved()) *orders.mutable_saved() = *saved;
@@ -157,6 +165,14 @@ v1::JobStatus Job::Describe(absl::Time now) const {
     summary.set_slot(trainer.record.slot());
     summary.set_pid(trainer.record.pid());
     summary.set_activity(Activity(trainer));
+    if (const v1::Pulse& pulse = trainer.vitals.pulse(); trainer.record.member()) {
+      summary.set_micro_batches(pulse.micro_batches());
+      if (pulse.speed() > 0) summary.set_speed(pulse.speed());
+      if (pulse.speed() > 0 && pulse.speed() < kSlow) {
+        absl::StrAppendFormat(summary.mutable_activity(), " (slow: %.0f%% of the others' speed)",
+                              100 * pulse.speed());
+      }
+    }
     if (const absl::Duration standstill = trainer.vitals.standstill();
         standstill > timeouts_.heartbeat && trainer.record.member() && !trainer.lost()) {
       absl::StrAppend(summary.mutable_activity(), " (", absl::ToInt64Seconds(standstill), " s in ",
@@ -168,6 +184,41 @@ v1::JobStatus Job::Describe(absl::Time now) const {
                      return std::pair(!a.has_rank(), a.rank()) < std::pair(!b.has_rank(), b.rank());
                    });
   return status;
+}
+
+absl::Status Job::AskForTimelines() {
+  const std::vector<Trainer*> members = Members();
+  if (members.empty()) {
+    const char* reason = "has no trainers at work";
+    if (record_.gang().confirmed())
+      reason = "is a script for torchrun, whose steps Lockstep cannot see";
+    if (finished()) reason = "has ended; profile a job while it trains";
+    return absl::FailedPreconditionError(absl::StrCat("job ", record_.id(), " ", reason));
+  }
+  for (Trainer* member : members) {
+    member->timeline_spans = std::max<int>(kSpansPerMember, kProfileSpans / members.size());
+    member->timeline.reset();
+  }
+  orders_changed_ = true;
+  return absl::OkStatus();
+}
+
+bool Job::AwaitsTimelines() const {
+  return AnyLive([](const Trainer& trainer) { return trainer.timeline_spans > 0; });
+}
+
+v1::ProfileJobResponse Job::Profile() const {
+  v1::ProfileJobResponse profile;
+  for (const auto& [id, trainer] : trainers_) {
+    if (!trainer.record.member()) continue;
+    v1::MemberTimeline& member = *profile.add_members();
+    member.set_rank(trainer.record.rank());
+    member.set_node(trainer.record.node());
+    if (trainer.timeline) *member.mutable_timeline() = *trainer.timeline;
+  }
+  std::sort(profile.mutable_members()->begin(), profile.mutable_members()->end(),
+            [](const auto& a, const auto& b) { return a.rank() < b.rank(); });
+  return profile;
 }
 
 }  // namespace lockstep::coordinator

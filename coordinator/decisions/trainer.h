@@ -48,6 +48,9 @@ struct Trainer {
   // What it gave as the cause of its coming exit, and where that arose.
   std::string failure;
   std::string traceback;
+  // For a profile: how many spans it is being asked for, and its answer.
+  int timeline_spans = 0;
+  std::optional<v1::Timeline> timeline;
 };
 
 // By id, which sorts them oldest first.

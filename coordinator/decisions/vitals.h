@@ -26,6 +26,7 @@ class Vitals {
   bool waiting() const { return in_collective() || pulse_.activity() == v1::ACTIVITY_WAITING; }
   // "the forward pass"
   std::string_view activity() const;
+  const v1::Pulse& pulse() const { return pulse_; }
 
   // What a slow kind of work, or a trainer that holds up nobody, gets on top.
   static constexpr int kLeniency = 10;

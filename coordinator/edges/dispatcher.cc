@@ -110,7 +110,7 @@ absl::Status Dispatcher::Round(absl::Time now) {
   AnswerTrainers({effects.reordered.begin(), effects.reordered.end()});
   AnswerWorkers(decided || effects.nodes_changed);
   for (const auto& [done, status] : std::exchange(replies_, {})) done(status);
-  AnswerQuestions(!effects.changes.empty() || !lines_.empty(), now);
+  AnswerQuestions(!effects.changes.empty() || !effects.reordered.empty() || !lines_.empty(), now);
   lines_.clear();
   return absl::OkStatus();
 }

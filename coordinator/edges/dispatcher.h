@@ -39,7 +39,8 @@ class Dispatcher {
   void Stop();
 
   void Change(std::function<absl::Status(Cluster&, absl::Time)> change, const Done& done);
-  // Asks after each round that stored something, for up to 10 seconds, until `query` has an answer.
+  // Asks after each round that changed something, for up to 10 seconds, until `query` has an
+  // answer.
   void Ask(Query query, const Done& done);
   // Without a request, the stream has ended.
   void OnWorker(WorkerOutlet outlet, std::optional<v1::AttachWorkerRequest> request);

@@ -122,6 +122,18 @@ class JobService final : public v1::JobService::CallbackService {
                });
   }
 
+  Reactor* ProfileJob(Context* context, const v1::ProfileJobRequest* request,
+                      v1::ProfileJobResponse* response) override {
+    return Ask(dispatcher_, context,
+               [=, asked = false](Cluster& cluster, Database&) mutable -> absl::StatusOr<bool> {
+                 ASSIGN_OR_RETURN(Job * job, cluster.Resolve(request->job()));
+                 if (!std::exchange(asked, true)) RETURN_IF_ERROR(job->AskForTimelines());
+                 // If a trainer never answers, this is the reply when the query's time is up.
+                 *response = job->Profile();
+                 return !job->AwaitsTimelines();
+               });
+  }
+
  private:
   Dispatcher& dispatcher_;
 };

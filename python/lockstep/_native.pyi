@@ -45,6 +45,8 @@ class Options:
         bf16: bool,
         reproducible: bool,
         definition: dict[str, str],
+        recut: bool,
+        bf16_gradients: bool,
     ) -> None: ...
 
 class Step:

@@ -101,6 +101,8 @@ class Run:
         collate_fn: _loading.Collate | None = None,
         num_workers: int | None = None,
         bf16: bool = False,
+        bf16_gradients: bool = False,
+        recut: bool = True,
         reproducible: bool = False,
         state: Mapping[str, _state.Stateful] | None = None,
         definition: Mapping[str, object] | None = None,
@@ -121,6 +123,9 @@ class Run:
             collate_fn: As for DataLoader.
             num_workers: Processes that load ahead, or 0. Default: 2, or 1 on one core.
             bf16: Runs the loss function under bfloat16 autocast.
+            bf16_gradients: Sends float32 gradients over NCCL and Gloo as bfloat16.
+            recut: Cuts a step into smaller micro-batches where the trainers could not share the
+                given ones evenly. A reproducible job is never recut.
             reproducible: Makes the result the same bit for bit on any number of trainers.
             state: Is registered, by name.
             definition: Whatever else decides the result. A trainer or a checkpoint that differs in
@@ -154,6 +159,8 @@ class Run:
             order=None if order is None else _loading.order_for_engine(order),
             epoch_size=None if epoch_size is None else _whole("epoch_size", epoch_size),
             bf16=bool(bf16),
+            bf16_gradients=bool(bf16_gradients),
+            recut=bool(recut),
             reproducible=bool(reproducible),
             definition={_process.printable(k): _process.printable(v) for k, v in facts.items()},
         )

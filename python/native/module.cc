@@ -77,16 +77,18 @@ void BindOptions(py::module_& module) {
       .def(py::init([](int64_t global_batch, std::optional<int64_t> micro_batch, int64_t seed,
                        bool shuffle, bool drop_last, py::object order,
                        std::optional<int64_t> epoch_size, bool bf16, bool reproducible,
-                       Facts definition) {
+                       Facts definition, bool recut, bool bf16_gradients) {
              return RunOptions{global_batch, micro_batch,
                                seed,         shuffle,
                                drop_last,    AsOrder(std::move(order)),
                                epoch_size,   bf16,
-                               reproducible, std::move(definition)};
+                               reproducible, std::move(definition),
+                               recut,        bf16_gradients};
            }),
            py::kw_only(), py::arg("global_batch"), py::arg("micro_batch"), py::arg("seed"),
            py::arg("shuffle"), py::arg("drop_last"), py::arg("order"), py::arg("epoch_size"),
-           py::arg("bf16"), py::arg("reproducible"), py::arg("definition"));
+           py::arg("bf16"), py::arg("reproducible"), py::arg("definition"), py::arg("recut"),
+           py::arg("bf16_gradients"));
 }
 
 void BindLoop(py::module_& module) {

@@ -8,6 +8,7 @@
 #include "tests/support/groups.h"
 #include "tests/support/matchers.h"
 #include "worker/engine/prefetcher.h"
+#include "worker/engine/work_timer.h"
 
 namespace lockstep {
 namespace {
@@ -49,6 +50,18 @@ TEST_F(Gpu, NcclGroup_PeerNeverComes_AbortEndsTheWait) {
   group.Abort();
   EXPECT_TRUE(absl::IsCancelled(group.Wait()));
   EXPECT_TRUE(collective::Group::AwaitCleanUp(absl::Seconds(60)));
+}
+
+TEST_F(Gpu, WorkTimer_KernelsOutlastTheirLaunch_TakesTheDevicesTime) {
+  const at::Tensor matrix = at::zeros({8192, 8192}, c10::Device(c10::kCUDA, 0));
+  matrix.mm(matrix).cpu();
+  engine::WorkTimer timer(matrix.device());
+  timer.Start();
+  const at::Tensor product = matrix.mm(matrix).mm(matrix);
+  timer.Stop();
+  product[0].cpu();
+  EXPECT_GT(timer.lag(), absl::ZeroDuration());
+  EXPECT_GT(timer.elapsed(), timer.lag());
 }
 
 TEST_F(Gpu, Prefetcher_SideStream_DeliversEachBatchWhole) {

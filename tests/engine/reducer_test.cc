@@ -1,7 +1,6 @@
 #include "worker/engine/reducer.h"
 
 #include <array>
-#include <set>
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/full.h>
@@ -13,7 +12,6 @@
 #include "tests/support/groups.h"
 #include "tests/support/matchers.h"
 #include "worker/engine/buffers.h"
-#include "worker/engine/sampler.h"
 
 namespace lockstep::engine {
 namespace {
@@ -55,9 +53,9 @@ TEST(OverlappingReducer, FirstBucket_IsReducedBeforeBackwardEnds) {
   test::WithGroups(2, kind, [&](Group& group) {
     const at::Tensor early = at::ones({1, 600}).requires_grad_();
     const at::Tensor late = at::ones({600, 600}).requires_grad_();  // Over 1 MiB, so a bucket.
-    Tally tally({}, 2, 0, c10::kCPU);
-    Gradients gradients({early, late}, tally.size(), c10::kCPU);
-    ASSERT_EQ(gradients.buckets().size(), 2);
+    Tally tally({}, 2, 2, 0, c10::kCPU);
+    Gradients gradients({early, late}, c10::kCPU, {.flat = true, .tail_size = tally.size()});
+    ASSERT_EQ(gradients.bucket_count(), 2);
 
     bool overlapped = false;
     const at::Tensor hidden = early.mul(group.rank() + 1);
@@ -65,7 +63,8 @@ TEST(OverlappingReducer, FirstBucket_IsReducedBeforeBackwardEnds) {
       EXPECT_FALSE(early.grad().defined());
       overlapped = completed[group.rank()].WaitForNotificationWithTimeout(absl::Seconds(60));
     });
-    const auto reducer = MakeOverlappingReducer({gradients, tally, group, 2, false});
+    const Deal deal = Deal::Even(2, 2);
+    const auto reducer = MakeOverlappingReducer({gradients, tally, group, deal});
     reducer->Backward(group.rank(), hidden.mm(late).sum(), 1);
     reducer->EndMicroBatch(group.rank());
     ASSERT_THAT(reducer->Finish(), IsOk());
@@ -77,15 +76,17 @@ TEST(OverlappingReducer, FirstBucket_IsReducedBeforeBackwardEnds) {
   });
 }
 
-// Micro-batch j's gradient is a fixed random vector. Returns the sum that rank 0 gets.
-at::Tensor Reduce(int trainers, int64_t micro_batches, decltype(&MakeTreeReducer) make) {
-  std::vector<at::Tensor> results(trainers);
-  test::WithGlooGroups(trainers, [&](Group& group) {
+// Micro-batch j's gradient is a fixed random vector. Returns the sum that all get.
+at::Tensor Reduce(std::string_view hosts, const Deal& deal, decltype(&MakeTreeReducer) make,
+                  bool bf16_gradients = false) {
+  std::vector<at::Tensor> results(hosts.size());
+  test::OnHosts(hosts, [&](Group& group) {
     const at::Tensor weight = at::ones({1003}).requires_grad_();
-    Tally tally({}, 1, 0, c10::kCPU);
-    Gradients gradients({weight}, tally.size(), c10::kCPU);
-    const auto reducer = make({gradients, tally, group, micro_batches, /*halt=*/group.rank() == 0});
-    const Share share = ShareOf(micro_batches, group.rank(), trainers);
+    Tally tally({}, 1, group.size(), 0, c10::kCPU);
+    Gradients gradients({weight}, c10::kCPU, {!group.connection().shares_memory, tally.size()});
+    const Remarks remarks{.rank = group.rank(), .halt = group.rank() == 0, .pace = 0.1F};
+    const auto reducer = make({gradients, tally, group, deal, remarks, bf16_gradients});
+    const Share share = deal.of(group.rank());
     for (int64_t index = share.begin; index < share.end; ++index) {
       const at::Tensor loss = weight.dot(at::randn({1003}, at::detail::createCPUGenerator(index)));
       tally.Add({.value = loss}, 5'000'001);
@@ -94,8 +95,10 @@ at::Tensor Reduce(int trainers, int64_t micro_batches, decltype(&MakeTreeReducer
     }
     ASSERT_THAT(reducer->Finish(), IsOk());
     const Totals totals = tally.Read(gradients.tail());
-    EXPECT_EQ(totals.weight, 5'000'001.0 * micro_batches);  // More than float32 holds exactly.
+    EXPECT_EQ(totals.weight,
+              5'000'001.0 * deal.micro_batches());  // More than float32 holds exactly.
     EXPECT_TRUE(totals.halt);
+    EXPECT_EQ(totals.paces[0], 0.1F);
     gradients.Publish(totals.used, 1);
     results[group.rank()] = weight.grad();
   });
@@ -103,22 +106,62 @@ at::Tensor Reduce(int trainers, int64_t micro_batches, decltype(&MakeTreeReducer
   return results[0];
 }
 
-TEST(TreeReducer, AnyNumberOfTrainers_GivesTheSameBits) {
+TEST(TreeReducer, AnyTrainersOnAnyHosts_GiveTheSameBits) {
   for (const int64_t micro_batches : {1, 3, 8, 13}) {
-    const at::Tensor alone = Reduce(1, micro_batches, MakeTreeReducer);
-    EXPECT_TRUE(alone.allclose(Reduce(1, micro_batches, MakeOverlappingReducer), 1e-5, 1e-5));
-    for (const int trainers : {2, 3, 5}) {
-      EXPECT_TRUE(Reduce(trainers, micro_batches, MakeTreeReducer).equal(alone))
-          << trainers << " on " << micro_batches;
+    const Deal all = Deal::Even(micro_batches, 1);
+    const at::Tensor alone = Reduce("1", all, MakeTreeReducer);
+    EXPECT_TRUE(alone.allclose(Reduce("1", all, MakeOverlappingReducer), 1e-5, 1e-5));
+    for (const std::string_view hosts : {"11", "12", "111", "112", "11111", "12345"}) {
+      EXPECT_TRUE(
+          Reduce(hosts, Deal::Even(micro_batches, std::ssize(hosts)), MakeTreeReducer).equal(alone))
+          << hosts << " on " << micro_batches;
     }
   }
 }
 
+TEST(TreeReducer, DealtByPace_GivesTheSameBits) {
+  const at::Tensor alone = Reduce("1", Deal::Even(29, 1), MakeTreeReducer);
+  for (const std::string_view hosts : {"111", "123"}) {
+    EXPECT_TRUE(Reduce(hosts, Deal::ByPace(29, {{9, 1, 4}}), MakeTreeReducer).equal(alone));
+  }
+}
+
 TEST(OverlappingReducer, AnotherNumberOfTrainers_DiffersInRoundingOnly) {
-  const at::Tensor alone = Reduce(1, 13, MakeOverlappingReducer);
-  const at::Tensor shared = Reduce(3, 13, MakeOverlappingReducer);
-  EXPECT_TRUE(shared.allclose(alone, 1e-5, 1e-5));
-  EXPECT_FALSE(shared.equal(alone));
+  const at::Tensor alone = Reduce("1", Deal::Even(13, 1), MakeOverlappingReducer);
+  for (const std::string_view hosts : {"111", "112", "123"}) {
+    const at::Tensor shared = Reduce(hosts, Deal::Even(13, 3), MakeOverlappingReducer);
+    EXPECT_TRUE(shared.allclose(alone, 1e-5, 1e-5));
+    EXPECT_FALSE(shared.equal(alone));
+  }
+}
+
+TEST(OverlappingReducer, Bf16Gradients_AreRoundedAndTheTallyIsNot) {
+  const at::Tensor exact = Reduce("12", Deal::Even(4, 2), MakeOverlappingReducer);
+  const at::Tensor rounded = Reduce("12", Deal::Even(4, 2), MakeOverlappingReducer, true);
+  EXPECT_TRUE(rounded.equal(rounded.to(at::kBFloat16).to(at::kFloat)));
+  EXPECT_TRUE(rounded.allclose(exact, 0.01, 0.05));
+}
+
+TEST(Gradients, NotFlat_StayWhereAutogradPutThem) {
+  const at::Tensor weight = at::ones({40, 40}).requires_grad_();
+  const void* computed = nullptr;
+  weight.register_hook([&](const at::Tensor& gradient) { computed = gradient.const_data_ptr(); });
+  Gradients gradients({weight}, c10::kCPU, {.tail_size = 1});
+  gradients.Backward(at::ones({3, 40}).mm(weight).sum(), 1);
+  gradients.SealRest();
+  EXPECT_EQ(gradients.pieces(0)[0].const_data_ptr(), computed);
+}
+
+TEST(Gradients, AutogradGivesTwoParametersOneMemory_EachIsScaledOnce) {
+  const at::Tensor left = at::ones({2, 3}).requires_grad_();
+  const at::Tensor right = at::ones({3, 2}).requires_grad_();
+  Gradients gradients({left, right}, c10::kCPU, {.tail_size = 1});
+  for (int pass = 0; pass < 2; ++pass)
+    gradients.Backward(left.view(6).add(right.view(6)).mul(5).sum(), 1);
+  gradients.SealRest();
+  gradients.Publish({true, true}, 0.5);
+  EXPECT_TRUE(left.grad().equal(at::full({2, 3}, 5.0)));
+  EXPECT_TRUE(right.grad().equal(at::full({3, 2}, 5.0)));
 }
 
 TEST(Buffers, PackedAndSummedWithZeros_KeepEveryBit) {
@@ -135,28 +178,6 @@ TEST(Buffers, PackedAndSummedWithZeros_KeepEveryBit) {
   buffers.Unpack(packed);
   EXPECT_TRUE(floats.view(at::kInt).equal(bits));
   EXPECT_EQ(count.item<int64_t>(), (int64_t{1} << 53) + 1);
-}
-
-TEST(Sampler, AwkwardSizes_EverySampleIsDealtOnce) {
-  for (const int64_t samples : {1, 11, 12, 25, 100}) {
-    for (const int trainers : {1, 2, 3, 7}) {
-      const Batching batching{.samples = samples, .global_batch = 12, .micro_batch = 4};
-      EpochOrder order(batching, 3);
-      std::multiset<int64_t> seen;
-      for (int64_t offset = 0; offset < batching.steps_per_epoch(); ++offset) {
-        for (int rank = 0; rank < trainers; ++rank) {
-          const Share share = ShareOf(batching.MicroBatches(offset), rank, trainers);
-          for (int64_t index = share.begin; index < share.end; ++index) {
-            const std::vector<int64_t> batch = order.MicroBatch(offset, index).indices;
-            EXPECT_FALSE(batch.empty());
-            seen.insert(batch.begin(), batch.end());
-          }
-        }
-      }
-      EXPECT_EQ(seen.size(), samples);
-      for (int64_t sample = 0; sample < samples; ++sample) EXPECT_EQ(seen.count(sample), 1);
-    }
-  }
 }
 
 TEST(Schedule, WarmUpThenCosine_HasTheTextbookValues) {

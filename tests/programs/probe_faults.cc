@@ -1,5 +1,5 @@
 // The probe's faults. To place them inside the engine without hooks in the product, it interposes
-// two functions that liblockstep calls.
+// three functions that liblockstep calls.
 
 #include <dlfcn.h>
 #include <fcntl.h>
@@ -17,6 +17,7 @@
 #include <thread>
 
 #include "tests/programs/probe.h"
+#include "worker/collective/host_memory.h"
 #include "worker/engine/control.h"
 
 namespace probe {
@@ -95,6 +96,14 @@ void lockstep::engine::Beat(v1::Activity activity) {
       {v1::ACTIVITY_WAITING, "waiting"}};
   real(activity);
   if (const auto point = points.find(activity); point != points.end()) probe::Reach(point->second);
+}
+
+// A sum passes two barriers. Before the second, the peers lack only this trainer's slice.
+void lockstep::collective::HostMemory::Barrier() {
+  static const auto real = reinterpret_cast<void (*)(HostMemory*)>(
+      dlsym(RTLD_NEXT, "_ZN8lockstep10collective10HostMemory7BarrierEv"));
+  if (arrivals_ / size_ % 2 == 1) probe::Reach("summing");
+  real(this);
 }
 
 // Only the saver syncs regular files.

@@ -5,6 +5,7 @@
 
 #include <unistd.h>
 
+#include <cstdlib>
 #include <iostream>
 #include <string>
 
@@ -108,7 +109,9 @@ void Train(const Json& settings) {
                      .seed = settings.value(odd_one_out ? "odd_seed" : "seed", 0),
                      .shuffle = settings.value("shuffle", true),
                      .drop_last = settings.value("drop_last", false),
-                     .reproducible = settings.value("reproducible", false)});
+                     .reproducible = settings.value("reproducible", false),
+                     .recut = settings.value("recut", true),
+                     .bf16_gradients = settings.value("bf16_gradients", false)});
   run.register_state("rate", rate);
 
   const bool quiet = settings.value("quiet", false);
@@ -117,7 +120,8 @@ void Train(const Json& settings) {
     const auto random = at::rand({}).item<double>();
     if (!quiet) Note({{training ? "trained" : "evaluated", Values(batch[2])}, {"random", random}});
     Reach(training ? "forward" : "evaluation");
-    if (training) usleep(settings.value("forward_microseconds", 0));
+    if (training)
+      usleep(settings.value("forward_microseconds", 0) * (std::getenv("SLOW") != nullptr ? 5 : 1));
     const at::Tensor labels = batch[1].flatten();
     const at::Tensor scores = model.Forward(batch[0]);
     if (training) {

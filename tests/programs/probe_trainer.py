@@ -87,6 +87,7 @@ options = {
     "shuffle",
     "drop_last",
     "reproducible",
+    "recut",
 } & settings.keys()
 run = lockstep.Run(
     model, optimizer, Data(), state={"rate": scheduler}, **{key: settings[key] for key in options}

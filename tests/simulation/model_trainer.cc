@@ -22,6 +22,7 @@ v1::AttachTrainerRequest ModelTrainer::Compose() {
   request.set_trainer(id_);
   request.mutable_definition()->set_total_steps(kTotalSteps);
   request.mutable_definition()->set_micro_batches(3);
+  request.mutable_definition()->set_global_batch(3);
   *request.mutable_status() = status_;
   *request.mutable_pulse() = pulse_;
   if (seat_.rank() == 0 || status_.phase() != v1::PHASE_TRAINING) {

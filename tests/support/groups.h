@@ -5,9 +5,11 @@
 #include <map>
 #include <memory>
 #include <string>
+#include <string_view>
 #include <thread>
 #include <vector>
 
+#include <absl/log/check.h>
 #include <absl/synchronization/mutex.h>
 
 #include "worker/collective/group.h"
@@ -74,20 +76,38 @@ class MemoryStores {
   std::shared_ptr<Shared> shared_ = std::make_shared<Shared>();
 };
 
-// Runs `body` for each of `size` members at once. No group is destroyed before all bodies are done.
-inline void WithGroups(int size, const std::function<collective::BackendKind(int)>& kind_of_rank,
+// Runs `body` for each member at once. No group is destroyed before all bodies are done. `hosts`
+// has a digit for each member, and those with the same one count as being on one host.
+inline void WithGroups(std::string_view hosts,
+                       const std::function<collective::BackendKind(int)>& kind_of_rank,
                        const std::function<void(collective::Group&)>& body) {
   {
     MemoryStores stores;
     std::vector<std::unique_ptr<collective::Group>> groups;
     std::vector<std::jthread> threads;
-    for (int rank = 0; rank < size; ++rank) {
-      groups.push_back(std::make_unique<collective::Group>(
-          kind_of_rank(rank), stores.Open(), collective::Membership{rank, size, "127.0.0.1"}));
+    for (int rank = 0, size = static_cast<int>(hosts.size()); rank < size; ++rank) {
+      const collective::Membership self{rank, size, std::string("127.0.0.") + hosts[rank]};
+      groups.push_back(
+          std::make_unique<collective::Group>(kind_of_rank(rank), stores.Open(), self));
       threads.emplace_back(body, std::ref(*groups.back()));
     }
   }
   collective::Group::AwaitCleanUp(absl::Seconds(60));
+}
+
+inline void WithGroups(int size, const std::function<collective::BackendKind(int)>& kind_of_rank,
+                       const std::function<void(collective::Group&)>& body) {
+  WithGroups(std::string(size, '1'), kind_of_rank, body);
+}
+
+// As CPU trainers have them, and connected.
+inline void OnHosts(std::string_view hosts, const std::function<void(collective::Group&)>& body) {
+  WithGroups(
+      hosts, [](int /*rank*/) { return collective::WithSharedMemory(collective::Gloo()); },
+      [&](collective::Group& group) {
+        CHECK_OK(group.Wait());
+        body(group);
+      });
 }
 
 inline void WithGlooGroups(int size, const std::function<void(collective::Group&)>& body) {

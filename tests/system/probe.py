@@ -6,11 +6,11 @@ Its settings are RunOptions' fields, and:
   weights_seed          without it, each process starts from other weights
   odd_seed              the seed of processes that start while the file be-odd exists
   noisy                 adds BatchNorm and dropout
-  forward_microseconds  slows each micro-batch down
+  forward_microseconds  slows each micro-batch down; in C++ fivefold if the variable SLOW is set
   quiet                 notes nothing about steps
   faults                a list, of which each is carried out by the first trainer to qualify:
-    at        forward, backward, reducing, body, waiting, forming, transferring, saving,
-              evaluation, before_steps, after_steps or after_loop
+    at        forward, backward, reducing, summing, body, waiting, forming, transferring,
+              saving, evaluation, before_steps, after_steps or after_loop
     do        kill, throw, wait until the file go-on exists, or for `seconds` (default: for
               good) freeze or sleep
     file      part of the path that is being saved

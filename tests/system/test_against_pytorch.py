@@ -81,7 +81,8 @@ def train(folder, case, trainers, **keys):
 @pytest.mark.parametrize("case", ["cnn", "mlp", "gpt"])
 def test_fifty_steps_match_ddp_at_world_size_four(folder, case, trainers):
     expected = torch.load(folder / f"{case}.ddp.pt")
-    events, model = train(folder, case, trainers)
+    # On three trainers the others are recut, which would give BatchNorm other groups.
+    events, model = train(folder, case, trainers, recut=case != "cnn")
     assert events.values("step", "loss") == pytest.approx(expected["losses"], rel=1e-4, abs=1e-5)
     assert expected["losses"][-1] < 0.7 * expected["losses"][0]
     torch.testing.assert_close(model.state_dict(), expected["state"], rtol=1e-4, atol=1e-5)

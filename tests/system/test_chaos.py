@@ -23,8 +23,9 @@ FAULTS = [
     ("waiting", "kill", {"step": 20}),  # The barrier.
     ("evaluation", "kill", {"step": 26}),  # In a step's body.
     ("backward", "kill", {"step": 33}),
-    ("reducing", "kill", {"step": 44}),
-    ("reducing", "freeze", {"step": 47, "seconds": 2}),
+    ("reducing", "kill", {"step": 41}),
+    ("summing", "kill", {"step": 44}),  # In the shared memory.
+    ("summing", "freeze", {"step": 47, "seconds": 2}),
     ("body", "kill", {"step": 55}),
     ("saving", "kill", {"step": 63}),
     ("after_steps", "throw", {"step": 70}),
@@ -71,7 +72,11 @@ class Storm:
         )
         self.watch = cluster.watch(cluster.submit(job))
         chaos.next_step(self.watch)
-        self.workers = {name: cluster.worker(name) for name in "bc"}
+        self.workers = {name: self.start_node(name) for name in "bc"}
+
+    def start_node(self, name):
+        """Node c counts as another host, so that both Gloo and the shared memory are hit."""
+        return self.cluster.worker(name, 1, "--advertise", f"127.0.0.{1 + (name == 'c')}")
 
     def pause(self):
         """A random while: some faults should outlast the heartbeat timeout, and some not."""
@@ -90,7 +95,7 @@ class Storm:
     def replace_node(self, node, number):
         self.workers[node].signal(number)
         self.workers[node].wait()
-        self.workers[node] = self.cluster.worker(node)
+        self.workers[node] = self.start_node(node)
 
     def kill_node(self, node):
         self.replace_node(node, signal.SIGKILL)

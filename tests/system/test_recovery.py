@@ -175,7 +175,9 @@ def test_join_scale_drain_and_sigterm_redo_nothing(tmp_path, cluster):
 
 def test_spare_takes_a_dead_members_seat_without_starting_anew(tmp_path, cluster):
     # The third slot is beyond K = 2.
-    watch, _ = start(cluster, tmp_path, "abc", ENDLESS | {"micro_batch": 6}, spares=1)
+    watch, _ = start(
+        cluster, tmp_path, "abc", ENDLESS | {"micro_batch": 6, "recut": False}, spares=1
+    )
     first = watch.event("generation")
     spare = until(
         lambda: [
@@ -188,7 +190,12 @@ def test_spare_takes_a_dead_members_seat_without_starting_anew(tmp_path, cluster
 
 
 def test_samples_and_warm_up_rates_are_those_of_an_undisturbed_run(tmp_path, cluster):
-    settings = SMALL | {"epochs": 4, "warmup_steps": 35, "forward_microseconds": 15_000}
+    settings = SMALL | {
+        "epochs": 4,
+        "recut": False,
+        "warmup_steps": 35,
+        "forward_microseconds": 15_000,
+    }
     data = probe.make_data(120)
     run(probe.write_job(tmp_path / "calm", data, **settings | {"forward_microseconds": 0}), 1)
 

@@ -13,9 +13,40 @@
 
 namespace lockstep::collective {
 
+// A vector that lies in several flat tensors of one type.
+using Pieces = std::vector<at::Tensor>;
+
+// The order in which a sum's terms are added. They are numbered from 0, rank by rank.
+struct Bracketing {
+  struct Addition {
+    int into;
+    int from;
+  };
+
+  // One term from each member, added from the first rank to the last.
+  static Bracketing InRankOrder(int size) {
+    Bracketing order{.terms_by_rank = std::vector(size, 1)};
+    for (int rank = 1; rank < size; ++rank) order.additions.push_back({0, rank});
+    return order;
+  }
+
+  std::vector<int> terms_by_rank;
+  // The last one gives the total.
+  std::vector<Addition> additions;
+};
+
+// A sum over all members. Every term and result is cut into pieces alike.
+struct Sum {
+  // This member's, which are overwritten.
+  std::vector<Pieces> terms;
+  // It may be one of those.
+  Pieces result;
+  Bracketing bracketing;
+};
+
 // One collective on flat, contiguous tensors. Every member must start the same ones in one order.
 struct Operation {
-  enum class Kind : uint8_t { kAllReduce, kBroadcast, kAllToAll, kAllGather };
+  enum class Kind : uint8_t { kAllReduce, kBroadcast, kAllToAll, kAllGather, kSum };
 
   // Sums in place.
   static Operation AllReduce(at::Tensor tensor) {
@@ -24,6 +55,8 @@ struct Operation {
   static Operation Broadcast(at::Tensor tensor, int root) {
     return {.kind = Kind::kBroadcast, .output = std::move(tensor), .root = root};
   }
+  // Only for members that all share memory.
+  static Operation InMemory(Sum sum) { return {.kind = Kind::kSum, .sum = std::move(sum)}; }
 
   Kind kind;
   at::Tensor output;
@@ -32,10 +65,19 @@ struct Operation {
   // For an all-to-all: the elements that come from and go to each rank.
   std::vector<int64_t> output_sizes;
   std::vector<int64_t> input_sizes;
+  Sum sum;
+};
+
+// What came of connecting.
+struct Connection {
+  // All members do, so that they can take Operation::InMemory().
+  bool shares_memory = false;
+  // For the user.
+  std::string warning;
 };
 
 // A connected communication library. It reports failure by throwing, as c10d does. One thread makes
-// all calls, from construction to destruction, and any of them may block.
+// all calls but Interrupt(), from construction to destruction, and any of them may block.
 class Backend {
  public:
   // Returns whether an operation is complete.
@@ -43,10 +85,13 @@ class Backend {
 
   virtual ~Backend() = default;
 
-  // May call `wake` from any thread once the operation is worth polling.
+  // May call `wake`, once and from any thread, when the operation is worth polling.
   virtual Poll Start(const Operation& operation, const std::function<void()>& wake) = 0;
   // Releases whatever is in flight, here and as far as possible on the peers.
   virtual void Abort() = 0;
+  // Makes a Start() that waits for peers throw, now or later. It must not block.
+  virtual void Interrupt() {}
+  virtual Connection connection() const { return {}; }
 };
 
 // A communication library, and what a Group must know in order to use it safely.
@@ -61,6 +106,10 @@ struct BackendKind {
 };
 
 BackendKind Gloo();
+
+// Members on one host add through a file without a name in `folder`, and `between_hosts` does the
+// rest.
+BackendKind WithSharedMemory(BackendKind between_hosts, std::string folder = "/dev/shm");
 
 bool HasNccl();
 // These two throw in a build without CUDA. Nccl() sets environment variables, so call it early.

@@ -90,8 +90,10 @@ c10::intrusive_ptr<c10d::Work> StartOn(c10d::Backend& backend, Operation operati
                                    operation.input_sizes, {.timeout = kStepTimeout});
     case Operation::Kind::kAllGather:
       return backend._allgather_base(operation.output, operation.input, {.timeout = kStepTimeout});
+    case Operation::Kind::kSum:
+      break;
   }
-  throw std::logic_error("unknown collective");
+  throw std::logic_error("c10d has no such collective");
 }
 
 }  // namespace lockstep::collective

@@ -56,10 +56,12 @@ class Group::Driver : public std::enable_shared_from_this<Driver> {
       const absl::Status connected =
           kind_.needs_vote ? vote_.Connect(*store_, self) : absl::OkStatus();
       if (connected.ok()) backend = kind_.connect(store_, self);
+      Expose(backend.get());
       Fail(connected.ok() ? Serve(*backend) : connected);
     } catch (const std::exception& error) {
       Fail(absl::UnavailableError(Summary(error)));
     }
+    Expose(nullptr);
     // Before the abort, which is what can leave garbage on the peers.
     vote_.Close();
     try {
@@ -96,10 +98,16 @@ class Group::Driver : public std::enable_shared_from_this<Driver> {
     return status_;
   }
 
+  Connection connection() {
+    const absl::MutexLock lock(mutex_);
+    return connection_;
+  }
+
   void Fail(const absl::Status& error) {
     {
       const absl::MutexLock lock(mutex_);
       status_.Update(error);
+      if (backend_ != nullptr) backend_->Interrupt();
     }
     store_->Cancel();
     vote_.Cancel();
@@ -112,6 +120,12 @@ class Group::Driver : public std::enable_shared_from_this<Driver> {
     std::unique_ptr<c10::Event> ready;
     Backend::Poll poll;
   };
+
+  void Expose(Backend* backend) {
+    const absl::MutexLock lock(mutex_);
+    backend_ = backend;
+    if (backend != nullptr) connection_ = backend->connection();
+  }
 
   // Returns only with the group's failure.
   absl::Status Serve(Backend& backend) {
@@ -161,6 +175,8 @@ class Group::Driver : public std::enable_shared_from_this<Driver> {
 
   absl::Mutex mutex_;
   absl::Status status_ ABSL_GUARDED_BY(mutex_);
+  Backend* backend_ ABSL_GUARDED_BY(mutex_) = nullptr;
+  Connection connection_ ABSL_GUARDED_BY(mutex_);
   std::deque<Request> queue_ ABSL_GUARDED_BY(mutex_);
   bool waiting_ ABSL_GUARDED_BY(mutex_) = false;
   bool woken_ ABSL_GUARDED_BY(mutex_) = false;
@@ -169,6 +185,7 @@ class Group::Driver : public std::enable_shared_from_this<Driver> {
 Group::Group(const BackendKind& kind, std::shared_ptr<Store> store, const Membership& self)
     : rank_(self.rank),
       size_(self.size),
+      on_cpu_(kind.device.is_cpu()),
       driver_(std::make_shared<Driver>(kind, std::move(store))) {
   if (size_ == 1) return;
   CountThreads(+1);
@@ -187,6 +204,10 @@ void Group::Start(Operation operation) {
   } else if (operation.input.defined()) {
     operation.output.copy_(operation.input);
   }
+}
+
+Connection Group::connection() const {
+  return size_ > 1 ? driver_->connection() : Connection{.shares_memory = on_cpu_};
 }
 
 absl::Status Group::Wait() { return size_ > 1 ? driver_->Wait() : status(); }

@@ -24,6 +24,8 @@ class Group {
 
   int rank() const { return rank_; }
   int size() const { return size_; }
+  // Known once the first Wait() has succeeded. A lone member on a CPU shares memory with itself.
+  Connection connection() const;
 
   // Returns at once. The operation begins after the work that is queued on the caller's stream.
   void Start(Operation operation);
@@ -47,6 +49,7 @@ class Group {
 
   const int rank_;
   const int size_;
+  const bool on_cpu_;
   const std::shared_ptr<Driver> driver_;
 };
 

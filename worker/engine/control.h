@@ -45,8 +45,16 @@ class Control {
 };
 
 // Says that the training thread begins `activity`. The next heartbeat carries that, and a trainer
-// whose beats stop is taken to hang. It costs two atomic writes.
+// whose beats stop is taken to hang. The latest beats also make up its timeline.
 void Beat(v1::Activity activity);
+// The beats that follow belong to this step.
+void NoteStep(int64_t step);
+// The device went on computing for this long after the last beat, so the timeline moves that beat.
+void NoteDeviceLag(absl::Duration lag);
+// See Pulse.
+void NoteShare(int64_t micro_batches, double speed);
+// A generation begins, to which the timeline so far does not belong.
+void ClearTimeline();
 
 // See ReportFailureRequest.
 struct Failure {

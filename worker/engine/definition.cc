@@ -19,6 +19,7 @@ Batching MakeBatching(const RunOptions& options, int64_t data_size) {
                     .seed = options.seed,
                     .shuffle = options.shuffle,
                     .drop_last = options.drop_last,
+                    .recut = options.recut && !options.reproducible,
                     .order = options.order,
                     .data_size = data_size};
   if (batching.global_batch < 1 || batching.micro_batch < 1 ||
@@ -26,6 +27,11 @@ Batching MakeBatching(const RunOptions& options, int64_t data_size) {
     Refuse(absl::StrCat("micro_batch ", batching.micro_batch, " does not divide global_batch ",
                         batching.global_batch,
                         "; both must be positive, and the first a divisor of the second"));
+  }
+  if (options.bf16_gradients && options.reproducible) {
+    Refuse(
+        "bf16_gradients would round differently on each number of trainers; remove it or "
+        "reproducible");
   }
   if (data_size < 1) Refuse("the training data is empty");
   if (options.epoch_size && !options.order) Refuse("epoch_size needs an order to pick the samples");
@@ -52,6 +58,7 @@ Facts DescribeOptions(const RunOptions& options, const Batching& batching) {
               {"precision", options.bf16 ? "bf16" : "float32"},
               {"reproducible", flag(options.reproducible)}};
   if (batching.order) facts["epoch_size"] = absl::StrCat(batching.samples);
+  if (options.bf16_gradients) facts["bf16_gradients"] = "true";
   for (const auto& [name, value] : options.definition) {
     facts.emplace((facts.contains(name) ? "definition." : "") + ValidUtf8(name), ValidUtf8(value));
   }

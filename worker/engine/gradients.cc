@@ -4,10 +4,14 @@
 #include <memory>
 #include <utility>
 
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
 #include <ATen/ops/full_like.h>
 #include <ATen/ops/linalg_vector_norm.h>
+#include <ATen/ops/view_as_real.h>
 #include <ATen/ops/zeros.h>
 #include <absl/cleanup/cleanup.h>
+#include <c10/util/strides.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/variable.h>
 
@@ -22,6 +26,31 @@ constexpr int64_t kAlignment = 16;
 
 int64_t RealSize(const at::Tensor& tensor) {
   return tensor.numel() * (tensor.is_complex() ? 2 : 1);
+}
+
+// With the parameter's own strides, a channels-last gradient is one block in the same order.
+std::vector<int64_t> StridesFor(const at::Tensor& parameter) {
+  return parameter.is_non_overlapping_and_dense()
+             ? parameter.strides().vec()
+             : at::IntArrayRef(c10::contiguous_strides(parameter.sizes())).vec();
+}
+
+at::Tensor NewGradient(const at::Tensor& parameter) {
+  return at::empty_strided(parameter.sizes(), StridesFor(parameter), parameter.options());
+}
+
+// `gradient`, or a copy if it cannot be a piece. Autograd may give two parameters views of the same
+// memory.
+at::Tensor AsOwnBlock(const at::Tensor& gradient, const at::Tensor& parameter) {
+  if (gradient.is_sparse()) return NewGradient(parameter).copy_(gradient.to_dense());
+  const bool fits = gradient.storage().use_count() == 1 && !gradient.is_conj() &&
+                    !gradient.is_neg() &&
+                    gradient.strides() == at::IntArrayRef(StridesFor(parameter));
+  return fits ? gradient : NewGradient(parameter).copy_(gradient);
+}
+
+at::Tensor AsPiece(const at::Tensor& block) {
+  return (block.is_complex() ? at::view_as_real(block) : block).as_strided({RealSize(block)}, {1});
 }
 
 class Hook final : public torch::autograd::FunctionPostHook {
@@ -41,25 +70,21 @@ class Hook final : public torch::autograd::FunctionPostHook {
 
 }  // namespace
 
-Gradients::Gradients(std::vector<at::Tensor> parameters, int64_t tail_size, c10::Device device)
-    : parameters_(std::move(parameters)),
-      tail_size_(tail_size),
-      device_(device),
-      places_(parameters_.size()) {
+Gradients::Gradients(std::vector<at::Tensor> parameters, c10::Device device, Storage storage)
+    : parameters_(std::move(parameters)), device_(device), places_(parameters_.size()) {
   std::map<at::ScalarType, size_t> filling;
   for (size_t index = parameters_.size(); index-- > 0;) {
     const at::Tensor& parameter = parameters_[index];
     // The backends add only real numbers.
     const at::ScalarType type = c10::toRealValueType(parameter.scalar_type());
-    const auto [entry, is_new] = filling.try_emplace(type, layouts_.size());
-    if (is_new) layouts_.push_back({.type = type});
-    const size_t bucket = entry->second;
-    Layout& layout = layouts_[bucket];
-    places_[index] = {.bucket = bucket, .offset = layout.size};
-    layout.parameters.push_back(index);
-    layout.size += (RealSize(parameter) + kAlignment - 1) / kAlignment * kAlignment;
-    if (layout.size * static_cast<int64_t>(c10::elementSize(type)) >=
-        (bucket == 0 ? kFirstBucketBytes : kBucketBytes)) {
+    const auto [entry, is_new] = filling.try_emplace(type, buckets_.size());
+    if (is_new) buckets_.push_back({.type = type});
+    Bucket& bucket = buckets_[entry->second];
+    places_[index] = {.bucket = entry->second, .offset = bucket.size};
+    bucket.parameters.push_back(index);
+    bucket.size += (RealSize(parameter) + kAlignment - 1) / kAlignment * kAlignment;
+    if (bucket.size * static_cast<int64_t>(c10::elementSize(type)) >=
+        (entry->second == 0 ? kFirstBucketBytes : kBucketBytes)) {
       filling.erase(entry);
     }
 
@@ -69,35 +94,34 @@ Gradients::Gradients(std::vector<at::Tensor> parameters, int64_t tail_size, c10:
         accumulator->add_post_hook(std::make_unique<Hook>([this, index] { OnGradient(index); }));
     unhook_.emplace_back([accumulator, key] { accumulator->del_post_hook(key); });
   }
-  if (layouts_.empty() || layouts_.back().type != at::kFloat) {
-    layouts_.push_back({.type = at::kFloat});
+  if (buckets_.empty() || buckets_.back().type != at::kFloat) {
+    buckets_.push_back({.type = at::kFloat});
   }
-  Reallocate();
+  Reallocate(storage);
 }
 
 Gradients::~Gradients() {
   for (const auto& unhook : unhook_) unhook();
 }
 
-void Gradients::Reallocate() {
+void Gradients::Reallocate(Storage storage) {
+  storage_ = {};
   Clear();
-  buckets_.clear();
-  for (const Layout& layout : layouts_) {
-    const int64_t size = layout.size + (&layout == &layouts_.back() ? tail_size_ : 0);
-    buckets_.push_back(at::zeros({size}, at::TensorOptions(device_).dtype(layout.type)));
+  storage_ = storage;
+  if (!storage.flat) return;
+  for (Bucket& bucket : buckets_) {
+    const int64_t size = bucket.size + (&bucket == &buckets_.back() ? storage.tail_size : 0);
+    const at::Tensor whole = at::zeros({size}, at::TensorOptions(device_).dtype(bucket.type));
+    bucket.pieces = {whole};
+    bucket.values = {whole.narrow(0, 0, bucket.size)};
+    for (const size_t index : bucket.parameters) {
+      const at::Tensor& parameter = parameters_[index];
+      places_[index].gradient = whole.narrow(0, places_[index].offset, RealSize(parameter))
+                                    .view(parameter.scalar_type())
+                                    .as_strided(parameter.sizes(), StridesFor(parameter));
+    }
   }
-  tail_ = buckets_.back().narrow(0, layouts_.back().size, tail_size_);
-  for (size_t index = 0; index < parameters_.size(); ++index) {
-    const at::Tensor& parameter = parameters_[index];
-    Place& place = places_[index];
-    const at::Tensor flat = buckets_[place.bucket]
-                                .narrow(0, place.offset, RealSize(parameter))
-                                .view(parameter.scalar_type());
-    // With the parameter's own strides, a channels-last gradient is copied as one block.
-    place.view = parameter.is_non_overlapping_and_dense()
-                     ? flat.as_strided(parameter.sizes(), parameter.strides())
-                     : flat.view(parameter.sizes());
-  }
+  tail_ = buckets_.back().pieces[0].narrow(0, buckets_.back().size, storage.tail_size);
 }
 
 void Gradients::Hide() {
@@ -109,13 +133,20 @@ void Gradients::Clear() {
   used_.assign(parameters_.size(), false);
   sealed_ = 0;
   squared_norm_ = at::zeros({}, at::TensorOptions(device_).dtype(at::kFloat));
+  if (storage_.flat) return;
+  for (Place& place : places_) place.gradient.reset();
+  for (Bucket& bucket : buckets_) {
+    bucket.pieces.clear();
+    bucket.values.clear();
+  }
+  tail_.reset();
 }
 
 void Gradients::Backward(const at::Tensor& loss, double scale,
                          std::function<void(size_t)> on_complete) {
   if (!loss.requires_grad()) return;
   reached_.assign(parameters_.size(), false);
-  for (Layout& layout : layouts_) layout.missing = layout.parameters.size();
+  for (Bucket& bucket : buckets_) bucket.missing = bucket.parameters.size();
   on_complete_ = std::move(on_complete);
   in_backward_ = true;
   // Between passes the sums are out of the program's reach, so that a loss function which calls
@@ -128,6 +159,10 @@ void Gradients::Backward(const at::Tensor& loss, double scale,
   // The scale is applied in float32, as a bfloat16 loss could not hold it exactly.
   const at::Tensor wide = loss.scalar_type() == at::kDouble ? loss : loss.to(at::kFloat);
   wide.backward(at::full_like(wide, scale));
+  for (size_t index = 0; !storage_.flat && index < parameters_.size(); ++index) {
+    if (reached_[index])
+      places_[index].gradient = AsOwnBlock(parameters_[index].grad(), parameters_[index]);
+  }
 }
 
 // Autograd calls this from one thread at a time, since all parameters are on one device.
@@ -139,47 +174,60 @@ void Gradients::OnGradient(size_t index) {
   TORCH_CHECK(place.bucket >= sealed_,
               "a parameter got a second gradient after its all-reduce had begun, as happens when "
               "backward passes are nested; use checkpoint(..., use_reentrant=False)");
-  if (!gradient.is_same(place.view)) {
-    place.view.copy_(gradient.is_sparse() ? gradient.to_dense() : gradient);
-    gradient = place.view;
+  if (storage_.flat && !gradient.is_same(place.gradient)) {
+    place.gradient.copy_(gradient.is_sparse() ? gradient.to_dense() : gradient);
+    gradient = place.gradient;
   }
   used_[index] = true;
   place.repeats = place.repeats || reached_[index];
   reached_[index] = true;
   if (!on_complete_ || place.repeats) return;
-  --layouts_[place.bucket].missing;
-  while (sealed_ + 1 < layouts_.size() && layouts_[sealed_].missing == 0) {
+  --buckets_[place.bucket].missing;
+  while (sealed_ + 1 < buckets_.size() && buckets_[sealed_].missing == 0) {
     SealNext();
     on_complete_(sealed_ - 1);
   }
 }
 
 void Gradients::SealNext() {
-  const Layout& layout = layouts_[sealed_];
-  for (const size_t index : layout.parameters) {
-    if (!used_[index]) places_[index].view.zero_();
+  Bucket& bucket = buckets_[sealed_++];
+  for (const size_t index : bucket.parameters) {
+    at::Tensor& gradient = places_[index].gradient;
+    if (!gradient.defined()) gradient = NewGradient(parameters_[index]);
+    if (!used_[index]) gradient.zero_();
+    if (!storage_.flat) bucket.values.push_back(AsPiece(gradient));
   }
-  const at::Tensor values = WithoutTail(sealed_++);
-  if (layout.type == at::kFloat) {
-    squared_norm_.add_(values.dot(values));
-  } else {
-    const at::Tensor wide = values.element_size() < 4 ? values.to(at::kFloat) : values;
-    squared_norm_.add_(at::linalg_vector_norm(wide).square());
+  if (!storage_.flat) {
+    bucket.pieces = bucket.values;
+    if (sealed_ == buckets_.size()) {
+      tail_ = bucket.pieces.emplace_back(at::empty({storage_.tail_size}, squared_norm_.options()));
+    }
+  }
+  for (const at::Tensor& values : bucket.values) {
+    if (bucket.type == at::kFloat) {
+      squared_norm_.add_(values.dot(values));
+    } else {
+      const at::Tensor wide = values.element_size() < 4 ? values.to(at::kFloat) : values;
+      squared_norm_.add_(at::linalg_vector_norm(wide).square());
+    }
   }
 }
 
 size_t Gradients::SealRest() {
   const size_t first = sealed_;
-  while (sealed_ < layouts_.size()) SealNext();
+  while (sealed_ < buckets_.size()) SealNext();
   return first;
 }
 
 void Gradients::Publish(const std::vector<bool>& used_anywhere, double scale) {
   if (scale != 1) {
-    for (size_t bucket = 0; bucket < buckets_.size(); ++bucket) WithoutTail(bucket).mul_(scale);
+    for (const Bucket& bucket : buckets_) {
+      for (const at::Tensor& values : bucket.values) values.mul_(scale);
+    }
   }
   for (size_t index = 0; index < parameters_.size(); ++index) {
-    parameters_[index].mutable_grad() = used_anywhere[index] ? places_[index].view : at::Tensor();
+    parameters_[index].mutable_grad() =
+        used_anywhere[index] ? places_[index].gradient : at::Tensor();
   }
 }
 

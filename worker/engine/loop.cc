@@ -33,8 +33,12 @@ Loop::Loop(Model& model, Stateful& optimizer, Stateful& values, Source& train,
       train_(train),
       program_(std::move(program)),
       batching_(MakeBatching(options, train.size())),
-      numerics_{.device = device(), .bf16 = options.bf16, .reproducible = options.reproducible},
-      backend_(numerics_.device.is_cpu() ? collective::Gloo() : collective::Nccl(numerics_.device)),
+      numerics_{.device = device(),
+                .bf16 = options.bf16,
+                .reproducible = options.reproducible,
+                .bf16_gradients = options.bf16_gradients},
+      backend_(numerics_.device.is_cpu() ? collective::WithSharedMemory(collective::Gloo())
+                                         : collective::Nccl(numerics_.device)),
       facts_(PrepareProcess(numerics_.device, options.reproducible)) {
   for (const auto& [name, tensor] : model_.state_dict()) {
     if (tensor.device() != numerics_.device) {
@@ -84,6 +88,8 @@ void Loop::Open(int64_t epochs, std::optional<int64_t> max_steps) {
   definition.mutable_facts()->insert(facts.begin(), facts.end());
   definition.set_total_steps(total_steps_);
   definition.set_micro_batches(batching_.global_batch / batching_.micro_batch);
+  definition.set_global_batch(batching_.global_batch);
+  definition.set_recut(batching_.recut);
   absl::StatusOr<std::unique_ptr<Control>> control =
       HasWorker() ? Connect(definition) : CoordinateAlone(definition, program_);
   if (!control.ok()) Refuse(std::string(control.status().message()));
@@ -241,6 +247,8 @@ bool Loop::Advance() {
     if (member_->group() == nullptr) {
       halt_agreed_ = false;
       if (!member_->TakeSeat()) return false;
+      stepper_->TakeSeat(*member_->group());
+      NoteStep(member_->position().step());
     }
     const int64_t number = member_->position().step() + 1;
     if (state_.request().pending()) {

@@ -152,6 +152,7 @@ absl::Status Member::Join(const v1::Seat& seat) {
   }
   control_->Update([&](v1::TrainerStatus& status) {
     status.set_transfer_bytes(transferred);
+    status.set_warning(ValidUtf8(group_->connection().warning));
     status.set_transfer_seconds(transferred > 0 ? absl::ToDoubleSeconds(absl::Now() - connected)
                                                 : 0);
   });

@@ -1,17 +1,21 @@
+#include <utility>
+#include <vector>
+
+#include "common/status.h"
 #include "worker/engine/reducer.h"
-#include "worker/engine/sampler.h"
 
 namespace lockstep::engine {
 namespace {
 
+using collective::Operation;
+
 class OverlappingReducer final : public Reducer {
  public:
-  explicit OverlappingReducer(const Context& context)
-      : context_(context),
-        last_(ShareOf(context.micro_batches, context.group.rank(), context.group.size()).end - 1) {}
+  explicit OverlappingReducer(const Context& context) : context_(context) {}
 
   void Backward(int64_t micro_batch, const at::Tensor& loss, double scale) override {
-    if (micro_batch == last_) {
+    if (context_.gradients.storage().flat &&
+        micro_batch + 1 == context_.deal.of(context_.group.rank()).end) {
       context_.gradients.Backward(loss, scale, [this](size_t bucket) { Send(bucket); });
     } else {
       context_.gradients.Backward(loss, scale);
@@ -22,20 +26,41 @@ class OverlappingReducer final : public Reducer {
 
   absl::Status Finish() override {
     const size_t first = context_.gradients.SealRest();
-    context_.tally.Write(context_.gradients, context_.group.rank(), context_.halt);
-    for (size_t bucket = first; bucket < context_.gradients.buckets().size(); ++bucket) {
-      Send(bucket);
-    }
-    return context_.group.Wait();
+    context_.tally.Write(context_.gradients, context_.remarks);
+    for (size_t bucket = first; bucket < context_.gradients.bucket_count(); ++bucket) Send(bucket);
+    RETURN_IF_ERROR(context_.group.Wait());
+    for (const auto& [values, on_wire] : narrowed_) values.copy_(on_wire);
+    return absl::OkStatus();
   }
 
  private:
   void Send(size_t bucket) {
-    context_.group.Start(collective::Operation::AllReduce(context_.gradients.buckets()[bucket]));
+    collective::Group& group = context_.group;
+    const collective::Pieces& pieces = context_.gradients.pieces(bucket);
+    if (group.size() == 1) return;
+    if (!context_.gradients.storage().flat) {
+      group.Start(Operation::InMemory(
+          {{pieces}, pieces, collective::Bracketing::InRankOrder(group.size())}));
+    } else if (context_.bf16_gradients && pieces[0].scalar_type() == at::kFloat) {
+      SendNarrowed(pieces[0], /*has_tail=*/bucket + 1 == context_.gradients.bucket_count());
+    } else {
+      group.Start(Operation::AllReduce(pieces[0]));
+    }
+  }
+
+  // The tail has to stay exact, so here it does take a collective of its own.
+  void SendNarrowed(const at::Tensor& whole, bool has_tail) {
+    const at::Tensor& tail = context_.gradients.tail();
+    const at::Tensor values = whole.narrow(0, 0, whole.numel() - (has_tail ? tail.numel() : 0));
+    if (values.numel() > 0) {
+      context_.group.Start(
+          Operation::AllReduce(narrowed_.emplace_back(values, values.to(at::kBFloat16)).second));
+    }
+    if (has_tail) context_.group.Start(Operation::AllReduce(tail));
   }
 
   const Context context_;
-  const int64_t last_;
+  std::vector<std::pair<at::Tensor, at::Tensor>> narrowed_;
 };
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include <absl/status/status.h>
 
 #include "worker/collective/group.h"
+#include "worker/engine/dealer.h"
 #include "worker/engine/gradients.h"
 #include "worker/engine/tally.h"
 
@@ -15,6 +16,7 @@ namespace lockstep::engine {
 //
 // For each micro-batch of its share, in order, the trainer adds the loss to the tally, calls
 // Backward() unless the weight is zero, and calls EndMicroBatch(). Then it calls Finish().
+// The buckets are flat unless the group shares memory.
 class Reducer {
  public:
   // Everything here must outlive the reducer.
@@ -22,10 +24,10 @@ class Reducer {
     Gradients& gradients;
     Tally& tally;
     collective::Group& group;
-    // Over all trainers.
-    int64_t micro_batches;
-    // Whether this trainer asks for a halt after the step.
-    bool halt;
+    const Deal& deal;
+    Remarks remarks;
+    // See RunOptions.
+    bool bf16_gradients = false;
   };
 
   virtual ~Reducer() = default;
@@ -35,7 +37,8 @@ class Reducer {
   virtual absl::Status Finish() = 0;
 };
 
-// Accumulates locally, and all-reduces each bucket while the last backward pass is still running.
+// Accumulates locally, and all-reduces each flat bucket while the last backward pass is still
+// running. A sum in shared memory waits for the end of that pass, as it is work for the same cores.
 std::unique_ptr<Reducer> MakeOverlappingReducer(const Reducer::Context& context);
 
 // Adds the micro-batches in an order that does not depend on who computed them.

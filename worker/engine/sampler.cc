@@ -1,5 +1,6 @@
 #include "worker/engine/sampler.h"
 
+#include <algorithm>
 #include <numeric>
 #include <utility>
 
@@ -11,6 +12,13 @@
 #include "worker/engine/runtime.h"
 
 namespace lockstep::engine {
+
+Cut Batching::CutOf(int64_t offset, int trainers) const {
+  const int64_t given = sizes().micro_batches;
+  if (!IsWhole(offset)) return {.count = std::min(given, StepSize(offset))};
+  const int64_t count = sizes().CutFor(trainers);
+  return {.count = count, .hands = count != given && count % trainers == 0 ? trainers : 1};
+}
 
 EpochOrder::EpochOrder(Batching batching, int64_t epoch)
     : batching_(std::move(batching)), epoch_(epoch) {
@@ -46,12 +54,14 @@ void EpochOrder::AskUser(int64_t offset) {
   first_ = first;
 }
 
-Picks EpochOrder::MicroBatch(int64_t offset, int64_t index) {
+Picks EpochOrder::MicroBatch(int64_t offset, Cut cut, int64_t index) {
   if (batching_.order) AskUser(offset);
-  const int64_t stride = batching_.global_batch / batching_.micro_batch;
+  const int64_t per_hand = cut.count / cut.hands;
+  const int64_t first =
+      batching_.SamplesIn(offset) + (index % per_hand * cut.hands) + (index / per_hand);
   const int64_t end = batching_.SamplesIn(offset + 1);
   Picks picks;
-  for (int64_t position = batching_.SamplesIn(offset) + index; position < end; position += stride) {
+  for (int64_t position = first; position < end; position += cut.count) {
     picks.indices.push_back(samples_ == nullptr ? position : (*samples_)[position - first_]);
     picks.seeds.push_back(SeedFor(batching_.seed, RandomUse::kSample, epoch_, position));
   }

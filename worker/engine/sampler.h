@@ -4,29 +4,24 @@
 #include <memory>
 #include <vector>
 
+#include "common/batch_sizes.h"
 #include "lockstep/data.h"
 #include "worker/engine/source.h"
 
 namespace lockstep::engine {
 
-// A half-open range of micro-batch numbers.
-struct Share {
-  bool empty() const { return begin == end; }
+// A step's micro-batches.
+struct Cut {
+  bool operator==(const Cut&) const = default;
 
-  int64_t begin = 0;
-  int64_t end = 0;
+  int64_t count = 1;
+  // The first few micro-batches of a recut step have one sample more. To spread those, they are
+  // numbered as if dealt in turn to this many trainers.
+  int64_t hands = 1;
 };
 
-// The micro-batches, out of `count`, that `rank` computes. The shares are consecutive and differ by
-// at most one; rank 0 always has the first.
-inline Share ShareOf(int64_t count, int rank, int world_size) {
-  const auto boundary = [&](int64_t before) {
-    return ((before * count) + world_size - 1) / world_size;
-  };
-  return {boundary(rank), boundary(rank + 1)};
-}
-
-// How a job's samples fall into steps and micro-batches. Ranks play no part in that.
+// How a job's samples fall into steps and micro-batches. Ranks play no part in that, and
+// their number only if the step is recut.
 //
 // An epoch's order is DistributedSampler's, or the user's. A step takes the next `global_batch`
 // positions of it, and micro-batch j of K takes positions j, j + K, ... of those, as rank j would
@@ -41,11 +36,10 @@ struct Batching {
   }
   // The samples of an epoch's step `offset`, which counts from 0.
   int64_t StepSize(int64_t offset) const { return SamplesIn(offset + 1) - SamplesIn(offset); }
-  // The micro-batches of that step that are not empty.
-  int64_t MicroBatches(int64_t offset) const {
-    const int64_t count = global_batch / micro_batch;
-    return StepSize(offset) < count ? StepSize(offset) : count;
-  }
+  BatchSizes sizes() const { return {global_batch, global_batch / micro_batch, recut}; }
+  bool IsWhole(int64_t offset) const { return StepSize(offset) == global_batch; }
+  // A short step is never recut, and has no empty micro-batches.
+  Cut CutOf(int64_t offset, int trainers) const;
 
   // The positions in an epoch.
   int64_t samples = 0;
@@ -54,6 +48,7 @@ struct Batching {
   int64_t seed = 0;
   bool shuffle = true;
   bool drop_last = false;
+  bool recut = false;
   // If set, it picks from `data_size` samples.
   SampleOrder order;
   int64_t data_size = 0;
@@ -66,7 +61,7 @@ class EpochOrder {
 
   int64_t epoch() const { return epoch_; }
   // Micro-batch `index` of the epoch's step `offset`.
-  Picks MicroBatch(int64_t offset, int64_t index);
+  Picks MicroBatch(int64_t offset, Cut cut, int64_t index);
 
  private:
   void AskUser(int64_t offset);

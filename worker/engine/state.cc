@@ -1,9 +1,10 @@
 #include "worker/engine/state.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <utility>
 
-#include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_join.h>
@@ -37,6 +38,21 @@ namespace {
 
 // No registered part can have this name.
 constexpr char kRequestPart[] = "-request";
+
+// Memory that goes back to the kernel when it is dropped, as malloc's would not. Most of a
+// snapshot's time would go into page faults, so it asks for huge pages.
+std::shared_ptr<char> MapBlock(size_t bytes) {
+  void* block = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  TORCH_CHECK(block != MAP_FAILED, "there is no memory for a snapshot of ", bytes, " bytes");
+  madvise(block, bytes, MADV_HUGEPAGE);
+  madvise(block, bytes, MADV_DONTFORK);
+  return {static_cast<char*>(block), [bytes](char* mapped) { munmap(mapped, bytes); }};
+}
+
+size_t PaddedBytes(const at::Tensor& tensor) {
+  constexpr size_t kAlignment = 64;
+  return ((tensor.numel() * tensor.element_size() / kAlignment) + 1) * kAlignment;
+}
 
 }  // namespace
 
@@ -98,16 +114,25 @@ std::string State::Hash() const {
 
 checkpoint::Snapshot State::TakeSnapshot() const {
   const c10::NoGradGuard no_grad;
-  const auto copies = std::make_shared<std::vector<at::Tensor>>();
-  checkpoint::Snapshot snapshot{.tags = request_.tags(), .owner = copies};
-  for (const auto& [name, bytes] : request_.files()) {
-    snapshot.extras[name] = BytesOf(copies->emplace_back(bytes.clone()));
+  const Tensors tensors = Stored();
+  size_t bytes = 1;
+  for (const auto& [name, file] : request_.files()) bytes += PaddedBytes(file);
+  for (const auto& [part, state] : tensors) {
+    for (const auto& [name, tensor] : state) bytes += PaddedBytes(tensor);
   }
-  for (const auto& [part, state] : Stored()) {
+  const std::shared_ptr<char> block = MapBlock(bytes);
+  auto copy = [next = block.get()](const at::Tensor& tensor) mutable {
+    char* place = std::exchange(next, next + PaddedBytes(tensor));
+    return BytesOf(at::from_blob(place, tensor.sizes(), tensor.scalar_type()).copy_(tensor));
+  };
+
+  checkpoint::Snapshot snapshot{.tags = request_.tags(), .owner = block};
+  for (const auto& [name, file] : request_.files()) snapshot.extras[name] = copy(file);
+  for (const auto& [part, state] : tensors) {
     std::vector<checkpoint::TensorView>& views = snapshot.parts[part];
     for (const auto& [name, tensor] : state) {
-      copies->push_back(at::empty(tensor.sizes(), tensor.scalar_type()).copy_(tensor));
-      views.emplace_back(DescribeTensor(name, tensor)).bytes = BytesOf(copies->back());
+      views.push_back(DescribeTensor(name, tensor));
+      views.back().bytes = copy(tensor);
     }
     // With the widest types first, every tensor is aligned in the file.
     std::ranges::stable_sort(views, std::greater(), [](const auto& view) {

@@ -6,7 +6,6 @@
 #include <span>
 #include <utility>
 
-#include <ATen/ops/empty.h>
 #include <ATen/ops/isfinite.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/zeros.h>
@@ -20,7 +19,7 @@ namespace {
 
 // The tail holds what is known on the host, then what is known on the device, then the buffers:
 //
-//   weight / kLimb | weight % kLimb | halt | used, for each parameter
+//   weight / kLimb | weight % kLimb | halt | used, for each parameter | pace, for each rank
 //   non-finite | rank * non-finite | rank^2 * non-finite | loss sum | each metric's sum
 constexpr int64_t kHostFields = 3;
 constexpr int64_t kFlagFields = 3;
@@ -37,11 +36,12 @@ at::Tensor StackValues(const Loss& loss, c10::Device device) {
   return at::stack(values);
 }
 
-Tally::Tally(std::vector<std::string> metrics, int64_t parameters, int64_t packed_buffers,
-             c10::Device device)
+Tally::Tally(std::vector<std::string> metrics, int64_t parameters, int trainers,
+             int64_t packed_buffers, c10::Device device)
     : metrics_(std::move(metrics)),
       device_(device),
-      host_size_(kHostFields + parameters),
+      paces_offset_(kHostFields + parameters),
+      host_size_(paces_offset_ + trainers),
       device_size_(kFlagFields + 1 + std::ssize(metrics_)),
       packed_buffers_(packed_buffers),
       sums_(at::zeros({1 + std::ssize(metrics_)}, at::TensorOptions(device).dtype(at::kFloat))) {}
@@ -62,18 +62,20 @@ void Tally::Add(const Loss& loss, double weight) {
   sums_.add_(StackValues(loss, device_), weight);
 }
 
-void Tally::Write(const Gradients& gradients, int rank, bool halt) const {
+void Tally::Write(const Gradients& gradients, const Remarks& remarks) const {
   const at::Tensor& tail = gradients.tail();
-  const at::Tensor host = at::empty({host_size_ + kFlagFields},
+  const at::Tensor host = at::zeros({host_size_ + kFlagFields},
                                     at::TensorOptions(at::kFloat).pinned_memory(!device_.is_cpu()));
   const std::span values(host.data_ptr<float>(), host.numel());
   values[0] = static_cast<float>(std::floor(weight_ / kLimb));
   values[1] = static_cast<float>(std::fmod(weight_, kLimb));
-  values[2] = halt ? 1 : 0;
+  values[2] = remarks.halt ? 1 : 0;
   std::ranges::copy(gradients.used(), values.begin() + kHostFields);
+  values[paces_offset_ + remarks.rank] = remarks.pace;
+  const auto rank = static_cast<float>(remarks.rank);
   values[host_size_] = 1;
-  values[host_size_ + 1] = static_cast<float>(rank);
-  values[host_size_ + 2] = static_cast<float>(rank) * static_cast<float>(rank);
+  values[host_size_ + 1] = rank;
+  values[host_size_ + 2] = rank * rank;
   tail.narrow(0, 0, host.numel()).copy_(host, /*non_blocking=*/true);
 
   tail.narrow(0, host_size_, kFlagFields)
@@ -95,9 +97,10 @@ Totals Tally::Read(const at::Tensor& tail) const {
 
   Totals totals{
       .weight = (values[0] * kLimb) + values[1], .halt = values[2] > 0, .non_finite = flags[0] > 0};
-  for (const float count : values.subspan(kHostFields, host_size_ - kHostFields)) {
+  for (const float count : values.subspan(kHostFields, paces_offset_ - kHostFields)) {
     totals.used.push_back(count > 0);
   }
+  totals.paces.assign(values.begin() + paces_offset_, values.begin() + host_size_);
   // The flagged ranks are all the same one exactly if their variance is zero.
   if (totals.non_finite && double{flags[0]} * flags[2] == double{flags[1]} * flags[1]) {
     totals.culprit = static_cast<int>(flags[1] / flags[0]);

@@ -23,16 +23,27 @@ struct Totals {
   bool non_finite = false;
   std::optional<int> culprit;
   std::vector<bool> used;
+  // Each rank's Remarks::pace.
+  std::vector<float> paces;
   // Micro-batch 0's buffers, as Buffers::Pack() gave them.
   at::Tensor buffers;
 };
 
+// What a trainer tells the others within a step's reduction.
+struct Remarks {
+  int rank = 0;
+  // It asks for a halt after the step.
+  bool halt = false;
+  // Its seconds per micro-batch in the step before, or 0.
+  float pace = 0;
+};
+
 // Writes a trainer's small values into the gradients' tail, and reads their sums back. Everything
-// but the loss and the metrics is a whole number below 2^24, which float32 adds exactly. Only
-// Read() waits for the device.
+// but the loss and the metrics is a whole number below 2^24 or is added to zeros, which float32
+// does exactly. Only Read() waits for the device.
 class Tally {
  public:
-  Tally(std::vector<std::string> metrics, int64_t parameters, int64_t packed_buffers,
+  Tally(std::vector<std::string> metrics, int64_t parameters, int trainers, int64_t packed_buffers,
         c10::Device device);
 
   int64_t size() const { return host_size_ + device_size_ + packed_buffers_; }
@@ -43,12 +54,13 @@ class Tally {
   void SetBuffers(at::Tensor packed) { buffers_ = std::move(packed); }
 
   // `gradients` must be sealed.
-  void Write(const Gradients& gradients, int rank, bool halt) const;
+  void Write(const Gradients& gradients, const Remarks& remarks) const;
   Totals Read(const at::Tensor& tail) const;
 
  private:
   const std::vector<std::string> metrics_;
   const c10::Device device_;
+  const int64_t paces_offset_;
   const int64_t host_size_;
   const int64_t device_size_;
   const int64_t packed_buffers_;

@@ -150,6 +150,8 @@ class GrpcControl final : public engine::Control {
     const absl::MutexLock lock(mutex_);
     *request.mutable_pulse() = ReadPulse();
     request.mutable_pulse()->set_warm(warm_);
+    if (orders_->timeline_spans() > 0)
+      *request.mutable_timeline() = ReadTimeline(orders_->timeline_spans());
     if (first) {
       *request.mutable_definition() = definition_;
       steps_sent_ = 0;
@@ -187,6 +189,7 @@ class GrpcControl final : public engine::Control {
     }
     orders_ = std::move(orders);
     connected_ = true;
+    if (orders_->timeline_spans() > 0) conversation_.Poke();
   }
 
   void OnBroken(const absl::Status& status) {

@@ -2,9 +2,10 @@
 
 #include "lockstep/v1/trainer.pb.h"
 
+// What engine::Beat() and its kin have been told.
 namespace lockstep::link {
 
-// What engine::Beat() has last been told, and how often it has been called.
 v1::Pulse ReadPulse();
+v1::Timeline ReadTimeline(int most_spans);
 
 }  // namespace lockstep::link

@@ -36,6 +36,19 @@ std::string Describe(const Array& array) {
                       array.data.Fingerprint());
 }
 
+// index_select has no kernels for the wider unsigned types, and would copy the whole of a
+// column-major array first.
+at::Tensor Select(const at::Tensor& array, const at::Tensor& rows) {
+  const at::ScalarType type = array.scalar_type();
+  const at::Tensor same_bits = type == at::kUInt16   ? array.view(at::kShort)
+                               : type == at::kUInt32 ? array.view(at::kInt)
+                               : type == at::kUInt64 ? array.view(at::kLong)
+                                                     : array;
+  return (array.is_contiguous() ? same_bits.index_select(0, rows)
+                                : same_bits.index({rows}).contiguous())
+      .view(type);
+}
+
 class LabelledData final : public Dataset {
  public:
   LabelledData(at::Tensor inputs, at::Tensor labels)
@@ -46,12 +59,9 @@ class LabelledData final : public Dataset {
   Batch get(std::span<const int64_t> indices, std::span<const uint64_t> /*seeds*/) const override {
     const at::Tensor rows =
         at::from_blob(const_cast<int64_t*>(indices.data()), {std::ssize(indices)}, at::kLong);
-    // index_select would copy the whole of a column-major array first.
-    at::Tensor inputs = (inputs_.is_contiguous() ? inputs_.index_select(0, rows)
-                                                 : inputs_.index({rows}).contiguous())
-                            .to(at::kFloat);
+    at::Tensor inputs = Select(inputs_, rows).to(at::kFloat);
     if (inputs_.scalar_type() == at::kByte) inputs.div_(255);
-    return {inputs, labels_.index_select(0, rows)};
+    return {inputs, Select(labels_, rows).to(at::kLong)};
   }
 
  private:
@@ -85,22 +95,26 @@ class TextData final : public Dataset {
 
 absl::StatusOr<at::Tensor> CheckLabels(const Array& targets, const std::string& path,
                                        int64_t classes) {
-  const at::Tensor values = AsTensor(targets).to(at::kDouble).contiguous();
+  const at::Tensor values = AsTensor(targets);
   if (values.numel() != targets.shape[0]) {
     return BadInput(path, " has the shape ", absl::StrJoin(targets.shape, "x"),
                     ", but must hold one class number per sample; check that inputs and targets "
                     "are not swapped");
   }
-  for (int64_t index = 0;
-       const double label : std::span(values.const_data_ptr<double>(), values.numel())) {
-    if (label < 0 || label >= static_cast<double>(classes) || label != std::floor(label)) {
-      return BadInput(path, " gives sample ", index, " the label ", label,
-                      ", but the model's classes are 0 to ", classes - 1,
-                      "; correct the labels, or set model.classes");
+  const at::Tensor labels = values.flatten();
+  // In parts, so that no trainer holds a copy of them all.
+  for (int64_t index = 0; const at::Tensor& part : labels.split(1 << 16)) {
+    const at::Tensor wide = part.to(at::kDouble).contiguous();
+    for (const double label : std::span(wide.const_data_ptr<double>(), wide.numel())) {
+      if (label < 0 || label >= static_cast<double>(classes) || label != std::floor(label)) {
+        return BadInput(path, " gives sample ", index, " the label ", label,
+                        ", but the model's classes are 0 to ", classes - 1,
+                        "; correct the labels, or set model.classes");
+      }
+      ++index;
     }
-    ++index;
   }
-  return values.view(-1).to(at::kLong);
+  return labels;
 }
 
 absl::StatusOr<Split> LoadLabelled(const v1::SplitSpec& spec, const std::string& key,

@@ -4,6 +4,7 @@
 
 #include <absl/strings/str_join.h>
 
+#include "common/batch_sizes.h"
 #include "common/messages.h"
 #include "common/status.h"
 #include "lockstep/lockstep.h"
@@ -48,7 +49,9 @@ RunOptions MakeRunOptions(const v1::JobSpec& spec, Facts data) {
           .drop_last = spec.drop_last(),
           .bf16 = spec.precision() == "bf16",
           .reproducible = spec.reproducible(),
-          .definition = std::move(data)};
+          .definition = std::move(data),
+          .recut = BatchSizes::Of(spec).recut,
+          .bf16_gradients = spec.bf16_gradients()};
 }
 
 // BatchNorm after a linear layer has no variance to divide by in a micro-batch of one.

@@ -82,6 +82,11 @@ struct RunOptions {
   // Whatever else decides the result, such as the learning rate. A trainer or a checkpoint that
   // differs in it is refused.
   std::map<std::string, std::string> definition;
+  // Cuts a step into smaller micro-batches where the trainers could not share the given ones
+  // evenly. A reproducible job is never recut.
+  bool recut = true;
+  // Sends float32 gradients over NCCL and Gloo as bfloat16.
+  bool bf16_gradients = false;
 };
 
 struct EvaluateOptions {

@@ -1,0 +1,136 @@
+// The backend of CPU trainers. An all-reduce is summed within each host through shared memory, then
+// between the hosts' leaders by another backend, and then spread within each host.
+
+#include <algorithm>
+#include <optional>
+#include <stdexcept>
+#include <utility>
+
+#include <absl/synchronization/notification.h>
+
+#include "worker/collective/backend.h"
+#include "worker/collective/host_sum.h"
+#include "worker/collective/hosts.h"
+
+namespace lockstep::collective {
+namespace {
+
+// How often a leader that waits for the other hosts looks after its own.
+constexpr absl::Duration kCheckInterval = absl::Milliseconds(2);
+
+template <typename Value>
+Value OrThrow(absl::StatusOr<Value> result) {
+  if (!result.ok()) throw std::runtime_error(std::string(result.status().message()));
+  return *std::move(result);
+}
+
+// Keeps the leaders' keys apart from those of the whole group.
+class LeadersStore final : public Store {
+ public:
+  explicit LeadersStore(std::shared_ptr<Store> store) : store_(std::move(store)) {}
+
+  absl::Status Set(const std::string& key, const std::string& value) override {
+    return store_->Set(kPrefix + key, value);
+  }
+  absl::StatusOr<std::vector<std::string>> Get(const std::vector<std::string>& keys,
+                                               absl::Duration timeout) override {
+    std::vector<std::string> prefixed = keys;
+    for (std::string& key : prefixed) key.insert(0, kPrefix);
+    return store_->Get(prefixed, timeout);
+  }
+  absl::StatusOr<int64_t> Add(const std::string& key, int64_t amount) override {
+    return store_->Add(kPrefix + key, amount);
+  }
+  void Cancel() override { store_->Cancel(); }
+
+ private:
+  static constexpr char kPrefix[] = "lockstep/leaders/";
+  const std::shared_ptr<Store> store_;
+};
+
+class SharedMemoryBackend final : public Backend {
+ public:
+  SharedMemoryBackend(const BackendKind& network, const std::string& folder,
+                      const std::shared_ptr<Store>& store, const Membership& self) {
+    Hosts hosts = OrThrow(Hosts::Find(*store, self, folder, HostMemory::BytesFor));
+    everyone_ = network.connect(store, self);
+    HostShare share = OrThrow(hosts.TakeShare());
+    if (share.size > 1) host_.emplace(std::move(share));
+
+    const std::vector<int>& leaders = hosts.leaders();
+    connection_ = {.shares_memory = leaders.size() == 1, .warning = hosts.warning()};
+    const auto own = std::ranges::find(leaders, self.rank);
+    if (own != leaders.end() && leaders.size() > 1 && std::ssize(leaders) < self.size) {
+      leaders_ = network.connect(std::make_shared<LeadersStore>(store),
+                                 {static_cast<int>(own - leaders.begin()),
+                                  static_cast<int>(leaders.size()), self.address});
+    }
+  }
+
+  Poll Start(const Operation& operation, const std::function<void()>& wake) override {
+    if (operation.kind == Operation::Kind::kSum && connection_.shares_memory) {
+      SumOnHost(*host_, operation.sum);
+    } else if (operation.kind != Operation::Kind::kAllReduce) {
+      return everyone_->Start(operation, wake);
+    } else if (!host_) {
+      return (leaders_ != nullptr ? leaders_ : everyone_)->Start(operation, wake);
+    } else {
+      AllReduce(operation);
+    }
+    return [] { return true; };
+  }
+
+  void Abort() override {
+    Interrupt();
+    if (leaders_ != nullptr) leaders_->Abort();
+    everyone_->Abort();
+  }
+
+  void Interrupt() override {
+    if (host_) host_->Interrupt();
+  }
+
+  Connection connection() const override { return connection_; }
+
+ private:
+  // From start to end, as a host's members must come to their barriers in one order.
+  void AllReduce(const Operation& operation) {
+    const Pieces whole{operation.output};
+    SumOnHost(*host_, {{whole}, whole, Bracketing::InRankOrder(host_->size())});
+    if (connection_.shares_memory) return;
+
+    // A sum whose only term is the leader's.
+    Sum spread{.result = whole, .bracketing = {.terms_by_rank = std::vector(host_->size(), 0)}};
+    spread.bracketing.terms_by_rank[0] = 1;
+    if (leaders_ != nullptr) {
+      const auto done = std::make_shared<absl::Notification>();
+      const Poll poll = leaders_->Start(operation, [done] { done->Notify(); });
+      while (!poll()) {
+        host_->CheckMembers();
+        done->WaitForNotificationWithTimeout(kCheckInterval);
+      }
+      spread.terms = {whole};
+    }
+    SumOnHost(*host_, spread);
+  }
+
+  Connection connection_;
+  std::unique_ptr<Backend> everyone_;
+  // Null unless this member leads one of several hosts, of which some have several members.
+  std::unique_ptr<Backend> leaders_;
+  // Absent if this member is a host of its own.
+  std::optional<HostMemory> host_;
+};
+
+}  // namespace
+
+BackendKind WithSharedMemory(BackendKind between_hosts, std::string folder) {
+  BackendKind kind = between_hosts;
+  kind.connect = [network = std::move(between_hosts), folder = std::move(folder)](
+                     const std::shared_ptr<Store>& store, const Membership& self) {
+    return std::make_unique<SharedMemoryBackend>(network, folder, store, self);
+  };
+  return kind;
+}
+
+}  // namespace lockstep::collective

@@ -31,7 +31,7 @@ def main(folder: Path) -> None:
         step = saved["step"]
     world = dist.get_world_size()
     batch = workloads.TRAINERS * workloads.MICRO_BATCH["mlp"] // world
-    for inputs, targets in indexed_batches(samples, batch):
+    for inputs, targets in indexed_batches(samples, batch, dist.get_rank(), world):
         optimizer.zero_grad()
         torch.autograd.backward(cross_entropy(model(inputs), targets))
         optimizer.step()

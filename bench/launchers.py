@@ -1,4 +1,4 @@
-"""elastic_peer.py on nodes that come and go, under torchrun or under Lockstep.
+"""The mlp on nodes that come and go: elastic_peer.py under torchrun or Lockstep, or torchft.
 
 Each function starts the node "stays", and gives the script's step events and a way to add the node
 "goes". `goes_first` makes that one hold rank 0.
@@ -12,6 +12,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from contenders import Torchft
 from programs import Cluster, Program, environment, free_port
 
 SCRIPT = str(Path(__file__).with_name("elastic_peer.py"))
@@ -81,3 +82,12 @@ def under_lockstep(goes_first: bool) -> Iterator[Nodes]:
         (folder / "job.yaml").write_text(json.dumps(job))
         cluster.submit(folder / "job.yaml")
         yield steps, add_node
+
+
+@contextlib.contextmanager
+def under_torchft(_goes_first: bool) -> Iterator[Nodes]:
+    with Torchft("mlp", min_replicas=1) as torchft:
+        yield torchft.add_replica(), torchft.add_replica
+
+
+LAUNCHERS = {"torchrun": under_torchrun, "lockstep": under_lockstep, "torchft": under_torchft}

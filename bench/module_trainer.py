@@ -1,6 +1,6 @@
 """A reference workload on the Python module, with the tuned peer's model, optimizer and data.
 
-usage: lockstep run module_trainer.py KIND STEPS
+usage: lockstep run module_trainer.py KIND
 """
 
 import sys
@@ -18,21 +18,21 @@ class IndexedSamples(Samples):
         return self[torch.tensor(indices)]
 
 
-def main(kind: str, steps: int) -> None:
-    model, optimizer = build("floor", kind)
+def main(kind: str) -> None:
+    model, optimizer = build("floor", kind, lockstep.device())
     size = workloads.MICRO_BATCH[kind]
     run = lockstep.Run(
         model,
         optimizer,
-        IndexedSamples(kind),
+        IndexedSamples(kind, lockstep.device()),
         global_batch=workloads.TRAINERS * size,
         micro_batch=size,
         collate_fn=lambda batch: batch,
         num_workers=0,
     )
-    for _ in run.steps(lambda batch: cross_entropy(model(batch[0]), batch[1]), max_steps=steps):
+    for _ in run.steps(lambda batch: cross_entropy(model(batch[0]), batch[1]), max_steps=10**9):
         optimizer.step()
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]))
+    main(sys.argv[1])

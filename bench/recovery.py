@@ -1,4 +1,4 @@
-"""Times what a lost, new or frozen node costs the mlp workload, beside tightly tuned torchrun."""
+"""Times what a lost, new or frozen node costs the mlp workload, beside torchrun and torchft."""
 
 import argparse
 import contextlib
@@ -17,15 +17,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import workloads
-from launchers import under_lockstep, under_torchrun
+from figures import positive, print_row
+from launchers import LAUNCHERS
 from programs import Cluster, Event, Program, descendants, memory_mb
-from step_time import positive
 
 HEARTBEAT_TIMEOUT = 3
 KILL_INTERVAL = 15
 # Before each fault, training runs for at least this many steps and at most twice as many.
 CALM_STEPS = 15
-HEADINGS = f"{'':28}{'lockstep':18}{'torchrun':18}torchrun / lockstep"
 
 Figures = dict[str, list[float]]
 
@@ -97,8 +96,7 @@ def measure_lockstep(trials: int, figures: Figures) -> None:
 
 def measure_script(launcher: str, trials: int, figures: Figures, rank: int = 1) -> None:
     """`rank` is that of the node that goes."""
-    start = under_torchrun if launcher == "torchrun" else under_lockstep
-    with start(rank == 0) as (source, add_node):
+    with LAUNCHERS[launcher](rank == 0) as (source, add_node):
         steps = Steps(source)
         nodes: list[Program] = []
         for _ in range(trials):
@@ -115,19 +113,17 @@ def cell(seconds: list[float]) -> str:
     return f"{statistics.median(seconds):.3f} ({max(seconds):.3f})"
 
 
-def print_row(title: str, ours: list[float], theirs: list[float]) -> None:
-    ratio = statistics.median(theirs) / statistics.median(ours)
-    print(f"{title:28}{cell(ours):18}{cell(theirs):18}{ratio:.3g}")
-
-
 def compare_restarts(trials: int) -> None:
     print(f"an unchanged script, seconds from kill -9 to the next step: median (worst) of {trials}")
-    print(HEADINGS)
+    launchers = ("lockstep", "torchrun")
+    print_row("", launchers)
     for rank in (1, 0):
         figures: Figures = defaultdict(list)
-        for launcher in ("lockstep", "torchrun"):
+        for launcher in launchers:
             measure_script(launcher, trials, figures, rank)
-        print_row(f"the node with rank {rank}", figures["lockstep kill"], figures["torchrun kill"])
+        print_row(
+            f"the node with rank {rank}", (cell(figures[f"{name} kill"]) for name in launchers)
+        )
 
 
 def compare(trials: int) -> None:
@@ -136,11 +132,13 @@ def compare(trials: int) -> None:
     for share in filter(None, (math.ceil(trials / 2), trials // 2)):
         measure_lockstep(share, figures)
         measure_script("torchrun", share, figures)
+        measure_script("torchft", share, figures)
     print(f"seconds: median (worst) of {trials}")
-    print(HEADINGS)
+    names = ("lockstep", "torchrun", "torchft")
+    print_row("", names)
     for fault, title in {"kill": "kill -9 to the next step", "join": "pause for a join"}.items():
-        print_row(title, figures[f"lockstep {fault}"], figures[f"torchrun {fault}"])
-    print(f"{'freeze to the next step':28}{cell(figures['lockstep freeze'])}")
+        print_row(title, (cell(figures[f"{name} {fault}"]) for name in names))
+    print_row("freeze to the next step", [cell(figures["lockstep freeze"])])
     print(f"A freeze includes the heartbeat timeout of {HEARTBEAT_TIMEOUT} s.")
 
 

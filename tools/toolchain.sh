@@ -6,6 +6,7 @@ environments=$(dirname "${BASH_SOURCE[0]}")/environments
 
 readonly micromamba_release=2.9.0-0
 readonly micromamba_sha256=366cd9cd8be14df1ab8ed50352a82111082a36686b2d389fdb79a92c3fafb3e3
+readonly torchft_release=0.2.0
 
 die() {
   echo "dev: $*" >&2
@@ -85,6 +86,20 @@ ensure_environment() (
   fi
   echo "$prefix"
 )
+
+# Prints the prefix of a virtual environment with torchft, for the benchmarks. It lies over the
+# active one, so that all contenders run on the same PyTorch.
+ensure_torchft() {
+  local prefix=$CONDA_PREFIX-torchft-$torchft_release
+  if [[ ! -e $prefix/.complete ]]; then
+    echo "dev: installing torchft $torchft_release in $prefix" >&2
+    { python -m venv --clear --system-site-packages "$prefix" &&
+      "$prefix/bin/python" -m pip install --quiet "torchft==$torchft_release"; } >&2 ||
+      die "could not install torchft"
+    touch "$prefix/.complete"
+  fi
+  echo "$prefix"
+}
 
 # Does what `conda activate` does, without needing conda's shell hook.
 activate() {

@@ -126,18 +126,12 @@ def test_cpp_example_builds_against_the_installed_package_and_trains(tmp_path, p
 
 
 def test_benchmark_prints_every_contender():
-    command = [
-        sys.executable,
-        ROOT / "bench/step_time.py",
-        "--rounds=1",
-        "--steps=2",
-        "--workload=mlp",
-    ]
-    env = environment()
-    result = call(*command, env=env | {"PATH": f"{BUILD}/bin:{env['PATH']}"})
+    names = ("built-in", "reproducible", "python", "stock", "tuned", "floor")  # torchft needs PyPI.
+    flags = ["--rounds=1", "--steps=2", "--workload=mlp", *(f"--only={name}" for name in names)]
+    result = call(sys.executable, ROOT / "bench/step_time.py", *flags, env=environment())
     assert result.returncode == 0, result.stderr
-    rows = {line[:20].strip(): line[20:].split() for line in result.stdout.splitlines()}
-    ms = {name: float(rows[name][0]) for name in ("built-in", "python", "stock", "tuned", "floor")}
+    rows = {line[:28].strip(): line[28:].split() for line in result.stdout.splitlines()}
+    ms = {name: float(rows[name][0]) for name in names}
     ratios = {name: float(cells[0]) for name, cells in rows.items() if " / " in name}
     assert len(ratios) == 6
     for name, ratio in ratios.items():

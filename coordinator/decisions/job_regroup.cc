@@ -265,8 +265,15 @@ void Job::BeginGeneration(const std::vector<Trainer*>& chosen, const Trainer& so
   event.set_step(next.position().step());
   event.set_total_steps(record_.definition().total_steps());
 
-  const Trainer* owner = Find(ledger_.owner());
-  if (owner == nullptr || !owner->record.member()) ledger_.SetOwner(ranked[0]->id());
+  // One that is behind has not run the latest steps, so it could not report what they logged.
+  const auto can_lead = [&](const Trainer* trainer) {
+    return trainer != nullptr && trainer->record.member() &&
+           (!trainer->record.receives() || !record_.restorer().empty());
+  };
+  if (!can_lead(Find(ledger_.owner()))) {
+    const auto successor = std::ranges::find_if(ranked, can_lead);
+    ledger_.SetOwner((successor == ranked.end() ? ranked[0] : *successor)->id());
+  }
   record_.set_barriers_passed(next.position().epoch());
   record_.clear_restorer();
   *record_.mutable_generation() = std::move(next);

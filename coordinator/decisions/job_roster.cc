@@ -29,7 +29,7 @@ int Job::Headcount() const {
 }
 
 std::optional<BatchSizes> Job::Sizes() const {
-  if (record_.spec().command().empty()) return BatchSizes::Of(record_.spec());
+  if (record_.spec().micro_batch() > 0) return BatchSizes::Of(record_.spec());
   const v1::Definition& definition = record_.definition();
   // These come from a trainer, and are divided by.
   if (definition.micro_batches() < 1 || definition.global_batch() < definition.micro_batches() ||

@@ -106,6 +106,16 @@ TEST_F(Coordinator, Death_SurvivorsOneStepApart_TheFurthestSends) {
   EXPECT_TRUE(Orders(2).seat().receives());
 }
 
+TEST_F(Coordinator, Death_LeaderOneStepBehind_OneThatRanTheStepLeads) {
+  Start(3);
+  ASSERT_TRUE(Orders(1).leads());
+  Exit(2, SIGKILL);
+  Halt(1, 17);
+  Halt(3, 18);
+  EXPECT_FALSE(Orders(1).leads());
+  EXPECT_TRUE(Orders(3).leads());
+}
+
 TEST_F(Coordinator, Steps_FromSeveralMembersOrAnOldGeneration_AreRecordedOnce) {
   Start(3);
   ReportSteps(1, 1, 1, 3);

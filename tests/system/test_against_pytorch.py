@@ -147,7 +147,9 @@ def test_sample_order_is_distributed_samplers(tmp_path, trainers, options):
     samples, ranks = 44, 4
     data = probe.make_data(samples)
     run(
-        probe.write_job(tmp_path, data, global_batch=12, micro_batch=3, epochs=3, **options),
+        probe.write_job(
+            tmp_path, data, global_batch=12, micro_batch=3, epochs=3, recut=False, **options
+        ),
         trainers,
     )
 

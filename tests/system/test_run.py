@@ -86,7 +86,8 @@ def test_ctrl_c_saves_and_the_same_command_resumes(tmp_path):
 
 @pytest.mark.parametrize(("before", "after"), [(1, 3), (3, 2)])
 def test_resume_in_mid_epoch_on_another_number_of_trainers(tmp_path, before, after):
-    job = write_job(tmp_path, model=NOISY, optimizer={"kind": "sgd", "lr": 0.1, "momentum": 0.9})
+    optimizer = {"kind": "sgd", "lr": 0.1, "momentum": 0.9}
+    job = write_job(tmp_path, model=NOISY, optimizer=optimizer, recut=False)
     expected = run(job, 1, "--set", "checkpoint.dir=other")
     run(job, before, "--set", "max_steps=13")
     resumed = run(job, after)

@@ -123,7 +123,7 @@ def test_small_dev_shm_falls_back_with_a_warning(tmp_path):
         "--mount",
         "sh",
         "-ec",
-        'mount -t tmpfs -o size=1m none /dev/shm; exec "$@"',
+        'mount -t tmpfs -o size=256k none /dev/shm; exec "$@"',
         "sh",
     ]
     job = write_job(tmp_path / "cramped", reproducible=True)

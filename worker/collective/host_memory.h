@@ -14,7 +14,7 @@ namespace lockstep::collective {
 class HostMemory {
  public:
   // Small enough that what one member writes is still in the cache when another reads it.
-  static constexpr size_t kAreaBytes = 1 << 20;
+  static constexpr size_t kAreaBytes = 256 << 10;
   static size_t BytesFor(int members);
 
   explicit HostMemory(HostShare share);

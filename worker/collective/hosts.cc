@@ -61,7 +61,7 @@ bool IsOwnUser(const Descriptor& socket) {
 absl::StatusOr<Descriptor> ReserveMemory(const std::string& folder, size_t bytes) {
   Descriptor file(open(folder.c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0600));
   if (!file.valid() || TEMP_FAILURE_RETRY(fallocate(file.get(), 0, 0, bytes)) != 0) {
-    return FileError(absl::StrCat("get ", (bytes >> 20U) + 1, " MiB in"), folder);
+    return FileError(absl::StrCat("get ", bytes >> 10U, " KiB in"), folder);
   }
   return file;
 }

@@ -54,8 +54,8 @@ Facts PrepareProcess(c10::Device device, bool reproducible) {
   (void)std::signal(SIGPIPE, SIG_IGN);
   if (device.is_cpu()) {
     // By default malloc hands each large tensor back to the kernel, and the next step pays a page
-    // fault for every 4 KB of it. 32 MiB is the highest threshold that glibc accepts.
-    mallopt(M_MMAP_THRESHOLD, 32 << 20);
+    // fault for every 4 KB of it.
+    mallopt(M_MMAP_MAX, 0);
     mallopt(M_TRIM_THRESHOLD, INT_MAX);
   }
   if (!reproducible) return {};

@@ -19,8 +19,10 @@
 namespace lockstep::link {
 namespace {
 
-// Steps that follow each other within this time share a message.
-constexpr absl::Duration kStepDelay = absl::Milliseconds(50);
+// Steps wait for others to share a message with, as the whole group pays for the sender's time. The
+// wait grows with the age of the generation, so that a recovery shows at once.
+constexpr absl::Duration kShortestStepDelay = absl::Milliseconds(20);
+constexpr absl::Duration kLongestStepDelay = absl::Milliseconds(250);
 // Bounds the memory and the first message after a very long absence of the coordinator.
 constexpr size_t kStepsKept = 200'000;
 constexpr size_t kLogBytesPerMessage = 4 << 20;
@@ -90,10 +92,11 @@ class GrpcControl final : public engine::Control {
       DropSteps([&](const v1::Event& old) {
         return GenerationAndStep(old).first != generation || steps_.size() >= kStepsKept;
       });
+      if (std::exchange(generation_, generation) != generation) first_step_at_ = absl::Now();
       steps_.push_back(std::move(step));
       warm_ = true;
     }
-    if (orders()->leads()) conversation_.Poke(kStepDelay);
+    SendSoon();
   }
 
   void ReportLog(v1::LogCall call) override {
@@ -102,7 +105,7 @@ class GrpcControl final : public engine::Control {
       if (logs_.size() >= kStepsKept) logs_.pop_front();
       logs_.push_back(std::move(call));
     }
-    if (orders()->leads()) conversation_.Poke(kStepDelay);
+    SendSoon();
   }
 
   Orders orders() const override {
@@ -134,6 +137,16 @@ class GrpcControl final : public engine::Control {
   const std::string& address() const override { return identity_.address; }
 
  private:
+  void SendSoon() {
+    absl::Duration age;
+    {
+      const absl::MutexLock lock(mutex_);
+      if (!orders_->leads()) return;
+      age = absl::Now() - first_step_at_;
+    }
+    conversation_.Poke(std::clamp(age, kShortestStepDelay, kLongestStepDelay));
+  }
+
   void DropSteps(absl::FunctionRef<bool(const v1::Event&)> obsolete)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     while (!steps_.empty() && obsolete(steps_.front())) {
@@ -214,6 +227,8 @@ class GrpcControl final : public engine::Control {
   int64_t sequence_sent_ ABSL_GUARDED_BY(mutex_) = 0;
   std::deque<v1::Event> steps_ ABSL_GUARDED_BY(mutex_);
   size_t steps_sent_ ABSL_GUARDED_BY(mutex_) = 0;
+  int64_t generation_ ABSL_GUARDED_BY(mutex_) = 0;
+  absl::Time first_step_at_ ABSL_GUARDED_BY(mutex_);
   std::deque<v1::LogCall> logs_ ABSL_GUARDED_BY(mutex_);
   bool warm_ ABSL_GUARDED_BY(mutex_) = false;
   Orders orders_ ABSL_GUARDED_BY(mutex_) = std::make_shared<const v1::TrainerOrders>();

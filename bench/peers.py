@@ -11,6 +11,7 @@ import json
 import os
 import sys
 import time
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -117,10 +118,10 @@ class Saver:
                 file.flush()
                 os.fsync(file.fileno())
             return
-        from torch.distributed.checkpoint.state_dict_saver import (
-            async_save,
-        )  # It is slow to import.
+        # It is slow to import.
+        from torch.distributed.checkpoint.state_dict_saver import async_save
 
+        warnings.filterwarnings("ignore", "Detected an existing checkpoint")
         if self.under_way is not None:
             self.under_way.result()
         self.under_way = async_save(state, checkpoint_id=self.folder / "state")

@@ -14,8 +14,9 @@ from figures import in_turns, positive, print_row, ratio, spread
 from programs import Cluster, Program
 
 MICRO_BATCHES = 16
-WARM_UP_STEPS = 8
-TIMED_STEPS = 12
+# Two deals' worth.
+WARM_UP_STEPS = 10
+TIMED_STEPS = 10
 
 
 def lockstep(kind: str, prefixes: Sequence[Sequence[str]]) -> float:
@@ -28,7 +29,9 @@ def lockstep(kind: str, prefixes: Sequence[Sequence[str]]) -> float:
             Path(scratch), kind, epochs=10**6, global_batch=samples, workers=size
         )
         training = contenders.Training(cluster.watch(cluster.submit(job)), pid=0)
-        return training.milliseconds_per_step(WARM_UP_STEPS, TIMED_STEPS)
+        return training.milliseconds_per_step(
+            WARM_UP_STEPS if len(prefixes) > 1 else 1, TIMED_STEPS
+        )
 
 
 def ddp(kind: str, prefixes: Sequence[Sequence[str]]) -> float:
@@ -41,12 +44,13 @@ def ddp(kind: str, prefixes: Sequence[Sequence[str]]) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./dev bench stragglers", description=__doc__)
-    parser.add_argument("--rounds", type=positive, default=3)
+    parser.add_argument("--rounds", type=positive, default=5)
     parser.add_argument("--workload", choices=["mlp", "cnn"], default="cnn")
     arguments = parser.parse_args()
     if len(cores := sorted(os.sched_getaffinity(0))) < 2:
         parser.error("this takes two cores")
-    fast, slow = (("taskset", "-c", str(core)) for core in cores[:2])
+    # The kernel may share a core equally among sessions rather than processes, so each has its own.
+    fast, slow = (("setsid", "taskset", "-c", str(core)) for core in cores[:2])
     runs = {
         "the fast one alone": (lockstep, [fast]),
         "the slow one alone": (lockstep, [slow]),

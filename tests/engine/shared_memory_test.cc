@@ -98,7 +98,7 @@ TEST(SharedMemory, AllReduce_UsesGlooOnlyBetweenHosts) {
 TEST(SharedMemory, OneHostHasNone_ItsMembersUseGlooAndOneSaysWhy) {
   const Outcome outcome = AllReduceOn("11222", /*cramped_from=*/2);
   EXPECT_EQ(outcome.through_gloo, 4);
-  EXPECT_THAT(outcome.warnings, testing::ElementsAre(testing::HasSubstr("MiB in /nowhere")));
+  EXPECT_THAT(outcome.warnings, testing::ElementsAre(testing::HasSubstr("KiB in /nowhere")));
 }
 
 TEST(SharedMemory, PeerAbortsInsteadOfComing_AllOnItsHostFail) {

@@ -93,8 +93,9 @@ ensure_torchft() {
   local prefix=$CONDA_PREFIX-torchft-$torchft_release
   if [[ ! -e $prefix/.complete ]]; then
     echo "dev: installing torchft $torchft_release in $prefix" >&2
+    # It imports a class that later versions of OpenTelemetry lack.
     { python -m venv --clear --system-site-packages "$prefix" &&
-      "$prefix/bin/python" -m pip install --quiet "torchft==$torchft_release"; } >&2 ||
+      "$prefix/bin/python" -m pip install --quiet "torchft==$torchft_release" "opentelemetry-sdk==1.39.*"; } >&2 ||
       die "could not install torchft"
     touch "$prefix/.complete"
   fi

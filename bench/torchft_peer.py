@@ -18,6 +18,23 @@ from torchft.checkpointing.pg_transport import PGTransport
 TIMEOUT = timedelta(seconds=10)
 
 
+class SurvivingDataParallel(torchft.DistributedDataParallel):  # type: ignore[misc]
+    """On Gloo, torchft's hook raises after a failed all-reduce, which would end the survivor."""
+
+    @staticmethod
+    def _comm_hook(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+        future: torch.futures.Future[torch.Tensor]
+        try:
+            future = torchft.DistributedDataParallel._comm_hook(state, bucket)
+        except (AssertionError, AttributeError):
+            if not state.errored():
+                raise
+            # The manager will not commit this step.
+            future = torch.futures.Future()
+            future.set_result(bucket.buffer())
+        return future
+
+
 def main(kind: str, device_type: str, lighthouse: str, replica: int) -> None:
     device = CPU if device_type == "cpu" else torch.device("cuda", replica)
     if device != CPU:
@@ -50,7 +67,7 @@ def main(kind: str, device_type: str, lighthouse: str, replica: int) -> None:
         hostname="127.0.0.1",
         checkpoint_transport=PGTransport(group, timeout=TIMEOUT, device=device),
     )
-    wrapped = torchft.DistributedDataParallel(manager, model, gradient_as_bucket_view=True)
+    wrapped = SurvivingDataParallel(manager, model, gradient_as_bucket_view=True)
     guarded = torchft.Optimizer(manager, optimizer)
     print_step, committed = StepPrinter(), 0
     for inputs, targets in batches:

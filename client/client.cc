@@ -116,7 +116,11 @@ absl::Status Client::ReadPages(Method method, Request request, Take take) {
   bool reached = false;
   bool away = false;
   while (true) {
-    const auto page = connection_->Call(method, request);
+    const absl::Time began = absl::Now();
+    auto page = connection_->Call(method, request);
+    // It may be this process that stood still, as after Ctrl-Z.
+    if (!page.ok() && absl::Now() - began >= kCallTimeout)
+      page = connection_->Call(method, request);
     if (page.ok()) {
       reached = true;
       away = false;

@@ -8,6 +8,7 @@ import shutil
 import signal
 import struct
 import subprocess
+import time
 from pathlib import Path
 
 import numpy as np
@@ -82,6 +83,19 @@ def test_ctrl_c_saves_and_the_same_command_resumes(tmp_path):
     assert resumed.values("step", "step") == list(range(last + 1, last + 16))
     undisturbed = run(job, 2, *limit, "--set", "checkpoint.dir=other")
     assert resumed.finished["weights_hash"] == undisturbed.finished["weights_hash"]
+
+
+@pytest.mark.slow
+def test_job_outlasts_a_long_ctrl_z(tmp_path):
+    with start(write_job(tmp_path, epochs=10**6)) as running:
+        running.event("step")
+        running.signal_all(signal.SIGSTOP)
+        time.sleep(21)  # Past the deadline of the command's calls.
+        woken = time.time()
+        running.signal_all(signal.SIGCONT)
+        running.event("step", lambda step: step["time"] > woken + 1)
+        running.signal(signal.SIGINT)
+        assert running.wait() == 130
 
 
 @pytest.mark.parametrize(("before", "after"), [(1, 3), (3, 2)])

@@ -2,11 +2,13 @@
 
 import contextlib
 import dataclasses
+import json
 import os
 import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -15,6 +17,8 @@ from programs import Program, environment, free_port
 
 HERE = Path(__file__).parent
 OURS = ("built-in", "reproducible", "python")
+# After a pause, these refill the caches.
+WAKING_STEPS = 2
 
 
 @dataclasses.dataclass
@@ -23,6 +27,8 @@ class Training:
     output: Program
     # Rank 0's.
     pid: int
+    # All that it runs besides `output`.
+    others: Sequence[Program] = ()
 
     def step_times(self, steps: int) -> list[float]:
         """When each step ended, once that many have."""
@@ -32,6 +38,29 @@ class Training:
     def milliseconds_per_step(self, warm_up: int, timed: int) -> float:
         times = self.step_times(warm_up + timed)
         return 1000 * (times[-1] - times[warm_up - 1]) / timed
+
+    def pause(self) -> None:
+        for program in (self.output, *self.others):
+            program.signal_all(signal.SIGSTOP)
+
+    def take_turn(self, timed: int) -> float:
+        """Goes on from a pause to the next, and returns the milliseconds per step."""
+        seen, began = len(self.output.lines), time.time()
+        times: list[float] = []
+
+        def collect(line: str) -> bool | None:
+            event = json.loads(line)
+            if event["event"] == "generation":
+                raise RuntimeError(f"the job regrouped: {event['reason']}")
+            if event["event"] == "step" and event["time"] > began:
+                times.append(event["time"])
+            return len(times) == WAKING_STEPS + timed or None
+
+        for program in (*self.others, self.output):
+            program.signal_all(signal.SIGCONT)
+        self.output.expect(collect, seen)
+        self.pause()
+        return 1000 * (times[-1] - times[WAKING_STEPS - 1]) / timed
 
 
 @contextlib.contextmanager
@@ -82,7 +111,7 @@ def pytorch(
             )
         # Together, or the last would report its peers' deaths.
         stack.callback(lambda: [rank.signal_all(signal.SIGSTOP) for rank in ranks])
-        yield Training(ranks[0], ranks[0].process.pid)
+        yield Training(ranks[0], ranks[0].process.pid, ranks[1:])
 
 
 class Torchft(contextlib.ExitStack):
@@ -101,7 +130,9 @@ class Torchft(contextlib.ExitStack):
             "join_timeout_ms": 10000,
             "heartbeat_timeout_ms": 500,
         }
-        self._start("torchft_lighthouse", *(f"--{name}={value}" for name, value in flags.items()))
+        self.lighthouse = self._start(
+            "torchft_lighthouse", *(f"--{name}={value}" for name, value in flags.items())
+        )
 
     def _start(self, name: str, *arguments: object) -> Program:
         env = environment(self.device == "cuda", GLOO_SOCKET_IFNAME="lo")
@@ -118,8 +149,8 @@ class Torchft(contextlib.ExitStack):
 def start(contender: str, kind: str, device: str = "cpu") -> Iterator[Training]:
     if contender == "torchft":
         with Torchft(kind, workloads.TRAINERS, device) as torchft:
-            first, *_ = (torchft.add_replica() for _ in range(workloads.TRAINERS))
-            yield Training(first, first.process.pid)
+            first, *rest = (torchft.add_replica() for _ in range(workloads.TRAINERS))
+            yield Training(first, first.process.pid, [torchft.lighthouse, *rest])
     else:
         with (lockstep if contender in OURS else pytorch)(
             contender, kind, device=device

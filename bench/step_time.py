@@ -1,10 +1,12 @@
 """Times a step of the built-in trainer and of the Python module beside PyTorch DDP and torchft.
 
-Each round runs every contender once, in new processes. A run's figure is its mean time per step
-after the warm-up, pauses included.
+The contenders are started, warmed up and paused. In each round every one of them runs alone for
+about a second, so that all see the same spells of a noisy machine. A turn's figure is its mean time
+per step.
 """
 
 import argparse
+import contextlib
 import sys
 from collections import defaultdict
 
@@ -23,17 +25,36 @@ RATIOS = (
     ("python", "floor"),
 )
 WARM_UP_STEPS = 10
-# Some seconds of each.
 TIMED_STEPS = {
-    "cpu": {"mlp": 150, "cnn": 70, "gpt": 30},
+    "cpu": {"mlp": 40, "cnn": 20, "gpt": 8},
     "cuda": {"mlp": 2000, "cnn": 2000, "gpt": 600},
 }
+# Then all get new processes, as one start can be luckier than another.
+ROUNDS_PER_START = {"cpu": 10, "cuda": 3}
 
 
 def count_gpus() -> int:
     import torch  # Only here, as that takes seconds.
 
     return torch.cuda.device_count()
+
+
+def measure(
+    kind: str, names: list[str], device: str, rounds: int, steps: int, runs: dict[str, list[float]]
+) -> None:
+    with contextlib.ExitStack() as stack:
+        trainings = {}
+        for name in names:
+            trainings[name] = stack.enter_context(contenders.start(name, kind, device))
+            trainings[name].step_times(WARM_UP_STEPS)
+            trainings[name].pause()
+        for _, order in in_turns(names, rounds):
+            for name in order:
+                runs[name].append(trainings[name].take_turn(steps))
+                print(
+                    f"round {len(runs[name])}: {kind} {name} {runs[name][-1]:.1f} ms",
+                    file=sys.stderr,
+                )
 
 
 def report(results: dict[str, dict[str, list[float]]], names: list[str]) -> None:
@@ -51,8 +72,8 @@ def report(results: dict[str, dict[str, list[float]]], names: list[str]) -> None
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
-    parser.add_argument("--rounds", type=positive, default=9)
-    parser.add_argument("--steps", type=positive, help="timed steps per run")
+    parser.add_argument("--rounds", type=positive, default=30)
+    parser.add_argument("--steps", type=positive, help="timed steps per turn")
     parser.add_argument("--workload", action="append", choices=list(TIMED_STEPS["cpu"]))
     parser.add_argument("--only", action="append", choices=CONTENDERS)
     parser.add_argument("--device", choices=list(TIMED_STEPS), default="cpu")
@@ -65,15 +86,14 @@ def main() -> None:
     results: dict[str, dict[str, list[float]]] = {
         kind: defaultdict(list) for kind in arguments.workload or steps
     }
-    for number, order in in_turns(names, arguments.rounds):
+    # A paused process's kernels would go on waiting on its GPU, so there each starts alone.
+    groups = [names] if arguments.device == "cpu" else [[name] for name in names]
+    per_start = ROUNDS_PER_START[arguments.device]
+    for done in range(0, arguments.rounds, per_start):
+        rounds = min(per_start, arguments.rounds - done)
         for kind, runs in results.items():
-            for name in order:
-                with contenders.start(name, kind, arguments.device) as training:
-                    ms = training.milliseconds_per_step(
-                        WARM_UP_STEPS, arguments.steps or steps[kind]
-                    )
-                runs[name].append(ms)
-                print(f"round {number}: {kind} {name} {ms:.1f} ms", file=sys.stderr)
+            for group in groups:
+                measure(kind, group, arguments.device, rounds, arguments.steps or steps[kind], runs)
     report(results, names)
 
 

@@ -15,14 +15,16 @@ from peers import CPU, Samples, StepPrinter, build, indexed_batches
 from reference_models import cross_entropy
 from torchft.checkpointing.pg_transport import PGTransport
 
-TIMEOUT = timedelta(seconds=10)
+TIMEOUT = timedelta(seconds=60)
 
 
 class SurvivingDataParallel(torchft.DistributedDataParallel):  # type: ignore[misc]
     """On Gloo, torchft's hook raises after a failed all-reduce, which would end the survivor."""
 
     @staticmethod
-    def _comm_hook(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    def _comm_hook(
+        state: torchft.Manager, bucket: dist.GradBucket
+    ) -> torch.futures.Future[torch.Tensor]:
         future: torch.futures.Future[torch.Tensor]
         try:
             future = torchft.DistributedDataParallel._comm_hook(state, bucket)

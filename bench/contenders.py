@@ -109,9 +109,10 @@ def pytorch(
             ranks.append(
                 stack.enter_context(Program(sys.executable, *arguments, env=env, prefix=prefix))
             )
-        # Together, or the last would report its peers' deaths.
-        stack.callback(lambda: [rank.signal_all(signal.SIGSTOP) for rank in ranks])
-        yield Training(ranks[0], ranks[0].process.pid, ranks[1:])
+        training = Training(ranks[0], ranks[0].process.pid, ranks[1:])
+        # Or the last to end would report its peers' deaths.
+        stack.callback(training.pause)
+        yield training
 
 
 class Torchft(contextlib.ExitStack):

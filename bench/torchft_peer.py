@@ -8,11 +8,11 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torchft
 import workloads
 from peers import CPU, Samples, StepPrinter, build, indexed_batches
 from reference_models import cross_entropy
+from torch._C._distributed_c10d import GradBucket, TCPStore
 from torchft.checkpointing.pg_transport import PGTransport
 
 TIMEOUT = timedelta(seconds=60)
@@ -23,7 +23,7 @@ class SurvivingDataParallel(torchft.DistributedDataParallel):  # type: ignore[mi
 
     @staticmethod
     def _comm_hook(
-        state: torchft.Manager, bucket: dist.GradBucket
+        state: torchft.Manager, bucket: GradBucket
     ) -> torch.futures.Future[torch.Tensor]:
         future: torch.futures.Future[torch.Tensor]
         try:
@@ -51,7 +51,7 @@ def main(kind: str, device_type: str, lighthouse: str, replica: int) -> None:
         optimizer.load_state_dict(state["optimizer"])
 
     # What torchrun's agent would host.
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     group = (torchft.ProcessGroupGloo if device == CPU else torchft.ProcessGroupNCCL)(
         timeout=TIMEOUT
     )

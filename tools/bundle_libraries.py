@@ -61,7 +61,7 @@ def use_additions(file: Path, additions: set[str]) -> None:
             output("patchelf", "--clear-symbol-version", symbol, file)
         if ADDITIONS not in output("patchelf", "--print-needed", file).split():
             output("patchelf", "--add-needed", ADDITIONS, file)
-        # patchelf leaves the requirement itself, so that is made a second one for the oldest version.
+        # patchelf leaves the requirement itself, so it becomes a second for the oldest version.
         table = output("readelf", "--version-info", "--wide", file).partition("Version needs")[2]
         start = int(re.findall(r"Offset: (\w+)", table)[0], 16)
         entries = {

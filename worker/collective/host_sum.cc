@@ -21,13 +21,14 @@ constexpr int64_t kCacheLineBytes = 64;
 
 // `total` may be one of the operands.
 template <typename Number>
-void Add(const Number* left, const Number* right, Number* total, int64_t count) {
+[[gnu::always_inline]] inline void Add(const Number* left, const Number* right, Number* total,
+                                       int64_t count) {
 #pragma omp simd
   for (int64_t i = 0; i < count; ++i) total[i] = left[i] + right[i];
 }
 
 #ifdef __x86_64__
-[[gnu::target_clones("avx2", "default"), gnu::flatten]]
+[[gnu::target_clones("avx2", "default")]]
 #endif
 void Add(const float* left, const float* right, float* total, int64_t count) {
   Add<float>(left, right, total, count);

@@ -116,7 +116,7 @@ absl::StatusOr<Hosts> Hosts::Find(Store& store, const Membership& self, const st
       hosts.warning_ = absl::StrCat(file.status().message(),
                                     ", so its trainers reduce over TCP, which is slower");
     }
-    RETURN_IF_ERROR(store.Set(MemoryKey(self.rank), file.ok() ? "yes" : "no"));
+    RETURN_IF_ERROR(store.Set(MemoryKey(self.rank), hosts.share_.file.valid() ? "yes" : "no"));
   }
   keys.clear();
   for (const auto& [host, ranks] : ranks_by_host) {

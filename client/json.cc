@@ -76,11 +76,11 @@ Json Convert(const pb::Message& message) {
   return object;
 }
 
+}  // namespace
+
 std::string Dump(const Json& json) {
   return json.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
-
-}  // namespace
 
 std::string ToJson(const pb::Message& message) { return Dump(Convert(message)); }
 

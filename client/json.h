@@ -3,6 +3,7 @@
 #include <string>
 
 #include <google/protobuf/message.h>
+#include <nlohmann/json_fwd.hpp>
 
 #include "lockstep/v1/event.pb.h"
 
@@ -10,6 +11,9 @@
 // script: 64-bit integers are numbers, non-finite numbers are null, zeros are not left out, and
 // JOB_STATE_FAILED is "failed".
 namespace lockstep::client {
+
+// On one line, and with invalid UTF-8 replaced.
+std::string Dump(const nlohmann::ordered_json& json);
 
 // On one line.
 std::string ToJson(const google::protobuf::Message& message);

@@ -9,6 +9,8 @@
 #include <absl/strings/str_cat.h>
 #include <nlohmann/json.hpp>
 
+#include "client/json.h"
+
 namespace lockstep::client {
 namespace {
 
@@ -57,10 +59,6 @@ void SplitOffWaiting(std::vector<Profile::Member>& members) {
       member.slices.push_back(slice);
     }
   }
-}
-
-std::string Dump(const ordered_json& json) {
-  return json.dump(-1, ' ', false, ordered_json::error_handler_t::replace) + "\n";
 }
 
 }  // namespace
@@ -120,7 +118,7 @@ std::string Profile::Json() const {
       row[absl::StrCat(kUses[use], "_ms")] = times[use];
     row["step_ms"] = std::reduce(times.begin(), times.end());
   }
-  return Dump({{"first_step", first_step}, {"last_step", last_step}, {"ranks", ranks}});
+  return Dump({{"first_step", first_step}, {"last_step", last_step}, {"ranks", ranks}}) + "\n";
 }
 
 std::string Profile::Trace() const {
@@ -148,7 +146,7 @@ std::string Profile::Trace() const {
                         {"args", {{"step", slice.step}}}});
     }
   }
-  return Dump({{"displayTimeUnit", "ms"}, {"traceEvents", events}});
+  return Dump({{"displayTimeUnit", "ms"}, {"traceEvents", events}}) + "\n";
 }
 
 }  // namespace lockstep::client

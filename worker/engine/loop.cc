@@ -87,7 +87,7 @@ void Loop::Open(int64_t epochs, std::optional<int64_t> max_steps) {
   v1::Definition definition;
   definition.mutable_facts()->insert(facts.begin(), facts.end());
   definition.set_total_steps(total_steps_);
-  definition.set_micro_batches(batching_.global_batch / batching_.micro_batch);
+  definition.set_micro_batches(batching_.sizes().micro_batches);
   definition.set_global_batch(batching_.global_batch);
   definition.set_recut(batching_.recut);
   absl::StatusOr<std::unique_ptr<Control>> control =

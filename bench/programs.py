@@ -23,7 +23,9 @@ T = TypeVar("T")
 
 def environment(gpus: bool = False, **additions: str) -> dict[str, str]:
     """By default, trainers get no GPU and one thread each."""
-    variables = {k: v for k, v in os.environ.items() if not k.startswith("LOCKSTEP_")}
+    variables = {k: v for k, v in os.environ.items() if not k.startswith(("LOCKSTEP_", "AWS_"))}
+    # A coordinator that is killed leaves its token file behind. The AWS SDK is to ask no cloud.
+    variables |= {"XDG_STATE_HOME": str(BUILD / "state"), "AWS_EC2_METADATA_DISABLED": "true"}
     if not gpus:
         variables |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     return variables | additions
@@ -155,7 +157,7 @@ class Program:
 class Cluster(contextlib.ExitStack):
     """A coordinator, and the workers and watchers that are added to it.
 
-    `prefix` goes before the commands of the coordinator and the CLI.
+    `prefix` goes before the commands of the coordinator and the CLI, and `env` is the CLI's.
     """
 
     def __init__(
@@ -164,6 +166,7 @@ class Cluster(contextlib.ExitStack):
         super().__init__()
         self.flags = ("--state-dir", state_dir, *flags)
         self.prefix = prefix
+        self.env = environment()
         self.address = f"{host}:0"
         self.start_coordinator()
 
@@ -180,6 +183,7 @@ class Cluster(contextlib.ExitStack):
         arguments = ("--listen", self.address, *self.flags)
         self.coordinator = self.start("lockstep-coordinator", *arguments, prefix=self.prefix)
         self.address = self.coordinator.expect(re.compile("listening on (.*)").match)[1]
+        self.url = self.coordinator.expect(re.compile("web page on (.*)").match)[1]
 
     def restart_coordinator(self) -> None:
         self.coordinator.signal(9)
@@ -203,7 +207,7 @@ class Cluster(contextlib.ExitStack):
         """What a `lockstep` command prints."""
         command = [*self.prefix, str(BUILD / "bin/lockstep"), *map(str, arguments)]
         return subprocess.check_output(
-            [*command, "--coordinator", self.address], text=True, timeout=TIMEOUT
+            [*command, "--coordinator", self.address], text=True, timeout=TIMEOUT, env=self.env
         )
 
     def submit(self, job: Path, *flags: object) -> str:
@@ -211,7 +215,7 @@ class Cluster(contextlib.ExitStack):
 
     def watch(self, job: str) -> Program:
         arguments = ("watch", job, "--json", "--coordinator", self.address)
-        return self.start("lockstep", *arguments, prefix=self.prefix)
+        return self.start("lockstep", *arguments, env=self.env, prefix=self.prefix)
 
     def status(self, *job: str) -> dict[str, Any]:
         status: dict[str, Any] = json.loads(self.cli("status", *job, "--json"))

@@ -1,4 +1,12 @@
-add_library(lockstep_checkpoint STATIC manifest.cc safetensors.cc store.cc)
+add_library(lockstep_checkpoint STATIC manifest.cc safetensors.cc storage.cc store.cc)
 target_link_libraries(lockstep_checkpoint
   PUBLIC lockstep_common
-  PRIVATE nlohmann_json::nlohmann_json)
+  PRIVATE nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
+lockstep_precompile(lockstep_checkpoint)
+
+if(AWSSDK_FOUND)
+  add_library(lockstep_s3 MODULE s3_storage.cc)
+  set_target_properties(lockstep_s3 PROPERTIES CXX_VISIBILITY_PRESET hidden)
+  target_link_libraries(lockstep_s3 PRIVATE aws-cpp-sdk-s3 aws-cpp-sdk-core absl::random_random absl::statusor absl::str_format)
+  target_link_options(lockstep_s3 PRIVATE LINKER:--no-undefined)
+endif()

@@ -1,9 +1,6 @@
 #include "checkpoint/store.h"
 
-#include <unistd.h>
-
 #include <algorithm>
-#include <cerrno>
 #include <tuple>
 #include <utility>
 
@@ -13,58 +10,44 @@
 #include <absl/strings/str_split.h>
 #include <absl/strings/strip.h>
 
+#include "common/files.h"
 #include "common/hash.h"
 #include "common/status.h"
 
 namespace lockstep::checkpoint {
 namespace {
 
-namespace fs = std::filesystem;
-
 constexpr char kManifestFile[] = "manifest.json";
 constexpr char kMarkFile[] = "COMMITTED";
 constexpr char kPartSuffix[] = ".safetensors";
 constexpr char kExtrasPrefix[] = "files/";
 
-absl::StatusOr<Manifest::File> WritePart(const fs::path& path,
-                                         std::span<const TensorView> tensors) {
-  Hasher hasher;
-  uint64_t size = 0;
-  RETURN_IF_ERROR(WriteFile(path, [&](ByteSink sink) {
-    const auto write = [&](std::string_view bytes) {
-      hasher.Add(bytes);
-      size += bytes.size();
-      return sink(bytes);
-    };
-    RETURN_IF_ERROR(write(EncodeHeader(tensors)));
-    for (const TensorView& tensor : tensors) RETURN_IF_ERROR(write(tensor.bytes));
-    return absl::OkStatus();
-  }));
-  return Manifest::File{size, hasher.Hex()};
-}
-
-absl::Status WriteFolder(const fs::path& folder, Manifest& manifest, const Parts& parts,
-                         const Extras& extras) {
-  RETURN_IF_ERROR(CreateFolders(folder));
+absl::Status WriteFolder(const Storage& storage, const std::string& folder, Manifest& manifest,
+                         const Parts& parts, const Extras& extras) {
+  const auto write = [&](const std::string& file, std::span<const std::string_view> pieces) {
+    Hasher hasher;
+    uint64_t size = 0;
+    for (const std::string_view piece : pieces) {
+      hasher.Add(piece);
+      size += piece.size();
+    }
+    manifest.files[file] = {size, hasher.Hex()};
+    return storage.Write(Within(folder, file), pieces);
+  };
   for (const auto& [part, tensors] : parts) {
-    const std::string file = part + kPartSuffix;
-    ASSIGN_OR_RETURN(manifest.files[file], WritePart(folder / file, tensors));
+    const std::string header = EncodeHeader(tensors);
+    std::vector<std::string_view> pieces{header};
+    for (const TensorView& tensor : tensors) pieces.push_back(tensor.bytes);
+    RETURN_IF_ERROR(write(part + kPartSuffix, pieces));
   }
-  for (const auto& [name, bytes] : extras) {
-    const std::string file = kExtrasPrefix + name;
-    const fs::path path = folder / file;
-    RETURN_IF_ERROR(CreateFolders(path.parent_path()));
-    RETURN_IF_ERROR(WriteFile(path, bytes));
-    RETURN_IF_ERROR(SyncFolder(path.parent_path()));
-    manifest.files[file] = {bytes.size(), Hasher().Add(bytes).Hex()};
-  }
-  RETURN_IF_ERROR(WriteFile(folder / kManifestFile, EncodeManifest(manifest)));
-  return SyncFolder(folder);
+  for (const auto& [name, bytes] : extras) RETURN_IF_ERROR(write(kExtrasPrefix + name, {{bytes}}));
+  return storage.Write(Within(folder, kManifestFile), {{EncodeManifest(manifest)}});
 }
 
-absl::StatusOr<Manifest> ReadManifest(const fs::path& folder) {
-  ASSIGN_OR_RETURN(const std::string text, ReadFile(folder / kManifestFile));
-  return DecodeManifest(text);
+absl::StatusOr<Manifest> ReadManifest(const std::string& folder) {
+  ASSIGN_OR_RETURN(const Storage* storage, StorageOf(folder));
+  ASSIGN_OR_RETURN(const Blob text, storage->Read(Within(folder, kManifestFile)));
+  return DecodeManifest(text.bytes);
 }
 
 }  // namespace
@@ -83,7 +66,8 @@ std::optional<FolderName> FolderName::Parse(std::string_view name) {
     return std::nullopt;
   }
   parsed.lease = words[2];
-  if (parsed.ToString() != ValidUtf8(name)) return std::nullopt;
+  if (parsed.ToString() != ValidUtf8(name) || !IsInnerPath(name) || absl::StrContains(name, '/'))
+    return std::nullopt;
   return parsed;
 }
 
@@ -91,18 +75,20 @@ std::string FolderName::ToString() const {
   return absl::StrFormat("run%d-step%08d-%s", run, step, lease);
 }
 
-absl::StatusOr<Checkpoint> Read(const fs::path& path) {
+absl::StatusOr<Checkpoint> Read(const std::string& path) {
+  ASSIGN_OR_RETURN(const Storage* storage, StorageOf(path));
   Checkpoint checkpoint{.path = path};
   ASSIGN_OR_RETURN(checkpoint.manifest, ReadManifest(path));
   for (const auto& [name, expected] : checkpoint.manifest.files) {
     std::string_view key = name;
     const bool extra = absl::ConsumePrefix(&key, kExtrasPrefix);
     if (extra ? !IsInnerPath(key)
-              : absl::StrContains(name, '/') || !absl::ConsumeSuffix(&key, kPartSuffix)) {
+              : absl::StrContains(name, '/') || !IsInnerPath(name) ||
+                    !absl::ConsumeSuffix(&key, kPartSuffix)) {
       return absl::DataLossError(absl::StrCat("the manifest lists the foreign file ", name));
     }
-    ASSIGN_OR_RETURN(MappedFile file, MappedFile::Open(path / name));
-    const std::string_view bytes = file.bytes();
+    ASSIGN_OR_RETURN(Blob file, storage->Read(Within(path, name)));
+    const std::string_view bytes = file.bytes;
     if (bytes.size() != expected.size) {
       return absl::DataLossError(
           absl::StrCat(name, " has ", bytes.size(), " bytes instead of ", expected.size));
@@ -121,52 +107,72 @@ absl::StatusOr<Checkpoint> Read(const fs::path& path) {
   return checkpoint;
 }
 
-bool IsMarked(const fs::path& path) { return access((path / kMarkFile).c_str(), F_OK) == 0; }
+bool IsDamage(const absl::Status& error) {
+  return absl::IsDataLoss(error) || absl::IsNotFound(error) || absl::IsInvalidArgument(error);
+}
+
+absl::StatusOr<bool> IsMarked(const std::string& path) {
+  ASSIGN_OR_RETURN(const Storage* storage, StorageOf(path));
+  return storage->Exists(Within(path, kMarkFile));
+}
+
+absl::Status Store::Prepare() const {
+  ASSIGN_OR_RETURN(const Storage* storage, StorageOf(dir_));
+  return storage->Prepare(dir_);
+}
 
 absl::Status Store::Write(const FolderName& name, Manifest& manifest, const Parts& parts,
                           const Extras& extras) const {
-  const fs::path folder = dir_ / name.ToString();
-  const absl::Status status = WriteFolder(folder, manifest, parts, extras);
-  if (!status.ok()) {
-    std::error_code ignored;
-    fs::remove_all(folder, ignored);  // On a full disk, the next attempt needs the room.
-  }
+  ASSIGN_OR_RETURN(const Storage* storage, StorageOf(dir_));
+  const absl::Status status = WriteFolder(*storage, PathOf(name), manifest, parts, extras);
+  // On a full disk, the next attempt needs the room.
+  if (!status.ok() && !absl::IsUnavailable(status))
+    storage->RemoveFolder(PathOf(name)).IgnoreError();
   return status;
 }
 
 absl::Status Store::Mark(const std::string& folder) const {
-  if (IsMarked(dir_ / folder)) return absl::OkStatus();
-  RETURN_IF_ERROR(WriteFile(dir_ / folder / kMarkFile, ""));
-  return SyncFolder(dir_ / folder);
+  const std::optional<FolderName> name = FolderName::Parse(folder);
+  if (!name) return BadInput("'", Printable(folder), "' is not the name of a checkpoint");
+  const std::string path = PathOf(*name);
+  ASSIGN_OR_RETURN(const Storage* storage, StorageOf(dir_));
+  ASSIGN_OR_RETURN(const bool marked, IsMarked(path));
+  if (marked) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const bool whole, storage->Exists(Within(path, kManifestFile)));
+  if (!whole)
+    return absl::NotFoundError(absl::StrCat("cannot commit ", path, ", which is not there"));
+  return storage->Write(Within(path, kMarkFile), {});
 }
 
 absl::Status Store::Prune(std::string_view lease) const {
+  ASSIGN_OR_RETURN(const Storage* storage, StorageOf(dir_));
   ASSIGN_OR_RETURN(const std::vector<FolderName> names, Folders());
   for (const FolderName& name : names) {
     if (name.lease != lease) continue;
     // The mark goes first, so that a half-removed checkpoint is never taken for a damaged one.
-    const fs::path folder = dir_ / name.ToString();
-    if (unlink((folder / kMarkFile).c_str()) != 0 && errno != ENOENT) {
-      return FileError("remove", folder);
-    }
-    std::error_code error;
-    fs::remove_all(folder, error);
-    if (error) return absl::ErrnoToStatus(error.value(), "cannot remove " + folder.string());
+    RETURN_IF_ERROR(storage->Remove(Within(PathOf(name), kMarkFile)));
+    RETURN_IF_ERROR(storage->RemoveFolder(PathOf(name)));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Store::Sweep(const FolderName& marked) const {
+  ASSIGN_OR_RETURN(const Storage* storage, StorageOf(dir_));
+  ASSIGN_OR_RETURN(const std::vector<FolderName> names, Folders());
+  for (const FolderName& name : names) {
+    if (name.run != marked.run || name.step >= marked.step) continue;
+    ASSIGN_OR_RETURN(const bool counts, IsMarked(PathOf(name)));
+    if (!counts) RETURN_IF_ERROR(storage->RemoveFolder(PathOf(name)));
   }
   return absl::OkStatus();
 }
 
 absl::StatusOr<std::vector<FolderName>> Store::Folders() const {
+  ASSIGN_OR_RETURN(const Storage* storage, StorageOf(dir_));
+  ASSIGN_OR_RETURN(const std::vector<std::string> folders, storage->Folders(dir_));
   std::vector<FolderName> names;
-  std::error_code error;
-  for (fs::directory_iterator entry(dir_, error); !error && entry != fs::directory_iterator();
-       entry.increment(error)) {
-    if (auto name = FolderName::Parse(entry->path().filename().string())) {
-      names.push_back(*std::move(name));
-    }
-  }
-  if (error && error != std::errc::no_such_file_or_directory) {
-    return absl::ErrnoToStatus(error.value(), "cannot list " + dir_.string());
+  for (const std::string& folder : folders) {
+    if (auto name = FolderName::Parse(folder)) names.push_back(*std::move(name));
   }
   return names;
 }
@@ -175,8 +181,10 @@ absl::StatusOr<std::vector<Store::Entry>> Store::List() const {
   ASSIGN_OR_RETURN(const std::vector<FolderName> names, Folders());
   std::vector<Entry> entries;
   for (const FolderName& name : names) {
-    const fs::path folder = dir_ / name.ToString();
-    if (IsMarked(folder)) entries.push_back({name, ReadManifest(folder)});
+    ASSIGN_OR_RETURN(const bool marked, IsMarked(PathOf(name)));
+    if (!marked) continue;
+    const Entry& entry = entries.emplace_back(Entry{name, ReadManifest(PathOf(name))});
+    if (absl::IsUnavailable(entry.manifest.status())) return entry.manifest.status();
   }
   std::ranges::sort(entries, {}, [](const Entry& entry) {
     const bool readable = entry.manifest.ok();
@@ -189,20 +197,20 @@ absl::StatusOr<std::vector<Store::Entry>> Store::List() const {
 absl::StatusOr<Store::Newest> Store::ReadNewest(int64_t run) const {
   ASSIGN_OR_RETURN(std::vector<Entry> entries, List());
   std::erase_if(entries, [&](const Entry& entry) { return entry.name.run != run; });
-  if (entries.empty()) return absl::NotFoundError(dir_.string() + " holds no checkpoint");
+  if (entries.empty()) return absl::NotFoundError(dir_ + " holds no checkpoint");
   std::vector<std::string> warnings;
   for (; !entries.empty(); entries.pop_back()) {
-    const fs::path folder = dir_ / entries.back().name.ToString();
+    const std::string folder = PathOf(entries.back().name);
     absl::StatusOr<Checkpoint> checkpoint = Read(folder);
     if (checkpoint.ok()) {
       std::erase_if(entries, [](const Entry& entry) { return !entry.manifest.ok(); });
       return Newest{*std::move(checkpoint), std::move(entries), std::move(warnings)};
     }
-    if (absl::IsUnimplemented(checkpoint.status())) {
-      return WithContext(checkpoint.status(), "cannot read the checkpoint " + folder.string());
+    if (!IsDamage(checkpoint.status())) {
+      return WithContext(checkpoint.status(), "cannot read the checkpoint " + folder);
     }
-    warnings.push_back(absl::StrCat("the checkpoint ", folder.string(),
-                                    " is damaged: ", checkpoint.status().message()));
+    warnings.push_back(
+        absl::StrCat("the checkpoint ", folder, " is damaged: ", checkpoint.status().message()));
   }
   return absl::DataLossError(absl::StrCat(warnings.front(), ", and no older one is whole"));
 }

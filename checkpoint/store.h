@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
 #include <map>
 #include <memory>
 #include <optional>
@@ -14,7 +13,7 @@
 
 #include "checkpoint/manifest.h"
 #include "checkpoint/safetensors.h"
-#include "common/files.h"
+#include "checkpoint/storage.h"
 
 namespace lockstep::checkpoint {
 
@@ -52,20 +51,23 @@ struct FolderName {
 
 // A checkpoint whose checksums have been verified.
 struct Checkpoint {
-  std::filesystem::path path;
+  std::string path;
   Manifest manifest;
-  // The mapped files by name, and views into them.
-  std::map<std::string, MappedFile> files;
+  // The files by name, and views into them.
+  std::map<std::string, Blob> files;
   Parts parts;
   Extras extras;
 };
 
-// Reads the checkpoint whose own folder is `path`. Unimplemented means that it is of a newer
-// format; any other error, that it is damaged.
-absl::StatusOr<Checkpoint> Read(const std::filesystem::path& path);
+// Reads the checkpoint whose own folder is `path`.
+absl::StatusOr<Checkpoint> Read(const std::string& path);
+
+// Whether an error of that shows the checkpoint to be damaged, and not just out of reach or of a
+// newer format.
+bool IsDamage(const absl::Status& error);
 
 // Whether `path` is the folder of a checkpoint that was committed and marked.
-bool IsMarked(const std::filesystem::path& path);
+absl::StatusOr<bool> IsMarked(const std::string& path);
 
 // A job's checkpoint folder. A checkpoint is written, then committed by the coordinator, then
 // marked. Only marked ones are listed, so a writer can die or lose its lease at any moment.
@@ -86,25 +88,32 @@ class Store {
     std::vector<std::string> warnings;
   };
 
-  explicit Store(std::filesystem::path dir) : dir_(std::move(dir)) {}
+  explicit Store(std::string dir) : dir_(std::move(dir)) {}
 
+  // Fails if no checkpoint could be written.
+  absl::Status Prepare() const;
   // Writes and syncs a checkpoint, filling in `manifest.files`. Leaves nothing behind on failure.
   absl::Status Write(const FolderName& name, Manifest& manifest, const Parts& parts,
                      const Extras& extras = {}) const;
   absl::Status Mark(const std::string& folder) const;
   // Removes whatever was written under `lease`, if anything.
   absl::Status Prune(std::string_view lease) const;
+  // Removes what dead writers have left: the unmarked folders of `marked`'s run with an earlier
+  // step. None of them can be committed any more, as the job never goes back behind a marked one.
+  absl::Status Sweep(const FolderName& marked) const;
 
   // Oldest first, by run and then by position. A folder that does not exist holds none.
   absl::StatusOr<std::vector<Entry>> List() const;
+
+  // The names alone, marked or not, and in any order.
+  absl::StatusOr<std::vector<FolderName>> Folders() const;
+  std::string PathOf(const FolderName& name) const { return Within(dir_, name.ToString()); }
 
   // NotFound if `run` has no checkpoint, and DataLoss if all that it has are damaged.
   absl::StatusOr<Newest> ReadNewest(int64_t run) const;
 
  private:
-  absl::StatusOr<std::vector<FolderName>> Folders() const;
-
-  std::filesystem::path dir_;
+  std::string dir_;
 };
 
 }  // namespace lockstep::checkpoint

@@ -3,12 +3,16 @@
 #include <iostream>
 #include <utility>
 
+#include <absl/strings/cord.h>
+#include <absl/strings/numbers.h>
 #include <absl/time/clock.h>
 
+#include "common/protocol.h"
 #include "common/rpc.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "lockstep/v1/job_service.grpc.pb.h"
+#include "lockstep/v1/worker_service.grpc.pb.h"
 
 namespace lockstep::client {
 namespace {
@@ -18,58 +22,109 @@ using Stub = v1::JobService::Stub;
 // Longer than the coordinator holds back an answer to a read that waits.
 constexpr absl::Duration kCallTimeout = absl::Seconds(20);
 constexpr absl::Duration kRetryDelay = absl::Milliseconds(100);
+constexpr absl::Duration kSubmitPatience = absl::Seconds(30);
 constexpr size_t kSlowBytesPerSecond = 100'000;
+constexpr char kExitPayload[] = "lockstep/exit";
 
 }  // namespace
 
+absl::Status WithExitStatus(absl::Status error, int exit_status) {
+  error.SetPayload(kExitPayload, absl::Cord(absl::StrCat(exit_status)));
+  return error;
+}
+
+std::optional<int> ExitStatusOf(const absl::Status& error) {
+  const auto payload = error.GetPayload(kExitPayload);
+  if (int exit_status = 0; payload && absl::SimpleAtoi(std::string(*payload), &exit_status))
+    return exit_status;
+  return std::nullopt;
+}
+
 class Client::Connection {
  public:
-  explicit Connection(Address address)
-      : address_(std::move(address)), stub_(OpenChannel(address_)) {}
+  Connection(Address address, const Credentials& credentials)
+      : address_(std::move(address)), channel_(OpenChannel(address_, credentials)) {}
 
-  template <typename Request, typename Response>
-  absl::StatusOr<Response> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
-                                                             Response*),
+  template <typename Service, typename Request, typename Response>
+  absl::StatusOr<Response> Call(grpc::Status (Service::*method)(grpc::ClientContext*,
+                                                                const Request&, Response*),
                                 const Request& request) {
     grpc::ClientContext context;
     const absl::Duration sending = absl::Seconds(request.ByteSizeLong() / kSlowBytesPerSecond);
-    context.set_deadline(absl::ToChronoTime(absl::Now() + kCallTimeout + sending));
+    context.set_deadline(absl::ToChronoTime(absl::Now() + timeout_ + sending));
     Response response;
-    const absl::Status status = FromGrpc((stub_.*method)(&context, request, &response));
-    if (status.ok()) return response;
+    const absl::Status status = FromGrpc((Service(channel_).*method)(&context, request, &response));
+    if (status.ok()) {
+      reached_ = true;
+      return response;
+    }
     if (absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status) ||
         absl::IsCancelled(status) || absl::IsUnimplemented(status)) {
-      return absl::UnavailableError(
-          absl::StrCat("cannot reach a coordinator at ", address_.ToString(),
-                       "; start lockstep-coordinator, or give its address with --coordinator or "
-                       "LOCKSTEP_COORDINATOR"));
+      return WithExitStatus(absl::UnavailableError(DescribeUnreachable(address_, status)),
+                            kExitUnreachable);
     }
-    return status;
+    return IsDenial(status) ? WithExitStatus(status, kExitDenied) : status;
   }
+
+  bool reached() const { return reached_; }
+  void SetTimeout(absl::Duration timeout) { timeout_ = std::min(timeout, kCallTimeout); }
 
  private:
   const Address address_;
-  Stub stub_;
+  const std::shared_ptr<grpc::Channel> channel_;
+  absl::Duration timeout_ = kCallTimeout;
+  std::atomic<bool> reached_ = false;
 };
 
-absl::StatusOr<std::unique_ptr<Client>> Client::Open(const std::string& coordinator) {
-  ASSIGN_OR_RETURN(Address address, Address::Parse(coordinator));
-  return std::make_unique<Client>(std::move(address));
+absl::StatusOr<std::unique_ptr<Client>> Client::Open(const Arguments& arguments) {
+  ASSIGN_OR_RETURN(Address address, Address::Parse(arguments.coordinator));
+  ASSIGN_OR_RETURN(const Credentials credentials,
+                   Credentials::Find(address, arguments.credentials));
+  return std::make_unique<Client>(std::move(address), credentials);
 }
 
-Client::Client(Address coordinator)
-    : connection_(std::make_unique<Connection>(std::move(coordinator))) {}
+Client::Client(Address coordinator, const Credentials& credentials)
+    : connection_(std::make_unique<Connection>(std::move(coordinator), credentials)) {}
 
 Client::~Client() = default;
 
-absl::StatusOr<std::string> Client::Submit(const v1::JobSpec& spec, bool fresh,
-                                           std::optional<v1::Code> code) {
-  v1::SubmitJobRequest request;
-  *request.mutable_spec() = spec;
-  request.set_fresh(fresh);
-  if (code) *request.mutable_code() = *std::move(code);
-  ASSIGN_OR_RETURN(const auto response, connection_->Call(&Stub::SubmitJob, request));
+void Client::SetTimeout(absl::Duration timeout) { connection_->SetTimeout(timeout); }
+
+absl::StatusOr<std::string> Client::Submit(v1::SubmitJobRequest request) {
+  if (request.request_id().empty()) request.set_request_id(RandomToken() + RandomToken());
+  for (absl::Time give_up_at = absl::InfiniteFuture();; absl::SleepFor(kRetryDelay)) {
+    const auto response = connection_->Call(&Stub::SubmitJob, request);
+    if (response.ok()) return response->job();
+    if (!absl::IsUnavailable(response.status()) || !connection_->reached() || !patient_)
+      return response.status();
+    give_up_at = std::min(give_up_at, absl::Now() + kSubmitPatience);
+    if (absl::Now() < give_up_at) continue;
+    return WithExitStatus(
+        absl::UnavailableError(absl::StrCat("the coordinator went away, and may have taken the "
+                                            "job; submit it again with --request-id ",
+                                            request.request_id(), " to get one job at most")),
+        kExitUnreachable);
+  }
+}
+
+absl::StatusOr<std::string> Client::Pause(const std::string& job) {
+  v1::PauseJobRequest request;
+  request.set_job(ValidUtf8(job));
+  ASSIGN_OR_RETURN(const auto response, connection_->Call(&Stub::PauseJob, request));
   return response.job();
+}
+
+absl::StatusOr<std::string> Client::Resume(const std::string& job) {
+  v1::ResumeJobRequest request;
+  request.set_job(ValidUtf8(job));
+  ASSIGN_OR_RETURN(const auto response, connection_->Call(&Stub::ResumeJob, request));
+  return response.job();
+}
+
+absl::Status Client::DialBack(const Address& own) {
+  v1::DialBackRequest request;
+  request.set_address(own.ToString());
+  return connection_->Call(&v1::WorkerService::Stub::DialBack, request).status();
 }
 
 absl::StatusOr<std::string> Client::Cancel(const std::string& job, bool now, int signal) {
@@ -97,8 +152,9 @@ absl::Status Client::Drain(const std::string& node, bool undo) {
   return connection_->Call(&Stub::DrainNode, request).status();
 }
 
-absl::StatusOr<v1::GetStatusResponse> Client::Status(const std::string& job) {
+absl::StatusOr<v1::GetStatusResponse> Client::Status(const std::string& job, bool brief) {
   v1::GetStatusRequest request;
+  request.set_brief(brief);
   request.set_job(ValidUtf8(job));
   return connection_->Call(&Stub::GetStatus, request);
 }
@@ -152,9 +208,10 @@ absl::Status Client::ReadEvents(const std::string& job, int64_t since, bool foll
                    });
 }
 
-absl::Status Client::ReadLogs(const std::string& job, bool follow,
+absl::Status Client::ReadLogs(const std::string& job, int64_t since, bool follow,
                               absl::FunctionRef<void(const v1::ReadLogsResponse&)> take) {
   v1::ReadLogsRequest first;
+  first.set_since(since);
   first.set_job(job);
   return ReadPages(&Stub::ReadLogs, first,
                    [&](const v1::ReadLogsResponse& page, v1::ReadLogsRequest& next) {

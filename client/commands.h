@@ -10,12 +10,22 @@
 // The subcommands of `lockstep`. Each returns its exit status, or an error for the caller to print.
 namespace lockstep::client {
 
+// Exit statuses beyond those in common/command_line.h.
+inline constexpr int kExitUnreachable = 3;
+inline constexpr int kExitDenied = 4;
+inline constexpr int kExitTimeout = 124;
+
+// An error can carry the status that it makes the program exit with.
+absl::Status WithExitStatus(absl::Status error, int exit_status);
+std::optional<int> ExitStatusOf(const absl::Status& error);
+
 // What a job's `job` word is.
 enum class Entry : uint8_t { kFile, kModule, kProgram };
 
 // What the command line said. A command reads the fields for which it has flags.
 struct Arguments {
   std::string coordinator;
+  std::string credentials;
   // A job file or a script, or a job's id or name.
   std::string job;
   Entry entry = Entry::kFile;
@@ -42,6 +52,16 @@ struct Arguments {
   std::string tag;
   bool force = false;
   int steps = 100;
+  std::string request_id;
+  std::string tensorboard;
+  std::optional<int64_t> tail;
+  std::string awaited = "ended";
+  std::optional<double> timeout;
+  bool unverified = false;
+  std::string advertise;
+  std::vector<std::string> hosts;
+  bool rotate = false;
+  bool retire = false;
 };
 
 absl::StatusOr<int> RunCommand(const Arguments& arguments);
@@ -55,5 +75,13 @@ absl::StatusOr<int> DrainCommand(const Arguments& arguments);
 absl::StatusOr<int> LogsCommand(const Arguments& arguments);
 absl::StatusOr<int> CancelCommand(const Arguments& arguments);
 absl::StatusOr<int> ExportCommand(const Arguments& arguments);
+absl::StatusOr<int> CheckpointsCommand(const Arguments& arguments);
+absl::StatusOr<int> ListCommand(const Arguments& arguments);
+absl::StatusOr<int> NodesCommand(const Arguments& arguments);
+absl::StatusOr<int> PauseCommand(const Arguments& arguments);
+absl::StatusOr<int> ResumeCommand(const Arguments& arguments);
+absl::StatusOr<int> WaitCommand(const Arguments& arguments);
+absl::StatusOr<int> DoctorCommand(const Arguments& arguments);
+absl::StatusOr<int> CredentialsCommand(const Arguments& arguments);
 
 }  // namespace lockstep::client

@@ -7,8 +7,10 @@
 #include <iostream>
 
 #include <absl/strings/str_cat.h>
+#include <absl/strings/str_join.h>
 
 #include "client/json.h"
+#include "client/tables.h"
 
 namespace lockstep::client {
 namespace {
@@ -19,9 +21,9 @@ bool IsCapableTerminal() {
          (terminal == nullptr || std::string_view(terminal) != "dumb");
 }
 
-int TerminalColumns() {
+winsize TerminalSize() {
   winsize size{};
-  return ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
+  return ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size : winsize{24, 80};
 }
 
 }  // namespace
@@ -42,15 +44,16 @@ void Display::Show(const v1::ReadEventsResponse& page) {
   const absl::MutexLock lock(mutex_);
   HideBar();
   for (const v1::Event& event : page.events()) {
+    if (live_) dashboard_.Follow(event);
     if (event.has_finished()) outcome_ = event.finished();
     if (json_) {
       std::cout << EventToJson(event) << '\n';
     } else if (event.finished().has_error()) {
       // The caller reports that as its own error.
     } else if (const std::optional<std::string> line = narrator_.Tell(event)) {
-      std::cout << *line << '\n';
+      std::cout << PrintableLines(*line) << '\n';
       if (event.warning().has_traceback() && !with_logs_)
-        std::cout << event.warning().traceback() << '\n';
+        std::cout << PrintableLines(event.warning().traceback()) << '\n';
     }
   }
   DrawBar();
@@ -82,8 +85,8 @@ std::optional<v1::FinishedEvent> Display::outcome() const {
 
 absl::Status Display::Blame(const std::string& otherwise) {
   const v1::FinishedEvent end = outcome().value_or(v1::FinishedEvent());
-  if (end.has_traceback()) Note(end.traceback());
-  return absl::AbortedError(end.has_error() ? end.error() : otherwise);
+  if (end.has_traceback()) Note(PrintableLines(end.traceback()));
+  return absl::AbortedError(end.has_error() ? PrintableLines(end.error()) : otherwise);
 }
 
 bool Display::reader_gone() const {
@@ -92,13 +95,21 @@ bool Display::reader_gone() const {
 }
 
 void Display::HideBar() {
-  if (std::exchange(bar_shown_, false)) std::cout << "\r\x1b[K" << std::flush;
+  if (lines_shown_ == 0) return;
+  for (std::cout << "\r\x1b[K"; --lines_shown_ > 0;) std::cout << "\x1b[A\x1b[K";
+  std::cout << std::flush;
 }
 
 void Display::DrawBar() {
   if (live_ && !outcome_) {
-    std::cout << narrator_.progress().Line(TerminalColumns());
-    bar_shown_ = true;
+    const winsize size = TerminalSize();
+    std::vector<std::string> lines =
+        with_logs_ ? std::vector<std::string>() : dashboard_.Lines(size.ws_col);
+    // What has scrolled away could not be drawn over.
+    if (lines.size() >= size.ws_row) lines.clear();
+    lines.push_back(narrator_.progress().Line(size.ws_col));
+    std::cout << absl::StrJoin(lines, "\n");
+    lines_shown_ = static_cast<int>(lines.size());
   }
   std::cout << std::flush;
 }

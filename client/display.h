@@ -6,6 +6,7 @@
 #include <absl/status/status.h>
 #include <absl/synchronization/mutex.h>
 
+#include "client/dashboard.h"
 #include "common/narration.h"
 #include "lockstep/v1/job_service.pb.h"
 
@@ -19,7 +20,8 @@ std::string FormatLogLine(const v1::LogLine& line);
 // Thread-safe.
 class Display {
  public:
-  // Unless the trainers' lines are shown too, a failure's warning comes with its traceback.
+  // Unless the trainers' lines are shown too, a failure's warning comes with its traceback, and a
+  // terminal also gets the dashboard.
   Display(bool json, bool with_logs);
   ~Display();
 
@@ -44,7 +46,8 @@ class Display {
   const bool live_;
   mutable absl::Mutex mutex_;
   Narrator narrator_ ABSL_GUARDED_BY(mutex_);
-  bool bar_shown_ ABSL_GUARDED_BY(mutex_) = false;
+  Dashboard dashboard_ ABSL_GUARDED_BY(mutex_);
+  int lines_shown_ ABSL_GUARDED_BY(mutex_) = 0;
   std::optional<v1::FinishedEvent> outcome_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -5,13 +5,14 @@
 #include <set>
 
 #include <absl/cleanup/cleanup.h>
-#include <absl/strings/ascii.h>
 #include <absl/strings/str_join.h>
+#include <nlohmann/json.hpp>
 
 #include "checkpoint/store.h"
-#include "client/client.h"
+#include "client/checkpoint_source.h"
 #include "client/commands.h"
-#include "client/job_file.h"
+#include "client/json.h"
+#include "common/files.h"
 #include "common/process.h"
 #include "common/protocol.h"
 #include "common/status.h"
@@ -21,51 +22,22 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// The job's checkpoint folder, given as itself, by a job file, or by a job's id or name.
-absl::StatusOr<fs::path> FindFolder(const Arguments& arguments) {
-  std::error_code ignored;
-  if (fs::is_directory(arguments.job, ignored)) return arguments.job;
-  const fs::path source = arguments.job;
-  if (fs::exists(source, ignored) || source.extension() == ".yaml" ||
-      source.extension() == ".yml") {
-    ASSIGN_OR_RETURN(const v1::JobSpec spec, LoadJob(arguments, Destination::kHere));
-    return spec.checkpoint().dir();
-  }
-  if (source.has_parent_path()) {
-    return absl::NotFoundError(arguments.job +
-                               " does not exist; give a job, a job file or a checkpoint folder");
-  }
-  ASSIGN_OR_RETURN(const auto client, Client::Open(arguments.coordinator));
-  const auto status = client->Status(arguments.job);
-  RETURN_IF_ERROR(WithContext(status.status(), arguments.job + " is no file or folder"));
-  if (status->jobs().empty() || !status->jobs(0).has_checkpoint()) {
-    return absl::NotFoundError("the job " + arguments.job + " has no checkpoint yet");
-  }
-  // Another job may since have used the same folder, so this job's own is named exactly.
-  return status->jobs(0).checkpoint();
-}
-
-absl::StatusOr<checkpoint::Checkpoint> ReadNamed(const fs::path& folder) {
+absl::StatusOr<checkpoint::Checkpoint> ReadNamed(const std::string& folder) {
   absl::StatusOr<checkpoint::Checkpoint> read = checkpoint::Read(folder);
-  RETURN_IF_ERROR(WithContext(read.status(), "cannot read the checkpoint " + folder.string()));
+  RETURN_IF_ERROR(WithContext(read.status(), "cannot read the checkpoint " + folder));
   return read;
 }
 
-absl::StatusOr<checkpoint::Checkpoint> ReadChosen(fs::path folder, const Arguments& arguments) {
+absl::StatusOr<checkpoint::Checkpoint> ReadChosen(const CheckpointSource& source,
+                                                  const Arguments& arguments) {
   const bool chosen = arguments.step || !arguments.tag.empty();
-  std::optional<int64_t> run;
-  if (checkpoint::IsMarked(folder)) {
-    std::error_code ignored;
-    const fs::path own = fs::canonical(folder, ignored);
-    const auto name = checkpoint::FolderName::Parse(own.filename().string());
-    if (!chosen || !name) return ReadNamed(folder);
-    run = name->run;
-    folder = own.parent_path();
-  }
+  if (!source.checkpoint.empty() && (!chosen || !source.run)) return ReadNamed(source.checkpoint);
+  std::optional<int64_t> run = source.run;
+  const std::string& folder = source.folder;
   const checkpoint::Store store(folder);
   ASSIGN_OR_RETURN(auto entries, store.List());
   if (entries.empty()) {
-    return absl::NotFoundError(folder.string() + " holds no committed checkpoint");
+    return absl::NotFoundError(folder + " holds no committed checkpoint");
   }
   if (!run) run = entries.back().name.run;
   if (!chosen) {
@@ -86,34 +58,31 @@ absl::StatusOr<checkpoint::Checkpoint> ReadChosen(fs::path folder, const Argumen
                 << " cannot be read: " << entry.manifest.status().message() << '\n';
     }
     if (entry.name.step == arguments.step || tags.contains(arguments.tag)) {
-      return ReadNamed(folder / entry.name.ToString());
+      return ReadNamed(store.PathOf(entry.name));
     }
     steps.push_back(entry.name.step);
   }
   if (arguments.step) {
-    return absl::NotFoundError(absl::StrCat(folder.string(), " has no checkpoint of step ",
-                                            *arguments.step, "; choose from ",
-                                            absl::StrJoin(steps, ", ")));
+    return absl::NotFoundError(absl::StrCat(folder, " has no checkpoint of step ", *arguments.step,
+                                            "; choose from ", absl::StrJoin(steps, ", ")));
   }
   return absl::NotFoundError(
-      absl::StrCat(folder.string(), " has no checkpoint tagged '", arguments.tag, "'; ",
+      absl::StrCat(folder, " has no checkpoint tagged '", arguments.tag, "'; ",
                    tags.empty() ? "none has a tag" : "choose from " + absl::StrJoin(tags, ", ")));
 }
 
 // Only the trainer links libtorch, which knows that format.
-absl::Status WritePt(const fs::path& safetensors, const fs::path& output) {
-  ASSIGN_OR_RETURN(
-      Process trainer,
-      Process::Start({.command = {SiblingProgram(kBuiltinTrainer), "export", safetensors, output},
-                      .capture_stderr = true}));
-  std::string complaint;
-  const int pipe = trainer.err().get();
-  for (char byte = 0; AwaitReadable(pipe, absl::InfiniteDuration()) && read(pipe, &byte, 1) == 1;) {
-    complaint += byte;
+absl::Status WritePt(const checkpoint::Checkpoint& saved, const fs::path& output) {
+  std::string safetensors = checkpoint::Within(saved.path, checkpoint::kModelFile);
+  const std::string copy = output.string() + ".safetensors";
+  const absl::Cleanup tidy_up = [&] { unlink(copy.c_str()); };
+  if (IsS3(saved.path)) {
+    RETURN_IF_ERROR(WriteFile(copy, saved.files.at(checkpoint::kModelFile).bytes));
+    safetensors = copy;
   }
-  if (trainer.Wait(absl::InfiniteDuration())->clean()) return absl::OkStatus();
-  return absl::InternalError(
-      absl::StrCat("cannot write a .pt file: ", absl::StripAsciiWhitespace(complaint)));
+  return WithContext(
+      RunToEnd({SiblingProgram(kBuiltinTrainer), "export", safetensors, output}).status(),
+      "cannot write a .pt file");
 }
 
 bool IsPt(const fs::path& file) { return file.extension() == ".pt" || file.extension() == ".pth"; }
@@ -137,15 +106,14 @@ absl::StatusOr<int> ExportCommand(const Arguments& arguments) {
     return BadInput("cannot tell the format of ", arguments.output,
                     "; end its name in .safetensors or .pt, or in a slash for a folder");
   }
-  ASSIGN_OR_RETURN(const fs::path folder, FindFolder(arguments));
-  ASSIGN_OR_RETURN(const checkpoint::Checkpoint saved, ReadChosen(folder, arguments));
+  ASSIGN_OR_RETURN(const CheckpointSource source, FindCheckpoints(arguments));
+  ASSIGN_OR_RETURN(const checkpoint::Checkpoint saved, ReadChosen(source, arguments));
   if (output.empty()) {
     output = "model-" + (arguments.tag.empty() ? absl::StrCat(saved.manifest.step) : arguments.tag);
   }
 
   const fs::path model = to_folder ? output / checkpoint::kModelFile : output;
-  std::map<fs::path, std::string_view> files{
-      {model, saved.files.at(checkpoint::kModelFile).bytes()}};
+  std::map<fs::path, std::string_view> files{{model, saved.files.at(checkpoint::kModelFile).bytes}};
   if (to_folder) {
     for (const auto& [name, bytes] : saved.extras) files.emplace(output / name, bytes);
   }
@@ -157,9 +125,15 @@ absl::StatusOr<int> ExportCommand(const Arguments& arguments) {
   }
   for (const auto& [file, bytes] : files) {
     RETURN_IF_ERROR(Publish(file, [&](const fs::path& partial) {
-      return file == model && IsPt(file) ? WritePt(saved.path / checkpoint::kModelFile, partial)
-                                         : WriteFile(partial, bytes);
+      return file == model && IsPt(file) ? WritePt(saved, partial) : WriteFile(partial, bytes);
     }));
+  }
+  if (arguments.json) {
+    nlohmann::ordered_json report{
+        {"step", saved.manifest.step}, {"checkpoint", saved.path}, {"model", model.string()}};
+    for (const auto& [file, bytes] : files) report["files"].push_back(file.string());
+    std::cout << Dump(report) << '\n';
+    return 0;
   }
   std::cout << "wrote the model of step " << saved.manifest.step << " to " << model.string()
             << '\n';

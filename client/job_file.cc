@@ -41,7 +41,11 @@ void ResolvePaths(v1::JobSpec& spec, const fs::path& folder) {
     spec.mutable_checkpoint()->set_dir("checkpoints/" + spec.name());
   }
   MakeAbsolute(*spec.mutable_working_dir(), folder);
-  MakeAbsolute(*spec.mutable_checkpoint()->mutable_dir(), folder);
+  for (std::string* location :
+       {spec.mutable_checkpoint()->mutable_dir(), spec.mutable_init_from()}) {
+    // Another scheme is refused as no absolute path, and does not become a folder called "gs:".
+    if (location->find("://") == std::string::npos) MakeAbsolute(*location, folder);
+  }
   const auto resolve_split = [&](v1::SplitSpec& split) {
     for (std::string* path :
          {split.mutable_inputs(), split.mutable_targets(), split.mutable_text()}) {

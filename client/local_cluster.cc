@@ -4,6 +4,8 @@
 
 #include <absl/strings/strip.h>
 
+#include "common/credentials.h"
+#include "common/protocol.h"
 #include "common/status.h"
 
 namespace lockstep::client {
@@ -37,17 +39,24 @@ absl::StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Start(int slots,
                                                                   const std::string& device) {
   std::unique_ptr<LocalCluster> cluster(new LocalCluster());
   ASSIGN_OR_RETURN(cluster->state_dir_, MakeTemporaryFolder("lockstep-"));
-  ASSIGN_OR_RETURN(Process coordinator,
-                   Process::Start({.command = {SiblingProgram("lockstep-coordinator"), "--listen",
-                                               "127.0.0.1:0", "--state-dir", cluster->state_dir_},
-                                   .capture_stdout = true}));
+  cluster->token_ = MakeSecret();
+  // The user's own credentials are for some other cluster.
+  const std::map<std::string, std::string> environment{{kTokenVariable, cluster->token_},
+                                                       {kCredentialsVariable, ""}};
+  ASSIGN_OR_RETURN(
+      Process coordinator,
+      Process::Start({.command = {SiblingProgram("lockstep-coordinator"), "--listen", "127.0.0.1:0",
+                                  "--http", "off", "--state-dir", cluster->state_dir_},
+                      .environment = environment,
+                      .capture_stdout = true}));
   ASSIGN_OR_RETURN(cluster->address_,
                    ReadAddress(cluster->coordinator_.emplace(std::move(coordinator)).out().get()));
   ASSIGN_OR_RETURN(
       Process worker,
       Process::Start({.command = {SiblingProgram("lockstep-worker"), "--coordinator",
                                   cluster->address_.ToString(), "--slots", absl::StrCat(slots),
-                                  "--device", device, "--name", "local", "--quiet"}}));
+                                  "--device", device, "--name", "local", "--quiet"},
+                      .environment = environment}));
   cluster->worker_.emplace(std::move(worker));
   return cluster;
 }

@@ -20,6 +20,7 @@ class LocalCluster {
   ~LocalCluster();
 
   const Address& address() const { return address_; }
+  const std::string& token() const { return token_; }
   // An error if either program has ended.
   absl::Status Check();
 
@@ -28,6 +29,7 @@ class LocalCluster {
 
   std::filesystem::path state_dir_;
   Address address_;
+  std::string token_;
   std::optional<Process> coordinator_;
   std::optional<Process> worker_;
 };

@@ -4,6 +4,7 @@
 #include <absl/log/initialize.h>
 
 #include "client/commands.h"
+#include "client/completion.h"
 #include "client/job_file.h"
 #include "client/torchrun_flags.h"
 #include "common/command_line.h"
@@ -20,84 +21,25 @@ class CommandLine {
     app_.add_option("--coordinator", arguments_.coordinator, "HOST:PORT")
         ->envname(kCoordinatorVariable)
         ->capture_default_str();
-
-    CLI::App& run =
-        Add("run", "Train a job on this machine, resuming it if it has a checkpoint", RunCommand);
-    AddJobFile(run);
-    run.add_option("-w,--workers", arguments_.workers,
-                   "Trainers; default: one per GPU or core, within the job's range")
-        ->check(CLI::Range(1, 4096));
-    run.add_option("--device", arguments_.device, "auto takes GPUs if there are any")
-        ->check(CLI::IsMember({"auto", "cpu", "cuda"}))
-        ->capture_default_str();
-    run.get_option("--workers")->excludes("--nproc-per-node");
-    AddJson(run, "Print one event per line");
-
-    AddJobFile(Add("submit", "Give a job to the coordinator, and print its id", SubmitCommand));
-
-    CLI::App& status = Add("status", "Show one job, or all jobs and nodes", StatusCommand);
-    AddJob(status)->required(false);
-    AddJson(status, "Print one object");
-
-    CLI::App& watch = Add("watch", "Follow a job to its end; exits 0 if it succeeds", WatchCommand);
-    AddJob(watch);
-    watch.add_option("--since", arguments_.since, "Begin after the event with this seq")
-        ->check(CLI::NonNegativeNumber);
-    AddJson(watch, "Print one event per line");
-
-    CLI::App& events =
-        Add("events", "List a job's changes of membership, and what each cost", EventsCommand);
-    AddJob(events);
-    events.add_flag("-f,--follow", arguments_.follow, "Go on until the job ends");
-    AddJson(events, "Print one event per line");
-
-    CLI::App& logs = Add("logs", "Print what a job's trainers printed", LogsCommand);
-    AddJob(logs);
-    logs.add_flag("-f,--follow", arguments_.follow, "Go on until the job ends");
-    logs.add_option("--rank", arguments_.rank, "Only this rank's lines")
-        ->check(CLI::NonNegativeNumber);
-    AddJson(logs, "Print one object per line");
-
-    CLI::App& profile =
-        Add("profile", "Show where a running job's steps spend their time", ProfileCommand);
-    AddJob(profile);
-    profile.add_option("--steps", arguments_.steps, "Average over at most this many of the latest")
-        ->check(CLI::PositiveNumber)
-        ->capture_default_str();
-    profile.add_option("--trace", arguments_.output,
-                       "Also write those steps to a file that Perfetto opens");
-    profile.add_flag("--force", arguments_.force, "Replace that file if it exists");
-    AddJson(profile, "Print one object");
-
-    CLI::App& scale = Add("scale", "Change how many slots a job uses", ScaleCommand);
-    AddJob(scale);
-    scale.add_option("--min", arguments_.min, "With fewer trainers the job saves and waits");
-    scale.add_option("--max", arguments_.max, "The job grows into free slots up to here");
-
-    CLI::App& drain =
-        Add("drain", "Move trainers off a node, and keep new ones away", DrainCommand);
-    drain.add_option("node", arguments_.node, "The worker's name")->required();
-    drain.add_flag("--undo", arguments_.undo, "Let the node take trainers again");
-
-    CLI::App& cancel = Add("cancel", "Save a job and stop it", CancelCommand);
-    AddJob(cancel);
-    cancel.add_flag("--now", arguments_.now, "Stop without saving");
-
-    CLI::App& save = Add("export", "Write out a checkpoint's model", ExportCommand);
-    save.add_option("source", arguments_.job,
-                    "A job's id or name, a job file, a script, or a checkpoint folder")
-        ->required();
-    save.add_option("output,-o,--output", arguments_.output,
-                    "A .safetensors or .pt file; or a folder, which also gets the checkpoint's "
-                    "extra files. Default: a folder named after the tag or step");
-    CLI::Option* step = save.add_option("--step", arguments_.step,
-                                        "The checkpoint of this step; default: the newest");
-    save.add_option("--tag", arguments_.tag, "The newest checkpoint with this tag")->excludes(step);
-    save.add_flag("--force", arguments_.force, "Replace the output if it exists");
-    AddOverrides(save);
+    app_.add_option("--credentials", arguments_.credentials,
+                    "The folder with a token and the TLS files; LOCKSTEP_TOKEN overrides the token")
+        ->envname(kCredentialsVariable);
+    app_.footer(
+        "Exit status: 0 success, 1 failure, 2 wrong usage, 3 no coordinator, 4 token refused, 124 "
+        "time is up.");
+    AddStarting();
+    AddWatching();
+    AddSteering();
+    AddCheckpoints();
+    AddSetup();
   }
 
   int Execute(int argc, char** argv) {
+    if (argc > 1 && std::string_view(argv[1]) == kCompleteWord) {
+      app_.parse(1, argv);  // For what the environment says.
+      Complete(app_, std::vector<std::string>(argv + 2, argv + argc), arguments_);
+      return 0;
+    }
     const int own = SplitOffRest({argv, argv + argc});
     for (const std::string_view word : std::span(argv, own)) {
       // That is what an unset shell variable gives, and CLI11 would take the next word instead.
@@ -114,11 +56,168 @@ class CommandLine {
     absl::InitializeLog();
     const absl::StatusOr<int> result =
         commands_.at(app_.get_subcommands()[0]->get_name())(arguments_);
-    return result.ok() ? *result : ExitStatus(app_, result.status());
+    if (result.ok()) return *result;
+    const int usual = ExitStatus(app_, result.status());
+    return ExitStatusOf(result.status()).value_or(usual);
   }
 
  private:
   using Command = absl::StatusOr<int> (*)(const Arguments&);
+
+  void AddStarting() {
+    CLI::App& run =
+        Add("run", "Train a job on this machine, resuming it if it has a checkpoint", RunCommand);
+    AddJobFile(run);
+    run.add_option("-w,--workers", arguments_.workers,
+                   "Trainers; default: one per GPU or core, within the job's range")
+        ->check(CLI::Range(1, 4096));
+    run.add_option("--device", arguments_.device, "auto takes GPUs if there are any")
+        ->check(CLI::IsMember({"auto", "cpu", "cuda"}))
+        ->capture_default_str();
+    run.get_option("--workers")->excludes("--nproc-per-node");
+    AddTensorBoard(run);
+    AddJson(run, "Print one event per line");
+
+    CLI::App& submit =
+        Add("submit", "Give a job to the coordinator, and print its id", SubmitCommand);
+    AddJobFile(submit);
+    submit.add_option("--request-id", arguments_.request_id,
+                      "Submitting again with the same one makes no second job");
+    AddJson(submit);
+  }
+
+  void AddWatching() {
+    group_ = "Watching";
+    AddJson(Add("list", "List the jobs, and what each waits for", ListCommand));
+    AddJson(Add("nodes", "List the nodes", NodesCommand));
+
+    CLI::App& status = Add("status", "Show one job, or all jobs and nodes", StatusCommand);
+    AddJob(status)->required(false);
+    AddJson(status);
+
+    CLI::App& watch = Add("watch", "Follow a job to its end; exits 0 if it succeeds", WatchCommand);
+    AddJob(watch);
+    watch.add_option("--since", arguments_.since, "Begin after the event with this seq")
+        ->check(CLI::NonNegativeNumber);
+    AddTensorBoard(watch);
+    AddJson(watch, "Print one event per line");
+
+    CLI::App& wait = Add("wait", "Wait for a job to end; exits 0 if it succeeds", WaitCommand);
+    AddJob(wait);
+    wait.add_option("--for", arguments_.awaited, "Wait for this state instead")
+        ->check(CLI::IsMember({"running", "waiting", "paused"}));
+    wait.add_option("--timeout", arguments_.timeout, "Give up after so many seconds")
+        ->check(CLI::Range(0.0, 1e9).description(""));
+    AddJson(wait);
+
+    CLI::App& events =
+        Add("events", "List a job's changes of membership, and what each cost", EventsCommand);
+    AddJob(events);
+    events.add_flag("-f,--follow", arguments_.follow, "Go on until the job ends");
+    AddJson(events, "Print one event per line");
+
+    CLI::App& logs = Add("logs", "Print what a job's trainers printed", LogsCommand);
+    AddJob(logs);
+    logs.add_flag("-f,--follow", arguments_.follow, "Go on until the job ends");
+    logs.add_option("--rank", arguments_.rank, "Only this rank's lines")
+        ->check(CLI::NonNegativeNumber);
+    logs.add_option("--tail", arguments_.tail, "Begin so many of the job's lines before the end")
+        ->check(CLI::Range(1, 1'000'000'000).description(""));
+    AddJson(logs, "Print one object per line");
+
+    CLI::App& profile =
+        Add("profile", "Show where a running job's steps spend their time", ProfileCommand);
+    AddJob(profile);
+    profile.add_option("--steps", arguments_.steps, "Average over at most this many of the latest")
+        ->check(CLI::PositiveNumber)
+        ->capture_default_str();
+    profile.add_option("--trace", arguments_.output,
+                       "Also write those steps to a file that Perfetto opens");
+    profile.add_flag("--force", arguments_.force, "Replace that file if it exists");
+    AddJson(profile);
+  }
+
+  void AddSteering() {
+    group_ = "Steering";
+    CLI::App& scale = Add("scale", "Change how many slots a job uses", ScaleCommand);
+    AddJob(scale);
+    scale.add_option("--min", arguments_.min, "With fewer trainers the job saves and waits");
+    scale.add_option("--max", arguments_.max, "The job grows into free slots up to here");
+    AddJson(scale);
+
+    CLI::App& pause = Add("pause", "Save a job and free its slots", PauseCommand);
+    AddJob(pause);
+    AddJson(pause);
+
+    CLI::App& resume = Add("resume", "Put a paused job back into the queue", ResumeCommand);
+    AddJob(resume);
+    AddJson(resume);
+
+    CLI::App& drain =
+        Add("drain", "Move trainers off a node, and keep new ones away", DrainCommand);
+    drain.add_option("node", arguments_.node, "The worker's name")->required();
+    drain.add_flag("--undo", arguments_.undo, "Let the node take trainers again");
+    AddJson(drain);
+
+    CLI::App& cancel = Add("cancel", "Save a job and stop it", CancelCommand);
+    AddJob(cancel);
+    cancel.add_flag("--now", arguments_.now, "Stop without saving");
+    AddJson(cancel);
+  }
+
+  void AddCheckpoints() {
+    group_ = "Checkpoints";
+    CLI::App& list =
+        Add("checkpoints", "List a job's checkpoints, and verify them", CheckpointsCommand);
+    AddSource(list);
+    list.add_flag("--no-verify", arguments_.unverified, "Read the manifests alone");
+
+    CLI::App& save = Add("export", "Write out a checkpoint's model", ExportCommand);
+    AddSource(save);
+    save.add_option("output,-o,--output", arguments_.output,
+                    "A .safetensors or .pt file; or a folder, which also gets the checkpoint's "
+                    "extra files. Default: a folder named after the tag or step");
+    CLI::Option* step = save.add_option("--step", arguments_.step,
+                                        "The checkpoint of this step; default: the newest");
+    save.add_option("--tag", arguments_.tag, "The newest checkpoint with this tag")->excludes(step);
+    save.add_flag("--force", arguments_.force, "Replace the output if it exists");
+  }
+
+  void AddSetup() {
+    group_ = "Setting up";
+    CLI::App& doctor =
+        Add("doctor", "Check whether this machine is fit to be a worker", DoctorCommand);
+    doctor.add_option("--device", arguments_.device, "With cuda, it fails without a GPU")
+        ->check(CLI::IsMember({"auto", "cpu", "cuda"}))
+        ->capture_default_str();
+    doctor.add_option("--advertise", arguments_.advertise, "As for lockstep-worker");
+    AddJson(doctor);
+
+    CLI::App& credentials =
+        Add("credentials", "Make a cluster's certificates and tokens, or rotate its tokens",
+            CredentialsCommand);
+    credentials.add_option("folder", arguments_.output, "Where they are kept")->required();
+    CLI::Option* host =
+        credentials
+            .add_option("--host", arguments_.hosts,
+                        "A name or address by which the coordinator is reached; may be repeated")
+            ->allow_extra_args(false);
+    CLI::Option* rotate =
+        credentials.add_flag("--rotate", arguments_.rotate, "Add a new token for each role")
+            ->excludes(host);
+    credentials.add_flag("--retire", arguments_.retire, "Keep only each role's newest token")
+        ->excludes(host, rotate);
+    AddJson(credentials);
+
+    Add("completion", "Print the completion script for a shell",
+        [](const Arguments& arguments) -> absl::StatusOr<int> {
+          std::cout << CompletionScript(arguments.output);
+          return 0;
+        })
+        .add_option("shell", arguments_.output)
+        ->check(CLI::IsMember({"bash", "zsh", "fish"}))
+        ->required();
+  }
 
   // Takes the words that are meant for the job's command, and returns how many come before them.
   int SplitOffRest(const std::vector<std::string>& words) {
@@ -150,7 +249,21 @@ class CommandLine {
 
   CLI::App& Add(const std::string& name, const std::string& description, Command command) {
     commands_[name] = command;
-    return *app_.add_subcommand(name, description);
+    return *app_.add_subcommand(name, description)->group(group_);
+  }
+
+  void AddSource(CLI::App& command) {
+    command
+        .add_option("source", arguments_.job,
+                    "A job's id or name, a job file, a script, or a checkpoint folder")
+        ->required();
+    AddOverrides(command);
+    AddJson(command);
+  }
+
+  void AddTensorBoard(CLI::App& command) {
+    command.add_option("--tensorboard", arguments_.tensorboard,
+                       "Also write TensorBoard's event files into this folder");
   }
 
   CLI::Option* AddJob(CLI::App& command) {
@@ -179,13 +292,14 @@ class CommandLine {
         ->trigger_on_parse();
   }
 
-  void AddJson(CLI::App& command, const std::string& effect) {
+  void AddJson(CLI::App& command, const std::string& effect = "Print one object") {
     command.add_flag("--json", arguments_.json, effect + ", as JSON");
   }
 
   CLI::App app_{"Elastic data-parallel training for PyTorch models.", "lockstep"};
   Arguments arguments_{.coordinator = kDefaultCoordinator};
   std::map<std::string, Command> commands_;
+  std::string group_ = "Starting";
 };
 
 }  // namespace

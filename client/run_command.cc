@@ -8,6 +8,7 @@
 #include "client/display.h"
 #include "client/job_file.h"
 #include "client/local_cluster.h"
+#include "client/tensorboard.h"
 #include "common/devices.h"
 #include "common/job_spec.h"
 #include "common/status.h"
@@ -18,8 +19,9 @@ namespace {
 constexpr absl::Duration kCheckInterval = absl::Milliseconds(20);
 
 // Sets the job's size to what it will get here, and returns the slots for that and its spares.
-absl::StatusOr<int> FitToMachine(v1::WorkersSpec& workers, const Arguments& arguments) {
-  ASSIGN_OR_RETURN(const Devices devices, FindDevices(arguments.device));
+absl::StatusOr<int> FitToMachine(v1::WorkersSpec& workers, const Arguments& arguments,
+                                 const std::string& device) {
+  ASSIGN_OR_RETURN(const Devices devices, FindDevices(device));
   int slots = arguments.workers.value_or(
       LargestSize(workers, std::max(devices.DefaultSlots(), workers.min())));
   if (slots == 0) slots = LargestSize(workers, workers.max());
@@ -53,22 +55,32 @@ absl::StatusOr<int> RunCommand(const Arguments& arguments) {
   SignalReader signals({SIGHUP, SIGINT, SIGQUIT, SIGTERM});
   // Ctrl-C also ends the rest of a pipeline, and the job must still be saved.
   (void)signal(SIGPIPE, SIG_IGN);
-  ASSIGN_OR_RETURN(const int slots, FitToMachine(*spec.mutable_workers(), arguments));
-  ASSIGN_OR_RETURN(std::unique_ptr<LocalCluster> cluster,
-                   LocalCluster::Start(slots, arguments.device));
-  Client client(cluster->address());
+  // Labels choose among a cluster's nodes, and here there is one.
+  spec.clear_labels();
+  const std::string device =
+      arguments.device == "auto" && !spec.device().empty() ? spec.device() : arguments.device;
+  spec.clear_device();
+  ASSIGN_OR_RETURN(const int slots, FitToMachine(*spec.mutable_workers(), arguments, device));
+  ASSIGN_OR_RETURN(TensorBoard board, TensorBoard::Open(arguments.tensorboard));
+  ASSIGN_OR_RETURN(std::unique_ptr<LocalCluster> cluster, LocalCluster::Start(slots, device));
+  Client client(cluster->address(), {.token = cluster->token()});
   client.StopWaiting();
-  ASSIGN_OR_RETURN(const std::string job, client.Submit(spec, arguments.fresh));
+  v1::SubmitJobRequest request;
+  *request.mutable_spec() = std::move(spec);
+  request.set_fresh(arguments.fresh);
+  ASSIGN_OR_RETURN(const std::string job, client.Submit(std::move(request)));
 
   Display display(arguments.json, /*with_logs=*/true);
   const std::shared_future<absl::Status> logs = std::async(std::launch::async, [&] {
-    return client.ReadLogs(job, /*follow=*/true, [&](const auto& page) { display.Show(page); });
+    return client.ReadLogs(job, 0, /*follow=*/true, [&](const auto& page) { display.Show(page); });
   });
   const std::shared_future<absl::Status> events = std::async(std::launch::async, [&, logs] {
     return client.ReadEvents(job, 0, /*follow=*/true, [&](const auto& page) {
       // The outcome is the last word.
       if (page.final_state() != v1::JOB_STATE_UNSPECIFIED) logs.wait();
       display.Show(page);
+      if (const absl::Status written = board.Write(page); !written.ok())
+        display.Note(absl::StrCat("lockstep: warning: ", written.message()));
     });
   });
 

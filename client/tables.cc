@@ -2,19 +2,21 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <map>
 #include <numeric>
 #include <vector>
 
 #include <absl/strings/ascii.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
+#include <absl/strings/str_join.h>
+#include <absl/strings/str_split.h>
 
 #include "common/narration.h"
+#include "common/text.h"
 
 namespace lockstep::client {
 namespace {
-
-using Table = std::vector<std::vector<std::string>>;
 
 // Counts code points, which is right for all but wide and combining ones.
 size_t Width(const std::string& text) {
@@ -22,7 +24,27 @@ size_t Width(const std::string& text) {
       text, [](char byte) { return (static_cast<uint8_t>(byte) & 0xC0U) != 0x80; });
 }
 
-std::string Align(const Table& table) {
+std::string Steps(const v1::JobStatus& job) {
+  return job.total_steps() > 0 ? absl::StrCat(job.step(), "/", job.total_steps())
+                               : absl::StrCat(job.step());
+}
+
+std::string LossOf(const v1::JobStatus& job) {
+  return job.has_loss() ? absl::StrFormat("%.4f", job.loss()) : "-";
+}
+
+std::string Age(double seconds) {
+  const auto whole = static_cast<int64_t>(std::clamp(seconds, 0.0, 1e12));
+  if (whole < 120) return absl::StrCat(whole, "s");
+  if (whole < 120 * 60L) return absl::StrCat(whole / 60, "m");
+  return whole < 48 * 3600L ? absl::StrCat(whole / 3600, "h")
+                            : absl::StrCat(whole / (24 * 3600L), "d");
+}
+
+}  // namespace
+
+std::string Align(Table table) {
+  for (auto& row : table) std::ranges::transform(row, row.begin(), Printable);
   std::vector<size_t> widths(table.front().size());
   for (const auto& row : table) {
     for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], Width(row[i]));
@@ -38,31 +60,34 @@ std::string Align(const Table& table) {
   return text;
 }
 
-std::string Steps(const v1::JobStatus& job) {
-  return job.total_steps() > 0 ? absl::StrCat(job.step(), "/", job.total_steps())
-                               : absl::StrCat(job.step());
+std::string PrintableLines(std::string_view text) {
+  return absl::StrJoin(
+      absl::StrSplit(text, '\n'), "\n",
+      [](std::string* lines, std::string_view line) { *lines += Printable(line); });
 }
 
-std::string LossOf(const v1::JobStatus& job) {
-  return job.has_loss() ? absl::StrFormat("%.4f", job.loss()) : "-";
-}
-
-}  // namespace
-
-std::string FormatCluster(const v1::GetStatusResponse& status) {
-  Table jobs{{"JOB", "NAME", "STATE", "STEP", "LOSS", "TRAINERS", "WAITING FOR"}};
+std::string FormatJobs(const v1::GetStatusResponse& status) {
+  if (status.jobs().empty()) return "No jobs.\n";
+  Table jobs{
+      {"JOB", "NAME", "STATE", "PRIORITY", "STEP", "LOSS", "TRAINERS", "AGE", "WAITING FOR"}};
   for (const v1::JobStatus& job : status.jobs()) {
-    const auto members = std::ranges::count_if(job.trainers(), &v1::TrainerSummary::has_rank);
-    jobs.push_back({job.id(), job.name(), StateName(job.state()), Steps(job), LossOf(job),
-                    absl::StrCat(members), job.waiting_for()});
+    jobs.push_back({job.id(), job.name(), StateName(job.state()), absl::StrCat(job.priority()),
+                    Steps(job), LossOf(job), absl::StrCat(job.world_size()),
+                    Age(status.time() - job.submit_time()), job.waiting_for()});
   }
-  Table nodes{{"NODE", "STATE", "DEVICE", "SLOTS IN USE"}};
+  return Align(jobs);
+}
+
+std::string FormatNodes(const v1::GetStatusResponse& status) {
+  if (status.nodes().empty()) return "No workers.\n";
+  Table nodes{{"NODE", "STATE", "DEVICE", "SLOTS IN USE", "LABELS"}};
   for (const v1::NodeStatus& node : status.nodes()) {
     nodes.push_back({node.name(), node.state(), node.device(),
-                     absl::StrCat(node.used_slots(), "/", node.slots())});
+                     absl::StrCat(node.used_slots(), "/", node.slots()),
+                     absl::StrJoin(std::map(node.labels().begin(), node.labels().end()), ",",
+                                   absl::PairFormatter("="))});
   }
-  return absl::StrCat(status.jobs().empty() ? "No jobs.\n" : Align(jobs), "\n",
-                      status.nodes().empty() ? "No workers.\n" : Align(nodes));
+  return Align(nodes);
 }
 
 std::string FormatJob(const v1::JobStatus& job) {
@@ -78,12 +103,15 @@ std::string FormatJob(const v1::JobStatus& job) {
   }
   if (!job.waiting_for().empty()) facts.push_back({"Waiting for:", job.waiting_for()});
   if (job.has_checkpoint()) facts.push_back({"Checkpoint:", job.checkpoint()});
+  if (job.has_checkpoint_error()) facts.push_back({"Last save failed:", job.checkpoint_error()});
+  if (job.priority() != 0) facts.push_back({"Priority:", absl::StrCat(job.priority())});
   if (job.has_error()) facts.push_back({"Error:", job.error()});
   const v1::Failure& failure = job.last_failure();
   if (!job.error().starts_with(failure.cause()))
     facts.push_back({"Last failure:", failure.cause()});
   std::string text = Align(facts);
-  if (failure.has_traceback()) absl::StrAppend(&text, "\n", failure.traceback(), "\n");
+  if (failure.has_traceback())
+    absl::StrAppend(&text, "\n", PrintableLines(failure.traceback()), "\n");
   if (job.trainers().empty()) return text;
 
   Table trainers{{"RANK", "NODE", "SLOT", "PID", "MICRO-BATCHES", "ACTIVITY"}};

@@ -1,14 +1,22 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "client/profile.h"
 #include "lockstep/v1/job_service.pb.h"
 
-// What `lockstep status` prints for people.
+// The tables that the commands print for people.
 namespace lockstep::client {
 
-std::string FormatCluster(const v1::GetStatusResponse& status);
+// In columns, the first row first. Control characters are written as escapes.
+using Table = std::vector<std::vector<std::string>>;
+std::string Align(Table table);
+// The same escapes, but lines stay lines.
+std::string PrintableLines(std::string_view text);
+
+std::string FormatJobs(const v1::GetStatusResponse& status);
+std::string FormatNodes(const v1::GetStatusResponse& status);
 std::string FormatJob(const v1::JobStatus& job);
 std::string FormatProfile(const Profile& profile);
 

@@ -42,7 +42,7 @@ void ListKeys(const pb::Descriptor& type, std::string_view parent, bool nested,
   for (int i = 0; i < type.field_count(); ++i) {
     const Field& field = *type.field(i);
     const std::string key = keys.emplace_back(Join(parent, field.name()));
-    if (nested && field.message_type() != nullptr) {
+    if (nested && field.message_type() != nullptr && !field.is_map()) {
       ListKeys(*field.message_type(), key, nested, keys);
     }
   }
@@ -208,6 +208,7 @@ class YamlReader::Visitor {
     reader_.origins_[key] = where;
     if (node.IsNull()) return absl::OkStatus();  // The same as leaving the key out.
 
+    if (field.is_map()) return ReadEntries(message, field, key, node, where);
     if (field.message_type() != nullptr) {
       if (node.IsMap()) return ReadMapping(*reflection.MutableMessage(&message, &field), key, node);
       return BadInput(where, ": ", key, " is ", Describe(node), ", but must be a mapping, as in '",
@@ -228,7 +229,50 @@ class YamlReader::Visitor {
     return absl::OkStatus();
   }
 
+  // Sets one entry of a map from text to text, or removes it if `value` is null.
+  absl::Status ReadEntry(pb::Message& message, const Field& field, const std::string& key,
+                         const YAML::Node& name, const YAML::Node& value,
+                         const std::string& where) {
+    const pb::Reflection& reflection = *message.GetReflection();
+    const pb::Descriptor& type = *field.message_type();
+    for (int i = reflection.FieldSize(message, &field) - 1; i >= 0; --i) {
+      const pb::Message& old = reflection.GetRepeatedMessage(message, &field, i);
+      if (old.GetReflection()->GetString(old, type.map_key()) != name.Scalar()) continue;
+      reflection.SwapElements(&message, &field, i, reflection.FieldSize(message, &field) - 1);
+      reflection.RemoveLast(&message, &field);
+    }
+    if (value.IsNull()) return absl::OkStatus();
+    reader_.origins_[Join(key, name.Scalar())] = where;
+    pb::Message& entry = *reflection.AddMessage(&message, &field);
+    for (const auto& [part, node] :
+         {std::pair(type.map_key(), name), std::pair(type.map_value(), value)}) {
+      if (const std::string_view expected = Store(entry, *part, node); !expected.empty()) {
+        return BadInput(where, ": ", key, " has a ", part == type.map_key() ? "name" : "value",
+                        " that is ", Describe(node), ", but must be ", expected);
+      }
+    }
+    return absl::OkStatus();
+  }
+
  private:
+  absl::Status ReadEntries(pb::Message& message, const Field& field, const std::string& key,
+                           const YAML::Node& node, const std::string& where) {
+    if (!node.IsMap())
+      return BadInput(where, ": ", key, " is ", Describe(node), ", but must be a mapping, as in '",
+                      key, ": {NAME: VALUE}'");
+    std::set<std::string> seen;
+    for (const auto& entry : node) {
+      const std::string at = At(entry.first.Mark());
+      const std::string name = Printable(Join(key, entry.first.Scalar()));
+      if (!seen.insert(entry.first.Scalar()).second)
+        return BadInput(at, ": ", name, " is given twice; remove one");
+      if (entry.second.IsNull())
+        return BadInput(at, ": ", name, R"( has no value; give one, or "" for an empty one)");
+      RETURN_IF_ERROR(ReadEntry(message, field, key, entry.first, entry.second, at));
+    }
+    return absl::OkStatus();
+  }
+
   YamlReader& reader_;
   const std::string source_;
   const bool has_lines_;
@@ -276,6 +320,11 @@ absl::Status YamlReader::Override(const std::string& assignment) {
   const std::vector<std::string> names = absl::StrSplit(assignment.substr(0, equals), '.');
   for (const std::string& name : names) {
     if (field != nullptr) {
+      if (field->is_map()) {
+        const YAML::Node entry(assignment.substr(key.size() + 1, equals - key.size() - 1));
+        return visitor.ReadEntry(*message, *field, key, entry,
+                                 value == "null" ? YAML::Node() : YAML::Node(value), where);
+      }
       if (field->message_type() == nullptr) {
         return BadInput(where, ": ", key, " has no keys under it; set it whole");
       }

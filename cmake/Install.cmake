@@ -1,6 +1,9 @@
 include(CMakePackageConfigHelpers)
 
-install(TARGETS ${programs} lockstep_proto)
+# That component needs no PyTorch.
+install(TARGETS lockstep_cli lockstep-coordinator COMPONENT control)
+install(TARGETS ${libraries} DESTINATION ${CMAKE_INSTALL_LIBDIR} COMPONENT control)
+install(TARGETS lockstep-worker lockstep-trainer)
 install(TARGETS lockstep EXPORT LockstepTargets INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(DIRECTORY worker/include/lockstep TYPE INCLUDE)
 install(DIRECTORY proto/lockstep DESTINATION ${CMAKE_INSTALL_DATADIR}/lockstep/proto)

@@ -5,9 +5,9 @@ set(packages lib/${python}/site-packages lib/${python}/dist-packages lib64/${pyt
 list(TRANSFORM packages PREPEND $ORIGIN/../)
 list(TRANSFORM packages APPEND /lockstep/lib)
 set_target_properties(${programs} PROPERTIES INSTALL_RPATH "${packages}")
-set_target_properties(lockstep lockstep_proto PROPERTIES INSTALL_RPATH $ORIGIN)
+set_target_properties(lockstep ${libraries} PROPERTIES INSTALL_RPATH $ORIGIN)
 install(TARGETS ${programs} DESTINATION ${SKBUILD_SCRIPTS_DIR})
-install(TARGETS lockstep lockstep_proto DESTINATION lockstep/lib)
+install(TARGETS lockstep ${libraries} DESTINATION lockstep/lib)
 
 # conda's PyTorch shares the environment's Protobuf and Abseil, so beside that we must too.
 if(pip_torch)

@@ -2,6 +2,7 @@ add_library(lockstep_common STATIC
   address.cc
   batch_sizes.cc
   code.cc
+  credentials.cc
   devices.cc
   files.cc
   hash.cc
@@ -10,7 +11,9 @@ add_library(lockstep_common STATIC
   narration.cc
   process.cc
   rpc.cc
-  text.cc)
+  text.cc
+  tokens.cc)
+lockstep_precompile(lockstep_common)
 target_link_libraries(lockstep_common
   PUBLIC lockstep_proto absl::check absl::log absl::random_random absl::status absl::statusor
          absl::str_format absl::strings absl::synchronization absl::time

@@ -2,7 +2,9 @@
 
 #include <netdb.h>
 #include <netinet/in.h>
+#include <poll.h>
 #include <sys/socket.h>
+#include <unistd.h>
 
 #include <array>
 #include <cerrno>
@@ -91,6 +93,11 @@ std::string Address::ToString() const {
                                       : absl::StrCat(host, ":", port);
 }
 
+std::string HostName() {
+  std::array<char, 256> name{};
+  return gethostname(name.data(), name.size() - 1) == 0 && name[0] != '\0' ? name.data() : "node";
+}
+
 absl::StatusOr<bool> IsLoopback(const std::string& host) {
   ASSIGN_OR_RETURN(const AddressList found, Resolve({host, 0}, SOCK_STREAM));
   for (const addrinfo* entry = found.get(); entry != nullptr; entry = entry->ai_next) {
@@ -127,6 +134,16 @@ absl::StatusOr<Descriptor> Listen(Address& address) {
 
 absl::StatusOr<Descriptor> StartConnecting(const Address& address) {
   return OpenSocket(address, SOCK_STREAM, "connect to", Connect);
+}
+
+absl::Status Dial(const Address& address, absl::Duration timeout) {
+  ASSIGN_OR_RETURN(const Descriptor socket, StartConnecting(address));
+  pollfd entry{.fd = socket.get(), .events = POLLOUT};
+  int error = ETIMEDOUT;
+  if (socklen_t size = sizeof(error); poll(&entry, 1, absl::ToInt64Milliseconds(timeout)) > 0) {
+    getsockopt(socket.get(), SOL_SOCKET, SO_ERROR, &error, &size);
+  }
+  return absl::ErrnoToStatus(error, "cannot connect to " + address.ToString());
 }
 
 }  // namespace lockstep

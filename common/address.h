@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include <absl/status/statusor.h>
+#include <absl/time/time.h>
 
 #include "common/files.h"
 
@@ -18,6 +19,9 @@ struct Address {
   std::string host;
   int port = 0;
 };
+
+// This machine's.
+std::string HostName();
 
 // Whether every address that `host` resolves to is a loopback address.
 absl::StatusOr<bool> IsLoopback(const std::string& host);
@@ -34,5 +38,7 @@ absl::StatusOr<Descriptor> Listen(Address& address);
 
 // A non-blocking socket that has begun to connect to `address`. It becomes writable when it has.
 absl::StatusOr<Descriptor> StartConnecting(const Address& address);
+// Opens a connection and closes it again.
+absl::Status Dial(const Address& address, absl::Duration timeout);
 
 }  // namespace lockstep

@@ -100,7 +100,8 @@ class Conversation {
       if (stopping_) return false;
     }
     callbacks_.broken(status);
-    absl::SleepFor(kRetryDelay);
+    // A coordinator that has refused is in no hurry to be asked again.
+    absl::SleepFor(kRetryDelay * (IsDenial(status) || absl::IsResourceExhausted(status) ? 5 : 1));
     return true;
   }
 

@@ -95,6 +95,16 @@ absl::Status WriteFile(const fs::path& path, std::string_view bytes) {
   return WriteFile(path, [&](ByteSink sink) { return sink(bytes); });
 }
 
+absl::Status WritePrivateFile(const fs::path& path, std::string_view bytes) {
+  std::string partial = path.string() + ".XXXXXX";
+  if (!Descriptor(mkostemp(partial.data(), O_CLOEXEC)).valid()) return FileError("create", path);
+  absl::Status status = WriteFile(partial, bytes);
+  if (status.ok() && rename(partial.c_str(), path.c_str()) != 0) status = FileError("create", path);
+  if (status.ok()) return SyncFolder(("." / path).parent_path());
+  unlink(partial.c_str());
+  return status;
+}
+
 absl::Status CreateFolders(const fs::path& path) {
   fs::path folder = path.is_absolute() ? "/" : ".";
   for (const fs::path& part : path.relative_path()) {

@@ -64,6 +64,9 @@ absl::Status WriteFile(const std::filesystem::path& path,
                        absl::FunctionRef<absl::Status(ByteSink)> write);
 absl::Status WriteFile(const std::filesystem::path& path, std::string_view bytes);
 
+// Replaces `path` in one step by a file that only this user can read, and syncs that.
+absl::Status WritePrivateFile(const std::filesystem::path& path, std::string_view bytes);
+
 // Creates `path` and its missing parents, durably.
 absl::Status CreateFolders(const std::filesystem::path& path);
 

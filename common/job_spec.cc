@@ -12,7 +12,11 @@
 #include <absl/strings/match.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_join.h>
-#include <absl/strings/str_replace.h>
+#include <absl/strings/strip.h>
+
+#include "common/files.h"
+#include "common/protocol.h"
+#include "common/text.h"
 
 namespace lockstep {
 namespace {
@@ -20,6 +24,9 @@ namespace {
 using Names = std::initializer_list<std::string_view>;
 
 constexpr int64_t kMaxTrainers = 65536;
+constexpr int kHighestPriority = 100;
+// As JSON it must still fit into one environment variable.
+constexpr size_t kMaxSpecBytes = 64 << 10;
 // Far beyond any real job, and small enough that products of two sizes cannot overflow.
 constexpr int64_t kMaxSize = 1'000'000'000;
 constexpr int64_t kMaxSteps = kMaxSize * kMaxSize;
@@ -30,9 +37,7 @@ class Checks {
   template <typename... Parts>
   void That(bool condition, std::string_view key, const Parts&... complaint) {
     if (condition || fault_) return;
-    // A value that is quoted in the complaint must not break it into lines.
-    fault_ = {std::string(key), absl::StrReplaceAll(absl::StrCat(key, " ", complaint...),
-                                                    {{"\n", "\\n"}, {"\r", "\\r"}})};
+    fault_ = {std::string(key), Printable(absl::StrCat(key, " ", complaint...))};
   }
 
   void Between(std::string_view key, int64_t value, int64_t low, int64_t high = kMaxSize) {
@@ -62,6 +67,16 @@ class Checks {
     That(!path.empty(), key, "is missing; give a path");
     That(path.starts_with('/'), key, "is '", path, "', but must be an absolute path");
     That(!absl::StrContains(path, '\0'), key, "holds a NUL character; remove it");
+  }
+
+  // A path, or a place in object storage.
+  void Location(std::string_view key, std::string_view location) {
+    That(IsS3(location) || location.starts_with('/') || !absl::StrContains(location, "://"), key,
+         "is '", location, "', but must be a folder or s3://BUCKET/PREFIX");
+    if (!IsS3(location)) return Path(key, location);
+    const std::string_view rest = absl::StripSuffix(absl::StripPrefix(location, "s3://"), "/");
+    That(IsInnerPath(rest) && absl::c_none_of(rest, absl::ascii_iscntrl), key, "is '", location,
+         "', but must be s3://BUCKET/PREFIX, without empty, '.' or '..' parts");
   }
 
   // Refuses every field of `message` that is set and not among `used`.
@@ -221,7 +236,7 @@ void CheckText(std::string_view key, const std::string& text, Checks& check) {
 void CheckCommand(const v1::JobSpec& spec, Checks& check) {
   check.Only(spec, "",
              {"name", "command", "working_dir", "workers", "checkpoint", "recovery", "restart_args",
-              "torchrun", "code"},
+              "torchrun", "code", "priority", "device", "labels", "env", "init_from"},
              "a job with a command, whose program decides that");
   check.That(!spec.command(0).empty(), "command", "must begin with a program");
   for (const std::string& word : spec.command()) CheckText("command", word, check);
@@ -271,15 +286,38 @@ void CompleteWorkers(v1::WorkersSpec& workers, int64_t useful, Checks& check) {
   check.NotNegative("workers.grace", workers.grace());
 }
 
+void CheckPlacement(const v1::JobSpec& spec, Checks& check) {
+  check.Between("priority", spec.priority(), -kHighestPriority, kHighestPriority);
+  if (!spec.device().empty()) check.OneOf("device", spec.device(), {"cpu", "cuda"});
+  for (const auto& [name, value] : spec.labels()) {
+    check.That(IsLabel(name, value), "labels", "has '", name, ": ", value, "', but ", kLabelRule);
+  }
+  for (const auto& [name, value] : spec.env()) {
+    const std::string key = "env." + name;
+    check.That(!name.empty() && !absl::StrContains(name, '='), key, "is no variable's name");
+    check.That(!name.starts_with("LOCKSTEP_") && name != "CUDA_VISIBLE_DEVICES", key,
+               "is for the worker to set; remove it");
+    CheckText(key, name + value, check);
+  }
+}
+
 void CompleteCheckpoint(v1::CheckpointSpec& checkpoint, Checks& check) {
   if (!checkpoint.has_every_steps()) checkpoint.set_every_steps(1000);
   if (!checkpoint.has_keep()) checkpoint.set_keep(3);
-  check.Path("checkpoint.dir", checkpoint.dir());
+  check.Location("checkpoint.dir", checkpoint.dir());
   check.Between("checkpoint.every_steps", checkpoint.every_steps(), 0, kMaxSteps);
   check.Between("checkpoint.keep", checkpoint.keep(), 1);
 }
 
 }  // namespace
+
+bool IsLabel(std::string_view name, std::string_view value) {
+  return absl::c_all_of(Names{name, value}, [](std::string_view word) {
+    return !word.empty() && word.size() <= 100 && absl::c_all_of(word, [](char c) {
+      return absl::ascii_isalnum(c) || absl::StrContains("-_./", c);
+    });
+  });
+}
 
 int LargestSize(const v1::WorkersSpec& workers, int at_most) {
   for (int size = std::min(at_most, workers.max()); size >= workers.min(); --size) {
@@ -314,6 +352,12 @@ std::optional<SpecFault> CompleteJobSpec(v1::JobSpec& spec) {
   if (RecoversInPlace(spec)) CheckRecoversInPlace(spec, check);
   CompleteWorkers(*spec.mutable_workers(), micro_batches, check);
   CompleteCheckpoint(*spec.mutable_checkpoint(), check);
+  CheckPlacement(spec, check);
+  if (!spec.init_from().empty()) check.Location("init_from", spec.init_from());
+  check.That(spec.init_from().empty() || spec.recovery() != "restart", "init_from",
+             "does not apply to a group that restarts, which loads its own weights; remove it");
+  check.That(spec.ByteSizeLong() <= kMaxSpecBytes, "the job", "has over ", kMaxSpecBytes >> 10U,
+             " KiB; put long arguments into a file");
   return check.fault();
 }
 

@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <string>
+#include <string_view>
 
 #include "lockstep/v1/job.pb.h"
 
@@ -26,6 +27,11 @@ inline bool RecoversInPlace(const v1::JobSpec& spec) {
 
 // The most trainers, up to `at_most`, that a group may be started with; 0 if there is no such size.
 int LargestSize(const v1::WorkersSpec& workers, int at_most);
+
+// Whether a node can have this label; and if not, why.
+bool IsLabel(std::string_view name, std::string_view value);
+inline constexpr char kLabelRule[] =
+    "a label's name and value have 1 to 100 letters, digits and - _ . /";
 
 // What workers.max_restarts is when it is not given, unless the job restarts as a group.
 inline constexpr int kDefaultMaxRestarts = 5;

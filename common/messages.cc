@@ -14,17 +14,6 @@ namespace {
 
 namespace pb = google::protobuf;
 
-std::string SortedBytes(const pb::Message& message) {
-  std::string bytes;
-  {
-    pb::io::StringOutputStream stream(&bytes);
-    pb::io::CodedOutputStream coded(&stream);
-    coded.SetSerializationDeterministic(true);
-    (void)message.SerializeToCodedStream(&coded);  // Writing to a string cannot fail.
-  }
-  return bytes;
-}
-
 std::string ValueText(const pb::Message& message, const pb::FieldDescriptor& field, int index) {
   const pb::Reflection& reflection = *message.GetReflection();
   if (field.cpp_type() == pb::FieldDescriptor::CPPTYPE_STRING) {
@@ -37,6 +26,17 @@ std::string ValueText(const pb::Message& message, const pb::FieldDescriptor& fie
 }
 
 }  // namespace
+
+std::string SortedBytes(const pb::Message& message) {
+  std::string bytes;
+  {
+    pb::io::StringOutputStream stream(&bytes);
+    pb::io::CodedOutputStream coded(&stream);
+    coded.SetSerializationDeterministic(true);
+    (void)message.SerializeToCodedStream(&coded);  // Writing to a string cannot fail.
+  }
+  return bytes;
+}
 
 bool Same(const pb::Message& a, const pb::Message& b) { return SortedBytes(a) == SortedBytes(b); }
 

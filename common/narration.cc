@@ -99,6 +99,8 @@ std::optional<std::string> FormatEvent(const v1::Event& event) {
       return absl::StrFormat("generation %d is training: it stood still for %.3f s and redid %s",
                              event.recovery().generation(), event.recovery().pause_seconds(),
                              Count(event.recovery().steps_redone(), "step"));
+    case v1::Event::kScheduling:
+      return absl::StrCat(event.scheduling().action(), ": ", event.scheduling().reason());
     case v1::Event::kWarning:
       return "warning: " + event.warning().message();
     case v1::Event::kFinished:

@@ -13,6 +13,10 @@ namespace lockstep {
 
 // "succeeded"
 std::string StateName(v1::JobState state);
+inline bool HasEnded(v1::JobState state) {
+  return state == v1::JOB_STATE_SUCCEEDED || state == v1::JOB_STATE_FAILED ||
+         state == v1::JOB_STATE_CANCELLED;
+}
 
 // An event as a line for people, or nothing for a step, which a progress line shows instead.
 std::optional<std::string> FormatEvent(const v1::Event& event);

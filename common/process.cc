@@ -4,6 +4,7 @@
 #include <poll.h>
 #include <sched.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/signalfd.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -14,6 +15,7 @@
 #include <utility>
 
 #include <absl/log/check.h>
+#include <absl/strings/ascii.h>
 #include <absl/time/clock.h>
 
 #include "common/status.h"
@@ -152,6 +154,25 @@ std::optional<ProcessEnd> Process::Wait(absl::Duration timeout) {
   return end_;
 }
 
+absl::StatusOr<std::string> RunToEnd(std::vector<std::string> command) {
+  ASSIGN_OR_RETURN(Process process, Process::Start({.command = std::move(command),
+                                                    .capture_stdout = true,
+                                                    .capture_stderr = true}));
+  const auto read_all = [](const Descriptor& pipe) {
+    std::string text;
+    for (char byte = 0;
+         AwaitReadable(pipe.get(), absl::InfiniteDuration()) && read(pipe.get(), &byte, 1) == 1;)
+      text += byte;
+    return text;
+  };
+  const std::string complaint = read_all(process.err());
+  const std::string output = read_all(process.out());
+  const ProcessEnd end = *process.Wait(absl::InfiniteDuration());
+  if (end.clean()) return output;
+  return absl::InternalError(complaint.empty() ? "it " + DescribeEnd(end.exit_code, end.signal)
+                                               : absl::StripAsciiWhitespace(complaint));
+}
+
 std::string SiblingProgram(const std::string& name) {
   std::error_code error;
   const auto path = std::filesystem::read_symlink("/proc/self/exe", error).parent_path() / name;
@@ -184,6 +205,13 @@ std::optional<int> SignalReader::Next(absl::Duration timeout) {
   signalfd_siginfo info{};
   if (!AwaitReadable(fd(), timeout) || read(fd(), &info, sizeof(info)) <= 0) return std::nullopt;
   return static_cast<int>(info.ssi_signo);
+}
+
+void RaiseDescriptorLimit() {
+  if (rlimit limit{}; getrlimit(RLIMIT_NOFILE, &limit) == 0) {
+    limit.rlim_cur = limit.rlim_max;
+    setrlimit(RLIMIT_NOFILE, &limit);
+  }
 }
 
 bool AwaitReadable(int fd, absl::Duration timeout) {

@@ -71,6 +71,9 @@ class Process {
   Descriptor err_;
 };
 
+// What a command that prints little has printed; or if it fails, its complaint as an error.
+absl::StatusOr<std::string> RunToEnd(std::vector<std::string> command);
+
 // The program `name` in the folder of the running one, or the bare name if it is not there.
 std::string SiblingProgram(const std::string& name);
 
@@ -90,6 +93,9 @@ class SignalReader {
  private:
   Descriptor fd_;
 };
+
+// Lets this process hold as many connections as the system allows it.
+void RaiseDescriptorLimit();
 
 // Whether `fd` became readable within `timeout`.
 bool AwaitReadable(int fd, absl::Duration timeout);

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 
 #include <absl/random/random.h>
 #include <absl/strings/str_format.h>
@@ -12,9 +13,15 @@ namespace lockstep {
 
 // Raised when workers, trainers and the coordinator of different builds can no longer talk.
 inline constexpr int kProtocolVersion = 1;
+inline constexpr char kProtocolHeader[] = "lockstep-protocol";
 
+inline constexpr int kDefaultPort = 7411;
 inline constexpr char kDefaultCoordinator[] = "127.0.0.1:7411";
 inline constexpr char kBuiltinTrainer[] = "lockstep-trainer";
+
+// What any program may be given in place of flags.
+inline constexpr char kCredentialsVariable[] = "LOCKSTEP_CREDENTIALS";
+inline constexpr char kTokenVariable[] = "LOCKSTEP_TOKEN";
 
 // A trainer's environment.
 inline constexpr char kCoordinatorVariable[] = "LOCKSTEP_COORDINATOR";
@@ -26,6 +33,13 @@ inline constexpr char kSpecVariable[] = "LOCKSTEP_JOB_SPEC";    // JSON; built-i
 // A folder on the node that the job's trainers there share.
 inline constexpr char kScratchVariable[] = "LOCKSTEP_SCRATCH";
 inline constexpr char kCheckpointVariable[] = "LOCKSTEP_CHECKPOINT_DIR";
+
+// Whether a checkpoint folder is in object storage.
+inline bool IsS3(std::string_view location) { return location.starts_with("s3://"); }
+
+inline absl::Time FromUnixSeconds(double seconds) {
+  return absl::UnixEpoch() + absl::Seconds(seconds);
+}
 
 inline double UnixSeconds(absl::Time time) {
   return absl::ToDoubleSeconds(time - absl::UnixEpoch());

@@ -8,6 +8,7 @@
 #include <grpcpp/support/status.h>
 
 #include "common/address.h"
+#include "common/credentials.h"
 
 namespace lockstep {
 
@@ -15,8 +16,18 @@ namespace lockstep {
 inline constexpr int kKeepaliveMs = 5000;
 inline constexpr int kMaxMessageBytes = 64 << 20;
 
-// A channel to the coordinator that reconnects within half a second of its return.
-std::shared_ptr<grpc::Channel> OpenChannel(const Address& coordinator);
+// A channel to the coordinator that reconnects within half a second of its return. Each call on it
+// carries the token and the protocol's version.
+std::shared_ptr<grpc::Channel> OpenChannel(const Address& coordinator,
+                                           const Credentials& credentials);
+
+// Why a call with `status` did not get through, and what to try.
+std::string DescribeUnreachable(const Address& coordinator, const absl::Status& status);
+
+// Whether the coordinator did not accept the token.
+inline bool IsDenial(const absl::Status& status) {
+  return absl::IsUnauthenticated(status) || absl::IsPermissionDenied(status);
+}
 
 // The two libraries number their codes alike.
 inline absl::Status FromGrpc(const grpc::Status& status) {

@@ -66,6 +66,25 @@ std::string ValidUtf8(std::string_view bytes) {
   return text;
 }
 
+std::string Printable(std::string_view bytes) {
+  const std::string text = ValidUtf8(bytes);
+  std::string printable;
+  for (size_t i = 0; i < text.size(); ++i) {
+    const auto byte = static_cast<uint8_t>(text[i]);
+    const bool second_set = byte == 0xC2 && static_cast<uint8_t>(text[i + 1]) < 0xA0;
+    if (byte == '\n' || byte == '\r') {
+      printable += byte == '\n' ? "\\n" : "\\r";
+    } else if (second_set || byte < 0x20 || byte == 0x7F) {
+      absl::StrAppend(
+          &printable, "\\x",
+          absl::Hex(second_set ? static_cast<uint8_t>(text[++i]) : byte, absl::kZeroPad2));
+    } else {
+      printable += text[i];
+    }
+  }
+  return printable;
+}
+
 std::string DescribeDifferences(const Facts& actual, const Facts& expected) {
   constexpr size_t kShown = 6;
   const auto value_in = [](const Facts& facts, const std::string& name) {

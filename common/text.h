@@ -13,6 +13,15 @@ std::string Nearest(std::string_view word, std::span<const std::string> candidat
 // `bytes` with anything that is not UTF-8 replaced. Protobuf strings and JSON take nothing else.
 std::string ValidUtf8(std::string_view bytes);
 
+// The same, and with control characters written as escapes, so that it stays text on one line of a
+// terminal.
+std::string Printable(std::string_view bytes);
+
+// The first `limit` bytes of `text`, as valid UTF-8.
+inline std::string Clipped(std::string_view text, size_t limit) {
+  return ValidUtf8(text.substr(0, limit));
+}
+
 // Named values that together define something, such as a job.
 using Facts = std::map<std::string, std::string>;
 

@@ -46,3 +46,4 @@ lockstep_add_protos(lockstep_proto ${CMAKE_CURRENT_SOURCE_DIR}
   lockstep/v1/trainer_service.proto
   lockstep/v1/worker_service.proto)
 target_link_libraries(lockstep_proto PUBLIC protobuf::libprotobuf gRPC::grpc++)
+lockstep_precompile(lockstep_proto)

@@ -8,10 +8,17 @@ add_compile_options(-O0)
 # Always defined, so that the linters know how it compiles.
 add_library(tsan_annotations OBJECT EXCLUDE_FROM_ALL support/tsan_annotations.cc)
 
+lockstep_add_precompiled(tests_precompiled <grpcpp/grpcpp.h> <gmock/gmock.h>)
+target_link_libraries(tests_precompiled PRIVATE GTest::gmock)
+
 function(lockstep_add_gtest name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "LABEL" "SOURCES;LIBRARIES")
   add_executable(${name} ${arg_SOURCES})
   target_link_libraries(${name} PRIVATE ${arg_LIBRARIES} lockstep_common GTest::gmock_main)
+  if(NOT "lockstep" IN_LIST arg_LIBRARIES AND NOT arg_LABEL STREQUAL "simulation")
+    target_compile_options(${name} PRIVATE -fPIC)
+    target_precompile_headers(${name} REUSE_FROM tests_precompiled)
+  endif()
   if(LOCKSTEP_SANITIZE STREQUAL "thread")
     target_link_libraries(${name} PRIVATE tsan_annotations)
     set_target_properties(${name} PROPERTIES ENABLE_EXPORTS ON)
@@ -21,7 +28,8 @@ function(lockstep_add_gtest name)
 endfunction()
 
 lockstep_add_gtest(coordinator_tests LABEL coordinator LIBRARIES lockstep_server
-  SOURCES coordinator/cluster_test.cc coordinator/edges_test.cc coordinator/script.cc)
+  SOURCES coordinator/cluster_test.cc coordinator/edges_test.cc coordinator/history_test.cc
+          coordinator/pool.cc coordinator/scheduler_test.cc coordinator/script.cc)
 lockstep_add_gtest(simulation_tests LABEL simulation LIBRARIES lockstep_decisions
   SOURCES simulation/model_trainer.cc simulation/simulation.cc simulation/simulation_test.cc)
 target_compile_options(simulation_tests PRIVATE -O1)
@@ -30,6 +38,13 @@ lockstep_add_gtest(wire_tests LABEL wire LIBRARIES lockstep_daemon lockstep_link
   SOURCES unit/wire_test.cc)
 lockstep_add_gtest(unit_tests LABEL unit LIBRARIES lockstep_client
   SOURCES unit/checkpoint_test.cc unit/client_test.cc unit/profile_test.cc)
+add_library(fuzz_targets STATIC fuzz/rpc_target.cc fuzz/targets.cc)
+target_link_libraries(fuzz_targets PUBLIC lockstep_arrays lockstep_client lockstep_server)
+lockstep_add_gtest(property_tests LABEL property LIBRARIES fuzz_targets SOURCES fuzz/property_test.cc)
+# It links only with the preset `fuzz`.
+add_executable(fuzzer EXCLUDE_FROM_ALL fuzz/fuzzer.cc)
+target_link_libraries(fuzzer PRIVATE fuzz_targets)
+target_link_options(fuzzer PRIVATE -fsanitize=fuzzer)
 lockstep_add_gtest(engine_tests LABEL engine LIBRARIES lockstep
   SOURCES engine/dealing_test.cc engine/group_test.cc engine/reducer_test.cc engine/shared_memory_test.cc)
 lockstep_add_gtest(gpu_tests LABEL gpu LIBRARIES lockstep SOURCES engine/gpu_test.cc)

@@ -32,10 +32,13 @@ buf_format() { "$linters/buf" format --write proto; }
 # the other toolchain's lint.
 clang_tidy() {
   local file
+  # Clang cannot read GCC's precompiled headers, and without them a missing include shows.
+  mkdir -p "$build_dir/tidy"
+  sed -E 's/ -include [^ ]*cmake_pch[^ ]*//' "$build_dir/compile_commands.json" >"$build_dir/tidy/compile_commands.json"
   for file in "$@"; do
     if grep -qF "\"$root/$file\"" "$build_dir/compile_commands.json"; then printf '%s\0' "$file"; fi
   done | xargs -0 --no-run-if-empty -n 1 -P "$(nproc)" \
-    "$linters/clang-tidy" -p "$build_dir" --quiet --extra-arg=-fno-caret-diagnostics \
+    "$linters/clang-tidy" -p "$build_dir/tidy" --quiet --extra-arg=-fno-caret-diagnostics \
     --extra-arg="--gcc-install-dir=$(dirname "$(g++ -print-libgcc-file-name)")" \
     --extra-arg="--sysroot=$(g++ -print-sysroot)" --extra-arg="-idirafter$CONDA_PREFIX/include"
 }
@@ -51,7 +54,7 @@ else
   check '\.pyi?$' "$linters/ruff" check --quiet
   check '^(bench|examples|python|tools)/.*\.pyi?$' "$linters/mypy" --python-executable "$(type -P python)"
   check '^proto/' buf_lint
-  check '(\.sh|^dev|^\.ci/run)$' "$linters/shellcheck" --external-sources
+  check '(\.sh|\.sbatch|^dev|^\.ci/run)$' "$linters/shellcheck" --external-sources
   check '\.cc$' clang_tidy
 fi
 

@@ -44,6 +44,7 @@ target_compile_features(lockstep PUBLIC cxx_std_20)
 target_link_libraries(lockstep PUBLIC torch
   PRIVATE "$<BUILD_INTERFACE:lockstep_checkpoint;lockstep_link;absl::leak_check>")
 target_link_options(lockstep PRIVATE LINKER:--no-undefined)
+target_precompile_headers(lockstep PRIVATE ${LOCKSTEP_COMMON_HEADERS} <ATen/core/Tensor.h>)
 set_source_files_properties(collective/gloo.cc PROPERTIES
   INCLUDE_DIRECTORIES ${CMAKE_CURRENT_SOURCE_DIR}/collective/gloo_declarations)
 set_source_files_properties(collective/host_sum.cc PROPERTIES COMPILE_OPTIONS -fopenmp-simd)
@@ -66,6 +67,7 @@ add_library(lockstep_daemon STATIC
   daemon/supervisor.cc
   daemon/uplink.cc)
 target_link_libraries(lockstep_daemon PUBLIC lockstep_common)
+lockstep_precompile(lockstep_daemon lockstep_link)
 add_executable(lockstep-worker daemon/main.cc)
 target_link_libraries(lockstep-worker PRIVATE lockstep_daemon lockstep_command_line)
 

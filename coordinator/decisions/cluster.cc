@@ -2,19 +2,22 @@
 
 #include <algorithm>
 #include <filesystem>
-#include <numeric>
 #include <ranges>
-#include <tuple>
 
 #include "common/code.h"
+#include "common/hash.h"
 #include "common/job_spec.h"
+#include "common/messages.h"
 #include "common/protocol.h"
 #include "common/status.h"
+#include "coordinator/decisions/scheduler.h"
 
 namespace lockstep::coordinator {
 namespace {
 
 constexpr int kMaxSlots = 4096;
+constexpr int kMaxLabels = 64;
+constexpr size_t kLongestName = 200;
 
 std::filesystem::path CheckpointFolder(const v1::JobSpec& spec) {
   return (std::filesystem::path(spec.checkpoint().dir()) / "").lexically_normal();
@@ -26,12 +29,34 @@ std::string StateOf(const Node& node, int used_slots) {
   return used_slots > 0 ? "draining" : "drained";
 }
 
-void MarkUsed(const Job& job, std::map<std::string, std::vector<int>>& free) {
-  for (const auto& [id, trainer] : job.trainers()) {
-    if (const auto slots = free.find(trainer.record.worker()); slots != free.end()) {
-      std::erase(slots->second, trainer.record.slot());
-    }
+absl::Status CheckWorker(const v1::AttachWorkerRequest& request) {
+  const auto is_name = [](const std::string& name) {
+    return !name.empty() && name.size() <= kLongestName && Printable(name) == name;
+  };
+  if (!is_name(request.worker()) || !is_name(request.name())) {
+    return BadInput("a worker's id and name have 1 to ", kLongestName,
+                    " bytes, and no control characters");
   }
+  if (request.slots() < 1 || request.slots() > kMaxSlots ||
+      (request.device() != "cpu" && request.device() != "cuda")) {
+    return BadInput("a worker needs the device cpu or cuda, and 1 to ", kMaxSlots, " slots");
+  }
+  if (request.labels_size() > kMaxLabels)
+    return BadInput("a worker has at most ", kMaxLabels, " labels");
+  for (const auto& [name, value] : request.labels()) {
+    if (!IsLabel(name, value)) return BadInput(kLabelRule);
+  }
+  return absl::OkStatus();
+}
+
+v1::TrainerProcess Bounded(v1::TrainerProcess process) {
+  process.set_master_address(Clipped(process.master_address(), kLongestName));
+  if (!process.has_end()) return process;
+  v1::ProcessEnd& end = *process.mutable_end();
+  end.set_start_error(Clipped(end.start_error(), kMessageBytes));
+  end.set_last_words(Clipped(end.last_words(), kMessageBytes));
+  end.set_traceback(Clipped(end.traceback(), kTracebackBytes));
+  return process;
 }
 
 }  // namespace
@@ -51,9 +76,29 @@ void Cluster::Load(JobRecord record, ProgressRecord progress, absl::Time now) {
   if (job->record().has_gang()) gangs_.insert(job.get());
 }
 
-absl::Status Cluster::Submit(const std::string& id, const v1::SubmitJobRequest& request,
-                             absl::Time now) {
+absl::StatusOr<std::string> Cluster::Submit(const std::string& id,
+                                            const v1::SubmitJobRequest& request, absl::Time now,
+                                            const absl::Status& room) {
   JobRecord record;
+  if (!request.request_id().empty()) {
+    if (request.request_id().size() > kLongestName)
+      return BadInput("a request's id has at most ", kLongestName, " bytes");
+    record.set_request_id(request.request_id());
+    record.set_request_hash(Hasher().Add(SortedBytes(request)).Hex());
+    for (const Job* job : history_) {
+      if (job->record().request_id() != request.request_id()) continue;
+      if (job->record().request_hash() == record.request_hash()) return job->record().id();
+      return absl::AlreadyExistsError(
+          absl::StrCat("this request id has made job ", job->record().id(),
+                       ", which is a different one; choose another id"));
+    }
+  }
+  RETURN_IF_ERROR(room);
+  if (active_.size() >= kMaxUnfinishedJobs) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("the coordinator has ", kMaxUnfinishedJobs,
+                     " unfinished jobs, which is its limit; wait, or cancel some"));
+  }
   *record.mutable_spec() = request.spec();
   if (const auto fault = CompleteJobSpec(*record.mutable_spec())) return BadInput(fault->message);
   RETURN_IF_ERROR(CheckCode(request.code()));
@@ -72,7 +117,31 @@ absl::Status Cluster::Submit(const std::string& id, const v1::SubmitJobRequest& 
   if (record.has_code()) new_code_[id] = request.code().SerializeAsString();
   record.set_submit_time(UnixSeconds(now));
   Load(std::move(record), {}, now);
-  return absl::OkStatus();
+  if (!request.fresh()) Inherit(*history_.back());
+  return id;
+}
+
+void Cluster::Inherit(Job& heir) const {
+  const std::filesystem::path folder = CheckpointFolder(heir.record().spec());
+  if (IsS3(heir.record().spec().checkpoint().dir())) return;
+  for (const Job* job : std::views::reverse(history_)) {
+    const auto& kept = job->record().ledger().kept();
+    if (!kept.empty() && CheckpointFolder(job->record().spec()) == folder)
+      return heir.Inherit(*kept.rbegin());
+  }
+}
+
+std::vector<std::string> Cluster::ForgetOldJobs() {
+  std::vector<std::string> forgotten;
+  while (history_.size() > active_.size() + kFinishedJobsKept) {
+    const auto oldest = std::ranges::min_element(history_, {}, [](const Job* job) {
+      return std::pair(!job->finished(), job->record().finish_time());
+    });
+    forgotten.push_back((*oldest)->record().id());
+    history_.erase(oldest);
+    jobs_.erase(forgotten.back());
+  }
+  return forgotten;
 }
 
 absl::Status Cluster::CheckFolderIsFree(const v1::JobSpec& spec, const Job* asking) const {
@@ -97,8 +166,9 @@ absl::StatusOr<Job*> Cluster::Resolve(const std::string& id_or_name) {
   for (Job* job : std::views::reverse(history_)) {
     if (job->record().spec().name() == id_or_name) return job;
   }
-  return absl::NotFoundError(
-      absl::StrCat("no job has the id or name '", id_or_name, "'; 'lockstep status' lists them"));
+  return absl::NotFoundError(absl::StrCat("no job has the id or name '",
+                                          Printable(Clipped(id_or_name, kLongestName)),
+                                          "'; 'lockstep list' shows them"));
 }
 
 std::string Cluster::UniqueName(const std::string& wanted) const {
@@ -112,25 +182,30 @@ std::string Cluster::UniqueName(const std::string& wanted) const {
 }
 
 absl::Status Cluster::OnWorkerRequest(const v1::AttachWorkerRequest& request, absl::Time now) {
-  if (request.worker().empty() || request.name().empty() || request.slots() < 1 ||
-      request.slots() > kMaxSlots || (request.device() != "cpu" && request.device() != "cuda")) {
-    return BadInput("a worker needs an id, a name, the device cpu or cuda, and 1 to ", kMaxSlots,
-                    " slots");
-  }
+  RETURN_IF_ERROR(CheckWorker(request));
   if (!nodes_.contains(request.worker())) {
+    if (nodes_.size() >= kMaxNodes)
+      return absl::ResourceExhaustedError(
+          absl::StrCat("the coordinator has ", kMaxNodes, " nodes, which is its limit"));
     Node node{.name = UniqueName(request.name()), .live_since = now};
     nodes_.emplace(request.worker(), std::move(node));
   }
   Node& node = nodes_.at(request.worker());
   if (std::exchange(node.lost, false)) node.live_since = now;
-  if (node.slots == 0) node.closed = request.closed();
+  if (node.slots == 0) {
+    node.closed = request.closed();
+    node.labels = {request.labels().begin(), request.labels().end()};
+    nodes_changed_ = true;
+  }
   node.device = request.device();
   node.slots = request.slots();
   node.draining = request.draining();
   node.connected = true;
   node.last_heard = now;
   for (const v1::TrainerProcess& process : request.processes()) {
-    for (Job* job : active_) job->OnProcess(process, now);
+    // A trainer's id begins with its job's.
+    if (Job* job = Find(process.trainer().substr(0, process.trainer().rfind('.'))))
+      job->OnProcess(Bounded(process), now);
   }
   return absl::OkStatus();
 }
@@ -142,8 +217,9 @@ absl::Status Cluster::Drain(const std::string& name, bool undo) {
     nodes_changed_ = true;
     return absl::OkStatus();
   }
-  return absl::NotFoundError(
-      absl::StrCat("no connected worker is called '", name, "'; 'lockstep status' lists them"));
+  return absl::NotFoundError(absl::StrCat("no connected worker is called '",
+                                          Printable(Clipped(name, kLongestName)),
+                                          "'; 'lockstep nodes' shows them"));
 }
 
 void Cluster::OnWorkerDisconnect(const std::string& worker) {
@@ -151,50 +227,24 @@ void Cluster::OnWorkerDisconnect(const std::string& worker) {
 }
 
 void Cluster::WatchNodes(absl::Time now) {
-  const FreeSlots free = FindFreeSlots();
-  std::erase_if(nodes_, [&](auto& entry) {
-    const Node& node = entry.second;
-    const bool left =
-        node.draining && !node.connected && std::ssize(free.at(entry.first)) == node.slots;
-    return left || now - node.last_heard > timeouts_.forget;
+  const auto has_gone = [](const auto& entry) {
+    return entry.second.draining && !entry.second.connected;
+  };
+  const auto used =
+      std::ranges::any_of(nodes_, has_gone) ? UsedSlots() : std::map<std::string_view, int>();
+  std::erase_if(nodes_, [&](const auto& entry) {
+    return (has_gone(entry) && !used.contains(entry.first)) ||
+           now - entry.second.last_heard > timeouts_.forget;
   });
   for (auto& [worker, node] : nodes_) node.lost = now - node.last_heard > timeouts_.heartbeat;
 }
 
-Cluster::FreeSlots Cluster::FindFreeSlots() const {
-  FreeSlots free;
-  for (const auto& [worker, node] : nodes_) {
-    std::vector<int>& slots = free[worker];
-    slots.resize(node.slots);
-    std::iota(slots.begin(), slots.end(), 0);
+std::map<std::string_view, int> Cluster::UsedSlots() const {
+  std::map<std::string_view, int> used;
+  for (const Job* job : active_) {
+    for (const auto& [id, trainer] : job->trainers()) ++used[trainer.record.worker()];
   }
-  for (const Job* job : active_) MarkUsed(*job, free);
-  return free;
-}
-
-void Cluster::Grow(Job& job, FreeSlots& free, absl::Time now) const {
-  for (const std::string_view device : {"cuda", "cpu"}) {
-    const bool has_device = !job.trainers().empty() || job.record().gang().number() > 0;
-    if (has_device && job.record().device() != device) continue;
-    std::vector<Offer> offers;
-    for (const auto& [worker, node] : nodes_) {
-      if (node.device == device && node.connected && !node.lost && node.open() &&
-          job.Accepts(worker, now)) {
-        offers.push_back({worker, &node, free.at(worker)});
-        std::erase_if(offers.back().slots, [&](int slot) {
-          return std::ranges::any_of(gangs_, [&](const Job* gang) {
-            return gang != &job && gang->Holds(worker, slot, now);
-          });
-        });
-      }
-    }
-    // The emptiest first, so that a job spans few nodes.
-    std::ranges::sort(offers, {}, [](const Offer& offer) {
-      return std::tuple(-std::ssize(offer.slots), offer.node->name);
-    });
-    job.Take(std::move(offers), now);
-  }
-  MarkUsed(job, free);
+  return used;
 }
 
 Cluster::Effects Cluster::Advance(absl::Time now) {
@@ -216,10 +266,9 @@ Cluster::Effects Cluster::Advance(absl::Time now) {
     if (job->finished()) gangs_.erase(job);
   }
 
-  FreeSlots free = FindFreeSlots();
+  Schedule(nodes_, active_, now);
   Effects effects{.nodes_changed = std::exchange(nodes_changed_, false)};
   for (Job* job : active_) {
-    if (job->WantsSlots(now)) Grow(*job, free, now);
     if (auto changes = job->TakeChanges()) {
       if (auto code = new_code_.extract(changes->job)) changes->code = std::move(code.mapped());
       effects.changes.push_back(*std::move(changes));
@@ -227,6 +276,7 @@ Cluster::Effects Cluster::Advance(absl::Time now) {
     if (job->TakeOrdersChanged()) effects.reordered.push_back(job->record().id());
   }
   std::erase_if(active_, [](const Job* job) { return job->finished(); });
+  effects.forgotten = ForgetOldJobs();
   return effects;
 }
 
@@ -248,16 +298,17 @@ std::map<std::string, v1::AttachWorkerResponse> Cluster::WorkerOrders() const {
   return orders;
 }
 
-v1::GetStatusResponse Cluster::Describe() const {
+v1::GetStatusResponse Cluster::Describe(bool brief) const {
   v1::GetStatusResponse status;
-  for (const Job* job : history_) *status.add_jobs() = job->Describe(last_advance_);
-  const FreeSlots free = FindFreeSlots();
+  for (const Job* job : history_) *status.add_jobs() = job->Describe(last_advance_, brief);
+  std::map<std::string_view, int> used = UsedSlots();
   for (const auto& [worker, node] : nodes_) {
     v1::NodeStatus& row = *status.add_nodes();
     row.set_name(node.name);
     row.set_device(node.device);
     row.set_slots(node.slots);
-    row.set_used_slots(node.slots - static_cast<int>(free.at(worker).size()));
+    row.set_used_slots(std::min(node.slots, used[worker]));
+    row.mutable_labels()->insert(node.labels.begin(), node.labels.end());
     row.set_state(StateOf(node, row.used_slots()));
   }
   std::sort(status.mutable_nodes()->begin(), status.mutable_nodes()->end(),

@@ -14,6 +14,10 @@
 
 namespace lockstep::coordinator {
 
+inline constexpr size_t kMaxUnfinishedJobs = 1000;
+inline constexpr size_t kFinishedJobsKept = 1000;
+inline constexpr size_t kMaxNodes = 10'000;
+
 // The jobs, the nodes, and which job runs where. It does no I/O and reads no clock: the caller
 // feeds it what was heard, calls Advance(), stores the changes, and only then sends the orders.
 // Not thread-safe.
@@ -23,6 +27,8 @@ class Cluster {
     std::vector<JobChanges> changes;
     // The jobs whose trainers may have new orders.
     std::vector<std::string> reordered;
+    // Finished jobs that are now too old to be remembered.
+    std::vector<std::string> forgotten;
     // Workers may have new orders if this is set, or if any job's record has changed.
     bool nodes_changed = false;
   };
@@ -31,8 +37,10 @@ class Cluster {
 
   // Takes up a stored job. Call it for the oldest first.
   void Load(JobRecord record, ProgressRecord progress, absl::Time now);
-  // `id` must be new.
-  absl::Status Submit(const std::string& id, const v1::SubmitJobRequest& request, absl::Time now);
+  // `id` must be new. Returns it, or the id of the job that the same request has already made.
+  // Only such a repeat gets past an error in `room`.
+  absl::StatusOr<std::string> Submit(const std::string& id, const v1::SubmitJobRequest& request,
+                                     absl::Time now, const absl::Status& room = absl::OkStatus());
 
   // The job with this id, or null.
   Job* Find(const std::string& id);
@@ -49,18 +57,18 @@ class Cluster {
 
   // The orders of every worker, by its id.
   std::map<std::string, v1::AttachWorkerResponse> WorkerOrders() const;
-  v1::GetStatusResponse Describe() const;
+  v1::GetStatusResponse Describe(bool brief = false) const;
   // The time of the last Advance().
   absl::Time now() const { return last_advance_; }
 
  private:
-  using FreeSlots = std::map<std::string, std::vector<int>>;
-
   std::string UniqueName(const std::string& wanted) const;
   absl::Status CheckFolderIsFree(const v1::JobSpec& spec, const Job* asking) const;
   void WatchNodes(absl::Time now);
-  FreeSlots FindFreeSlots() const;
-  void Grow(Job& job, FreeSlots& free, absl::Time now) const;
+  // By the worker's id.
+  std::map<std::string_view, int> UsedSlots() const;
+  void Inherit(Job& heir) const;
+  std::vector<std::string> ForgetOldJobs();
 
   const Timeouts timeouts_;
   Nodes nodes_;

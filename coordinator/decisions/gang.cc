@@ -72,8 +72,10 @@ std::optional<Gang::Outcome> Gang::Advance(const Nodes& nodes, absl::Time now) {
   if (whole() && LargestSize(job_.spec().workers(), gang.size()) != gang.size()) {
     Excuse("the job was scaled");
   }
-  for (const auto& [id, trainer] : trainers_)
-    slots_.emplace(trainer.record.worker(), trainer.record.slot());
+  if (slots_.empty()) {
+    for (const auto& [id, trainer] : trainers_)
+      slots_.emplace(trainer.record.worker(), trainer.record.slot());
+  }
   hold_until_ = now + kTimeToHold;
   const bool failed = Failed();
   std::erase_if(trainers_, [&](const auto& entry) { return Follow(entry.second, nodes, failed); });
@@ -152,7 +154,7 @@ std::optional<Gang::Outcome> Gang::Judge(absl::Time now) {
   if (job_.stopping()) return Outcome{v1::JOB_STATE_CANCELLED};
   gang.set_start_reason(gang.excuse().empty() ? gang.failure().cause() : gang.excuse());
   if (!gang.excuse().empty()) {
-    journal_.Warn(gang.excuse() + ", so the group starts again", now);
+    if (!job_.suspended()) journal_.Warn(gang.excuse() + ", so the group starts again", now);
     return std::nullopt;
   }
 
@@ -176,14 +178,18 @@ std::string Gang::WaitingFor(absl::Time now) const {
   if (!trainers_.empty()) return job_.gang().stop_signal() == 0 ? "" : "its processes to stop";
   if (now < start_after_) return "the pause after a failed trainer";
   const v1::WorkersSpec& workers = job_.spec().workers();
-  int least = workers.min();
-  while (LargestSize(workers, least) == 0) ++least;
   return absl::StrCat(
-      "free slots: it needs ", least,
+      "free slots: it needs ", Least(),
       workers.has_per_node() ? absl::StrCat(", with ", workers.per_node(), " on each node") : "");
 }
 
-// How many of a node's `slots` the gang can take.
+int Gang::Least() const {
+  const v1::WorkersSpec& workers = job_.spec().workers();
+  int least = workers.min();
+  while (least < workers.max() && LargestSize(workers, least) == 0) ++least;
+  return least;
+}
+
 int Gang::Usable(int slots) const {
   const int per_node = job_.spec().workers().per_node();
   if (per_node == 0) return slots;

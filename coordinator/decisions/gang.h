@@ -22,6 +22,9 @@ struct Offer {
   std::vector<int> slots;
 };
 
+// Each a worker's id and a slot there.
+using Slots = std::set<std::pair<std::string, int>>;
+
 // Runs a command as torchrun would: its processes start together, learn their ranks from their
 // environment, and all stop when one fails. They never call the coordinator, so all that is known
 // of them comes from their workers.
@@ -56,10 +59,12 @@ class Gang {
   // larger with them stops instead.
   std::vector<Offer> Choose(std::vector<Offer> offers, absl::Time now);
 
-  // Whether other jobs are to keep off this slot, since the gang is likely to start on it again.
-  bool Holds(const std::string& worker, int slot, absl::Time now) const {
-    return now < hold_until_ && slots_.contains({worker, slot});
-  }
+  // The smallest size that it may start at; and how many of a node's `slots` it can take.
+  int Least() const;
+  int Usable(int slots) const;
+
+  // The slots that other jobs are to keep off, since the gang is likely to start on them again.
+  Slots Held(absl::Time now) const { return now < hold_until_ ? slots_ : Slots(); }
 
   // Rank 0 starts first, since its worker picks the port that the others must know.
   bool MayStart(const Trainer& trainer) const {
@@ -74,7 +79,6 @@ class Gang {
   bool Follow(const Trainer& trainer, const Nodes& nodes, bool disturbed);
   void Blame(const Trainer& trainer, const v1::ProcessEnd& end);
   std::optional<Outcome> Judge(absl::Time now);
-  int Usable(int slots) const;
 
   JobRecord& job_;
   Trainers& trainers_;
@@ -87,7 +91,7 @@ class Gang {
   absl::Time start_after_ = absl::InfinitePast();
   std::optional<absl::Time> failed_at_;
   std::optional<absl::Time> larger_since_;
-  std::set<std::pair<std::string, int>> slots_;
+  Slots slots_;
   absl::Time hold_until_ = absl::InfinitePast();
 };
 

@@ -12,6 +12,12 @@
 #include "coordinator/decisions/seating.h"
 
 namespace lockstep::coordinator {
+namespace {
+
+constexpr size_t kWarningsKept = 1000;
+constexpr size_t kDefinitionBytes = 4 << 20;
+
+}  // namespace
 
 Job::Job(JobRecord record, ProgressRecord progress, const Timeouts& timeouts, absl::Time now)
     : timeouts_(timeouts),
@@ -85,12 +91,16 @@ void Job::OnRequest(const v1::AttachTrainerRequest& request, absl::Time now) {
   trainer->lost_at.reset();
 
   if (request.status().sequence() > trainer->status.sequence()) {
+    // Only its part in an evaluation bears on the others' orders without a change to the record.
+    if (trainer->status.has_evaluation() || request.status().has_evaluation())
+      orders_changed_ = true;
+    const bool saw = trainer->status.has_sees();
     trainer->status = request.status();
-    orders_changed_ = true;
     if (const std::string& warning = trainer->status.warning(); !warning.empty()) {
-      const std::string located = absl::StrCat("node ", trainer->record.node(), " ", warning);
-      if (warned_.insert(located).second) journal_.Warn(located, now);
+      WarnOnce(absl::StrCat("node ", trainer->record.node(), " ", Clipped(warning, kMessageBytes)),
+               now);
     }
+    if (!saw) WarnOfUnseenCheckpoint(*trainer, now);
     if (trainer->record.member() &&
         trainer->status.holding().generation() == trainer->record.generation()) {
       journal_.NoteTransfer(trainer->status.transfer_bytes(), trainer->status.transfer_seconds());
@@ -105,6 +115,11 @@ void Job::OnRequest(const v1::AttachTrainerRequest& request, absl::Time now) {
   if (request.has_status() && trainer->record.member() && trainer->halted()) {
     journal_.NoteAbandoned(trainer->status.abandoned_step());
   }
+}
+
+void Job::WarnOnce(std::string message, absl::Time now) {
+  if (warned_.size() < kWarningsKept && warned_.insert(message).second)
+    journal_.Warn(std::move(message), now);
 }
 
 // The command has a Run, so it recovers in place. Returns false if it is too late for this start.
@@ -155,6 +170,12 @@ void Job::Record(const Trainer& trainer, const v1::AttachTrainerRequest& request
 
 bool Job::AgreesWithDefinition(Trainer& trainer, const v1::Definition& definition, absl::Time now) {
   if (!record_.has_definition()) {
+    if (definition.ByteSizeLong() > kDefinitionBytes) {
+      Fail(absl::StrCat("the names and shapes of the job's tensors take over ",
+                        kDefinitionBytes >> 20U, " MiB"),
+           now);
+      return false;
+    }
     *record_.mutable_definition() = definition;
     // For the built-in trainer, `submit` has said so.
     if (const std::optional<BatchSizes> sizes = Sizes();
@@ -188,15 +209,14 @@ void Job::Cancel(bool at_once, absl::Time now, int signal) {
 }
 
 absl::Status Job::Scale(std::optional<int> min, std::optional<int> max) {
-  if (finished()) {
-    return absl::FailedPreconditionError(absl::StrCat("job ", record_.id(), " has ended"));
-  }
+  RETURN_IF_ERROR(CheckUnfinished());
   v1::JobSpec spec = record_.spec();
   v1::WorkersSpec& workers = *spec.mutable_workers();
   workers.set_min(min.value_or(std::clamp(max.value_or(workers.min()), 1, workers.min())));
   workers.set_max(max.value_or(std::max(workers.max(), workers.min())));
   if (const auto fault = CompleteJobSpec(spec)) return BadInput(fault->message);
   *record_.mutable_spec() = std::move(spec);
+  spec_json_.clear();
   return absl::OkStatus();
 }
 
@@ -223,6 +243,9 @@ void Job::Advance(const Nodes& nodes, absl::Time now) {
   if (!finished()) DropHung(now);
   if (finished()) return;
   ChooseLeavers(nodes);
+  keeper_ready_ = !lacking_.empty() && std::ranges::any_of(nodes, [&](const auto& entry) {
+    return entry.second.name == ledger_.expected().node() && entry.second.ready();
+  });
 
   for (Trainer* holder : Live([&](const Trainer& trainer) { return IsCurrent(trainer); })) {
     if (holder->record.generation() > 0) EnterEpoch(*holder, now);
@@ -231,18 +254,19 @@ void Job::Advance(const Nodes& nodes, absl::Time now) {
     }
   }
   if (const Trainer* owner = Find(ledger_.owner())) {
-    ledger_.Follow(owner->status.checkpoints(), now);
+    ledger_.Follow(owner->status.checkpoints(), owner->record.node(), now);
   }
 
   if (!AwaitRestorer(now) && !AdvanceEnd(now)) {
     WatchGeneration(now);
     if (finished()) return;
-    if (record_.generation().halt() != v1::HALT_UNSPECIFIED) Regroup(now);
+    if (record_.generation().halt() != v1::HALT_UNSPECIFIED && !SeekNewerCheckpoint(now))
+      Regroup(now);
     WatchSave();
   }
   // A new owner gets its lease at once, instead of at the next tick.
   if (const Trainer* owner = Find(ledger_.owner())) {
-    ledger_.Follow(owner->status.checkpoints(), now);
+    ledger_.Follow(owner->status.checkpoints(), owner->record.node(), now);
   }
   if (before != std::pair(save_at_.has_value(), sourceless_)) orders_changed_ = true;
 }
@@ -326,6 +350,7 @@ bool Job::Secure(const Trainer& holder) {
 void Job::Finish(v1::JobState state, const std::string& error, absl::Time now,
                  const std::string& traceback) {
   v1::FinishedEvent& outcome = *record_.mutable_outcome();
+  record_.set_finish_time(UnixSeconds(now));
   outcome.set_state(state);
   outcome.set_step(journal_.progress().step());
   if (!error.empty()) outcome.set_error(error);
@@ -343,24 +368,28 @@ void Job::Finish(v1::JobState state, const std::string& error, absl::Time now,
   *journal_.Add(now).mutable_finished() = outcome;
   trainers_.clear();
   record_.clear_evaluations();
+  if (record_.has_definition()) record_.mutable_definition()->clear_facts();
   waiting_for_.clear();
 }
 
 std::optional<JobChanges> Job::TakeChanges() {
-  JobRecord record = record_;
-  for (const auto& [id, trainer] : trainers_) *record.add_trainers() = trainer.record;
-  const bool record_changed = !Same(record, stored_record_);
-  if (!record_changed && Same(journal_.progress(), stored_progress_)) return std::nullopt;
-
-  stored_progress_ = journal_.progress();
-  JobChanges changes{
-      .job = record_.id(), .progress = stored_progress_, .events = journal_.TakeEvents()};
-  if (record_changed) {
-    stored_record_ = record;
-    changes.record = std::move(record);
+  // This runs in every round, so it borrows the trainers' records instead of copying them.
+  auto& borrowed = *record_.mutable_trainers();
+  for (auto& [id, trainer] : trainers_) borrowed.UnsafeArenaAddAllocated(&trainer.record);
+  std::optional<JobRecord> changed;
+  if (std::string bytes = SortedBytes(record_); bytes != stored_record_) {
+    stored_record_ = std::move(bytes);
+    changed = record_;
     orders_changed_ = true;
   }
-  return changes;
+  borrowed.UnsafeArenaExtractSubrange(0, borrowed.size(), nullptr);
+  if (!changed && Same(journal_.progress(), stored_progress_)) return std::nullopt;
+
+  stored_progress_ = journal_.progress();
+  return JobChanges{.job = record_.id(),
+                    .record = std::move(changed),
+                    .progress = stored_progress_,
+                    .events = journal_.TakeEvents()};
 }
 
 }  // namespace lockstep::coordinator

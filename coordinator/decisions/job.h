@@ -4,6 +4,7 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include <absl/functional/function_ref.h>
@@ -45,8 +46,10 @@ struct JobChanges {
 // recover in place:
 //
 //   job.cc         inputs, and the job's end
+//   job_queue.cc   what the job asks of the scheduler, and gives up to it
 //   job_roster.cc  which processes the job has: placement, silence, failure
-//   job_regroup.cc generations, restores and barriers
+//   job_regroup.cc generations and barriers
+//   job_restore.cc going back to a checkpoint, on a node that has it
 //   job_views.cc   what trainers, workers and users are told
 class Job {
  public:
@@ -67,18 +70,52 @@ class Job {
   void Fail(const std::string& error, absl::Time now) { Finish(v1::JOB_STATE_FAILED, error, now); }
   // See ScaleJobRequest.
   absl::Status Scale(std::optional<int> min, std::optional<int> max);
+  absl::Status Pause(absl::Time now);
+  absl::Status Resume(absl::Time now);
+  // An earlier job has left `checkpoint` in this one's folder.
+  void Inherit(const v1::CheckpointRef& checkpoint) {
+    *record_.mutable_ledger()->mutable_inherited() = checkpoint;
+  }
   // Lets every deadline start anew, after a time in which the coordinator could hear nothing.
   void ExcuseSilence(absl::Time now);
 
   void Advance(const Nodes& nodes, absl::Time now);
 
-  // Whether it might take more slots; and any on this node.
+  // Its trainers that are neither lost nor leaving; and the fewest that it can train with.
+  int Headcount() const;
+  int Least() const;
+  // The slots that it lacks to train; and all that it has a use for beyond its own.
+  int Shortfall() const;
+  int Wanted() const;
+  // Whether it would place a trainer now.
   bool WantsSlots(absl::Time now) const;
-  bool Accepts(const std::string& worker, absl::Time now) const;
-  // See Gang::Holds.
-  bool Holds(const std::string& worker, int slot, absl::Time now) const {
-    return record_.has_gang() && !finished() && gang_.Holds(worker, slot, now);
-  }
+  bool Accepts(const std::string& worker, const Node& node, absl::Time now) const;
+  // The trainers that it must have on each of its nodes, or 0; and so, how many of a node's `slots`
+  // it can take.
+  int PerNode() const { return record_.has_gang() ? record_.spec().workers().per_node() : 0; }
+  int Usable(int slots) const { return record_.has_gang() ? gang_.Usable(slots) : slots; }
+  // See Gang::Held.
+  Slots HeldSlots(absl::Time now) const;
+  // Whether the trainer's slot is about to be free.
+  bool IsVacating(const Trainer& trainer) const;
+
+  // Sorts waiting jobs, the most urgent first. Time alone never reorders two that have not run.
+  std::tuple<bool, double, double> PlaceInQueue(absl::Time now) const;
+  bool MayShrink(const Job& other, absl::Time now) const;
+  bool MaySuspend(const Job& other, absl::Time now) const;
+  // What its slots are defended with: its priority, or for a while what it had aged to.
+  int Standing(absl::Time now) const;
+  // The trainers leave at a step's boundary, and behind a checkpoint if too few would stay.
+  void Shrink(const std::vector<std::string>& trainers, const Job& winner, absl::Time now);
+  void Suspend(const Job& winner, absl::Time now);
+  // Notes whether it has to wait for slots.
+  void NoteWait(absl::Time now);
+  struct Obstacle {
+    std::string text;
+    // Even an empty cluster would not do.
+    bool lasting = false;
+  };
+  void SetObstacle(Obstacle obstacle) { obstacle_ = std::move(obstacle); }
   // Places trainers on what it can use of `offers`, from the first on.
   void Take(std::vector<Offer> offers, absl::Time now);
 
@@ -86,7 +123,7 @@ class Job {
   std::optional<v1::TrainerOrders> OrdersFor(const std::string& trainer_id) const;
   // Absent while the trainer is not to start yet.
   std::optional<v1::Assignment> AssignmentOf(const Trainer& trainer) const;
-  v1::JobStatus Describe(absl::Time now) const;
+  v1::JobStatus Describe(absl::Time now, bool brief = false) const;
 
   // Asks the members for their timelines. Profile() has those that have come.
   absl::Status AskForTimelines();
@@ -104,7 +141,6 @@ class Job {
   std::vector<Trainer*> Live(absl::FunctionRef<bool(const Trainer&)> filter);
   bool AnyLive(absl::FunctionRef<bool(const Trainer&)> filter) const;
   std::vector<Trainer*> Members();
-  int Headcount() const;
   // Absent until a command's first trainer has said what they are.
   std::optional<BatchSizes> Sizes() const;
   // How many of so many slots it has a use for, as members.
@@ -126,6 +162,7 @@ class Job {
   // job.cc
   bool LeaveGang(const Trainer& attaching, absl::Time now);
   bool AgreesWithDefinition(Trainer& trainer, const v1::Definition& definition, absl::Time now);
+  void WarnOnce(std::string message, absl::Time now);
   void Record(const Trainer& trainer, const v1::AttachTrainerRequest& request);
   void WatchSave();
   void AwaitCheckpoint(const v1::Position& position);
@@ -135,8 +172,16 @@ class Job {
   void Finish(v1::JobState state, const std::string& error, absl::Time now,
               const std::string& traceback = "");
 
+  // job_queue.cc
+  bool Competes() const;
+  absl::Duration Waited(absl::Time now) const;
+  int Urgency(absl::Time now) const;
+  void Announce(const char* action, const std::string& reason, absl::Time now);
+  void Vacate(const std::string& reason);
+  absl::Status CheckUnfinished() const;
+
   // job_roster.cc
-  TrainerRecord& Place(const Offer& offer, int slot, absl::Time now);
+  TrainerRecord& Place(const Offer& offer, int slot, int rank, absl::Time now);
   void DropSilent(const Nodes& nodes, absl::Time now);
   void DropHung(absl::Time now);
   void ChooseLeavers(const Nodes& nodes);
@@ -157,8 +202,6 @@ class Job {
   void Regroup(absl::Time now);
   Trainer* ChooseSource(absl::Time now);
   bool AwaitHolder(absl::Time now);
-  void Restore(absl::Time now);
-  bool AwaitRestorer(absl::Time now);
   bool ResolveGroupFailure(absl::Time now);
   std::vector<Trainer*> ChooseMembers(Trainer& source);
   void BeginGeneration(const std::vector<Trainer*>& chosen, const Trainer& source, absl::Time now);
@@ -166,8 +209,18 @@ class Job {
   void AnnounceEpoch(const Trainer& holder, int64_t epoch, absl::Time now);
   void ContinueFrom(const v1::Position& position, absl::Time now);
 
+  // job_restore.cc
+  void Restore(absl::Time now);
+  bool AwaitRestorer(absl::Time now);
+  void OnLacking(Trainer& restorer, absl::Time now);
+  bool SeekNewerCheckpoint(absl::Time now);
+  void WarnOfUnseenCheckpoint(const Trainer& trainer, absl::Time now);
+  // Whether all that it wants for now is one trainer on the node that has its checkpoint.
+  bool Seeking() const;
+
   // job_views.cc
   Facts OwnFacts() const;
+  std::string WaitingFor(absl::Time now) const;
 
   const Timeouts timeouts_;
   JobRecord record_;  // Its `trainers` live in trainers_ instead.
@@ -177,7 +230,8 @@ class Job {
   Evaluations evaluations_;
   Gang gang_;
 
-  JobRecord stored_record_;
+  // Serialized.
+  std::string stored_record_;
   ProgressRecord stored_progress_;
   bool orders_changed_ = true;
 
@@ -187,10 +241,21 @@ class Job {
   bool starved_ = false;
   bool sourceless_ = false;
   std::optional<v1::Position> save_at_;
+  Obstacle obstacle_;
+  // Whether the node that has the checkpoint can take a trainer.
+  bool keeper_ready_ = false;
+  // For the built-in trainer; made when it is first needed.
+  mutable std::string spec_json_;
 
   // Pacing, which a restart may forget.
   absl::Time place_after_ = absl::InfinitePast();
   int failed_starts_ = 0;
+  int aged_to_ = 0;
+  absl::Time aged_until_ = absl::InfinitePast();
+  absl::Time immune_until_ = absl::InfinitePast();
+  absl::Time grow_after_ = absl::InfinitePast();
+  // When each worker was found to lack the checkpoint that is to be restored.
+  std::map<std::string, absl::Time> lacking_;
   struct Shun {
     absl::Time until;
     absl::Duration length;

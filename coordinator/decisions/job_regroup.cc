@@ -1,4 +1,4 @@
-// A job's generations, restores and barriers.
+// A job's generations and barriers.
 //
 // A generation ends with a halt. Once every member has halted or is gone, the furthest state is
 // known for certain, and the next generation starts from it. If nobody holds a state, one trainer
@@ -106,6 +106,10 @@ void Job::Regroup(absl::Time now) {
   Trainer* source = ChooseSource(now);
   if (source == nullptr) return;
   const v1::Position position = source->status.holding().position();
+  if (source->status.epoch() > position.epoch()) {
+    return RemoveFailed(*source,
+                        source->Name() + " holds a state of an earlier epoch than it is in", now);
+  }
   EnterEpoch(*source, now);
   record_.set_epoch(position.epoch());  // An earlier one, if only a trainer that returned is left.
   ContinueFrom(position, now);
@@ -277,61 +281,6 @@ void Job::BeginGeneration(const std::vector<Trainer*>& chosen, const Trainer& so
   record_.set_barriers_passed(next.position().epoch());
   record_.clear_restorer();
   *record_.mutable_generation() = std::move(next);
-}
-
-void Job::Restore(absl::Time now) {
-  if (record_.stopping()) {
-    Finish(v1::JOB_STATE_CANCELLED, "", now);
-    return;
-  }
-  // The checkpoint may be of an earlier epoch than any that has begun its loop is in. And a state
-  // that came back after the restore would belong to a history that the job has left.
-  record_.clear_epoch();
-  for (auto next = trainers_.begin(); next != trainers_.end();) {
-    Trainer& trainer = (next++)->second;
-    if (trainer.record.generation() > 0 || trainer.status.has_epoch() ||
-        trainer.status.has_restored()) {
-      Remove(trainer, "");
-    }
-  }
-  const std::vector<Trainer*> starting =
-      Live([](const Trainer& trainer) { return trainer.status.phase() == v1::PHASE_STARTING; });
-  if (!starting.empty()) {
-    record_.set_restorer(starting[0]->id());
-    waiting_for_ = absl::StrCat(starting[0]->Name(), " to restore the state");
-  } else if (Headcount() > 0) {
-    waiting_for_ = "its trainers to start";
-  } else if (now < place_after_) {
-    waiting_for_ = "the pause after a failed trainer";
-  } else {
-    waiting_for_ = absl::StrCat("free slots: workers.min is ", record_.spec().workers().min());
-  }
-}
-
-// Returns whether a restore is under way, which holds up everything else.
-bool Job::AwaitRestorer(absl::Time now) {
-  Trainer* restorer = Find(record_.restorer());
-  if (restorer == nullptr) return false;
-  const v1::TrainerStatus& status = restorer->status;
-  if (!record_.has_epoch() && status.has_restored()) {
-    const auto& found = status.restored().checkpoints();
-    ledger_.Adopt(status.restored(), now);
-    ContinueFrom(found.empty() ? v1::Position() : found.rbegin()->position(), now);
-    record_.set_epoch(status.restored().epoch());
-    last_call_ends_ = now + timeouts_.last_call;
-  }
-  if (status.has_restored() && (restorer->halted() || status.phase() == v1::PHASE_AT_END)) {
-    return false;
-  }
-  if (record_.stopping()) {
-    Finish(v1::JOB_STATE_CANCELLED, "", now);
-  } else if (status.has_epoch() && !status.has_restored()) {
-    Remove(*restorer, "");  // It had entered the loop on older orders.
-  } else {
-    starved_ = true;
-    waiting_for_ = absl::StrCat(restorer->Name(), " to restore the state");
-  }
-  return true;
 }
 
 void Job::EnterEpoch(const Trainer& holder, absl::Time now) {

@@ -55,21 +55,12 @@ int Job::SeatsToFill() {
 
 int Job::Capacity() const { return Seats() + record_.spec().workers().spares(); }
 
-bool Job::WantsSlots(absl::Time now) const {
-  return !finished() && !record_.stopping() && !record_.ending() && now >= place_after_ &&
-         Headcount() < Capacity();
-}
-
-bool Job::Accepts(const std::string& worker, absl::Time now) const {
-  const auto shunned = shunned_.find(worker);
-  return shunned == shunned_.end() || now >= shunned->second.until;
-}
-
 void Job::Take(std::vector<Offer> offers, absl::Time now) {
   if (record_.has_gang()) {
+    int rank = 0;
     for (int node_rank = 0; const Offer& offer : gang_.Choose(std::move(offers), now)) {
       for (const int slot : offer.slots) {
-        TrainerRecord& record = Place(offer, slot, now);
+        TrainerRecord& record = Place(offer, slot, rank++, now);
         record.set_node_rank(node_rank);
         record.mutable_local_slots()->Assign(offer.slots.begin(), offer.slots.end());
       }
@@ -80,17 +71,20 @@ void Job::Take(std::vector<Offer> offers, absl::Time now) {
   int available = 0;
   for (const Offer& offer : offers) available += static_cast<int>(offer.slots.size());
   // A job that has begun keeps what it can get, so that its state survives.
-  if (trainers_.empty() && available < record_.spec().workers().min()) return;
-  const int target = Useful(Headcount() + available) + record_.spec().workers().spares();
-  for (int wanted = target - Headcount(); const Offer& offer : offers) {
-    for (auto slot = offer.slots.begin(); slot != offer.slots.end() && wanted > 0;
-         ++slot, --wanted) {
-      Place(offer, *slot, now);
+  if ((trainers_.empty() || record_.suspended()) && available < Shortfall()) return;
+  int headcount = Headcount();
+  const int target =
+      Seeking() ? 1 : Useful(headcount + available) + record_.spec().workers().spares();
+  for (const Offer& offer : offers) {
+    for (auto slot = offer.slots.begin(); slot != offer.slots.end() && headcount < target; ++slot) {
+      Place(offer, *slot, headcount++, now);
     }
   }
 }
 
-TrainerRecord& Job::Place(const Offer& offer, int slot, absl::Time now) {
+TrainerRecord& Job::Place(const Offer& offer, int slot, int rank, absl::Time now) {
+  if (record_.suspended()) immune_until_ = now + timeouts_.aging / 10;
+  record_.set_suspended(false);
   TrainerRecord record;
   record_.set_trainers_placed(record_.trainers_placed() + 1);
   record_.set_device(offer.node->device);
@@ -99,7 +93,7 @@ TrainerRecord& Job::Place(const Offer& offer, int slot, absl::Time now) {
   record.set_node(offer.node->name);
   record.set_slot(slot);
   record.set_attempt(record_.attempt());
-  record.set_rank(Headcount());
+  record.set_rank(rank);
   return (trainers_[record.id()] = {.record = record, .last_heard = now}).record;
 }
 
@@ -137,17 +131,17 @@ void Job::OnFailure(const v1::ReportFailureRequest& failure, absl::Time now) {
   Trainer* trainer = Find(failure.trainer());
   if (trainer == nullptr) return;
   if (failure.permanent()) {
-    OnPermanentFailure(*trainer, failure.message(), now);
+    OnPermanentFailure(*trainer, Clipped(failure.message(), kMessageBytes), now);
     return;
   }
   if (!trainer->failure.empty()) return;
-  trainer->failure = failure.message();
-  trainer->traceback = failure.traceback();
+  trainer->failure = Clipped(failure.message(), kMessageBytes);
+  trainer->traceback = Clipped(failure.traceback(), kTracebackBytes);
   if (record_.loop_finished() || record_.has_gang()) return;
   // It is left to exit by itself, so that it can still print what it has to say.
   const std::string cause = trainer->DescribeExit({});
   Unseat(*trainer, cause);
-  CountFailure(trainer->record.attempt(), cause, now, failure.traceback());
+  CountFailure(trainer->record.attempt(), cause, now, std::string(trainer->traceback));
 }
 
 void Job::OnPermanentFailure(Trainer& trainer, const std::string& cause, absl::Time now) {
@@ -240,17 +234,25 @@ void Job::DropHung(absl::Time now) {
 
 void Job::ChooseLeavers(const Nodes& nodes) {
   std::vector<Trainer*> live = Live([](const Trainer&) { return true; });
-  std::ranges::stable_sort(live, {}, [&](const Trainer* trainer) {
+  const auto dispensability = [&](const Trainer* trainer) {
     return std::tuple(!trainer->record.member(), !trainer->holds_state(),
                       trainer->id() != record_.restorer());
-  });
-  const bool holders_left = HoldersLeft();
-  const auto is_draining = [&](const Trainer& trainer) {
-    const auto node = nodes.find(trainer.record.worker());
-    return node != nodes.end() && !node->second.open();
   };
-  const auto draining_members = std::ssize(Live(
-      [&](const Trainer& trainer) { return trainer.record.member() && is_draining(trainer); }));
+  if (!std::ranges::is_sorted(live, {}, dispensability))
+    std::ranges::stable_sort(live, {}, dispensability);
+  const bool holders_left = HoldersLeft();
+  std::set<std::string_view> closed;
+  for (const auto& [worker, node] : nodes) {
+    if (!node.open()) closed.insert(worker);
+  }
+  const auto is_draining = [&](const Trainer& trainer) {
+    return closed.contains(trainer.record.worker());
+  };
+  const auto must_go = [&](const Trainer& trainer) {
+    return trainer.record.evicted() || is_draining(trainer);
+  };
+  const auto draining_members = std::ssize(
+      Live([&](const Trainer& trainer) { return trainer.record.member() && must_go(trainer); }));
   if (std::ssize(Members()) > Seats() + draining_members) {
     Halt(v1::HALT_AT_BOUNDARY, absl::StrCat("the job was scaled to ", Seats()));
   }
@@ -266,11 +268,12 @@ void Job::ChooseLeavers(const Nodes& nodes) {
     places = Useful(static_cast<int>(live.size())) + record_.spec().workers().spares();
   }
   for (Trainer* trainer : live) {
-    const bool draining = is_draining(*trainer);
-    trainer->leaving = draining || places-- <= 0;
+    const bool goes = must_go(*trainer);
+    trainer->leaving = goes || places-- <= 0;
     if (!trainer->leaving || record_.ending()) continue;
     if (trainer->record.member()) {
-      if (draining) Halt(v1::HALT_AT_BOUNDARY, trainer->Name() + " was drained");
+      if (goes)
+        Halt(v1::HALT_AT_BOUNDARY, is_draining(*trainer) ? trainer->Name() + " was drained" : "");
     } else if (holders_left || trainer->record.generation() == 0) {
       Remove(*trainer, "");
     }

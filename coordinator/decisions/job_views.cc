@@ -62,7 +62,7 @@ std::optional<v1::TrainerOrders> Job::OrdersFor(const std::string& trainer_id) c
   const Trainer& trainer = found->second;
   if (!trainer.heard()) return std::nullopt;
   const GenerationRecord& generation = record_.generation();
-  orders.set_heartbeat_ms(timeouts_.heartbeat_interval_ms());
+  orders.set_heartbeat_ms(timeouts_.heartbeat_interval_ms(trainers_.size()));
   orders.set_recorded_step(journal_.progress().step());
   orders.set_finished(record_.loop_finished());
   orders.set_leads(trainer_id == Leader());
@@ -94,7 +94,7 @@ std::optional<v1::TrainerOrders> Job::OrdersFor(const std::string& trainer_id) c
         evaluations_.Orders(trainer_id, trainer.status.evaluation(), IsCurrent(trainer));
   }
   if (trainer_id == record_.restorer() && !record_.has_epoch()) {
-    *orders.mutable_restore() = ledger_.RestoreOrder();
+    *orders.mutable_restore() = ledger_.RestoreOrder(trainer.record.node());
     const Facts facts = OwnFacts();
     orders.mutable_restore()->mutable_facts()->insert(facts.begin(), facts.end());
   }
@@ -117,6 +117,7 @@ std::optional<v1::Assignment> Job::AssignmentOf(const Trainer& trainer) const {
   assignment.set_working_dir(spec.working_dir());
   *assignment.mutable_command() = spec.command();
   auto& environment = *assignment.mutable_environment();
+  environment = spec.env();
   environment[kJobVariable] = record_.id();
   environment[kTrainerVariable] = trainer.id();
   environment[kCheckpointVariable] = spec.checkpoint().dir();
@@ -125,25 +126,50 @@ std::optional<v1::Assignment> Job::AssignmentOf(const Trainer& trainer) const {
   if (spec.command().empty()) {
     assignment.add_command(kBuiltinTrainer);
     assignment.add_command("train");
-    CHECK_OK(google::protobuf::util::MessageToJsonString(spec, &environment[kSpecVariable]));
+    if (spec_json_.empty())
+      CHECK_OK(google::protobuf::util::MessageToJsonString(spec, &spec_json_));
+    environment[kSpecVariable] = spec_json_;
   }
   return assignment;
 }
 
-v1::JobStatus Job::Describe(absl::Time now) const {
+std::string Job::WaitingFor(absl::Time now) const {
+  if (finished()) return "";
+  if (record_.paused() && trainers_.empty()) return "'lockstep resume'";
+  std::string text = record_.has_gang() ? gang_.WaitingFor(now) : waiting_for_;
+  if (Seeking()) {
+    const v1::CheckpointRef& expected = ledger_.expected();
+    text = absl::StrCat("node ", expected.node(), ", which has the checkpoint of step ",
+                        expected.position().step());
+    if (!keeper_ready_) return text;
+  }
+  return obstacle_.text.empty()
+             ? text
+             : absl::StrCat(text.empty() ? "free slots" : text, "; ", obstacle_.text);
+}
+
+v1::JobStatus Job::Describe(absl::Time now, bool brief) const {
   v1::JobStatus status;
   status.set_id(record_.id());
   status.set_name(record_.spec().name());
   status.set_submit_time(record_.submit_time());
   if (finished()) {
     status.set_state(record_.outcome().state());
+  } else if (record_.paused() && !record_.ending()) {
+    status.set_state(trainers_.empty() ? v1::JOB_STATE_PAUSED : v1::JOB_STATE_RUNNING);
   } else {
     const bool running = record_.ending() || (record_.has_gang() && !trainers_.empty()) ||
                          (record_.generation().number() > 0 && !starved_);
     status.set_state(running ? v1::JOB_STATE_RUNNING : v1::JOB_STATE_WAITING);
   }
   const GangRecord& gang = record_.gang();
-  status.set_waiting_for(record_.has_gang() && !finished() ? gang_.WaitingFor(now) : waiting_for_);
+  status.set_waiting_for(WaitingFor(now));
+  status.set_priority(record_.spec().priority());
+  status.set_wanted_slots(Wanted());
+  status.set_checkpoint_dir(record_.spec().checkpoint().dir());
+  if (!ledger_.error().empty()) status.set_checkpoint_error(ledger_.error());
+  if (journal_.progress().step_seconds() > 0)
+    status.set_step_seconds(journal_.progress().step_seconds());
   status.set_generation(gang.confirmed() ? gang.number() : record_.generation().number());
   status.set_step(journal_.progress().step());
   status.set_total_steps(record_.definition().total_steps());
@@ -151,6 +177,7 @@ v1::JobStatus Job::Describe(absl::Time now) const {
   if (journal_.progress().has_loss()) status.set_loss(journal_.progress().loss());
   if (const v1::CheckpointRef* newest = ledger_.newest()) {
     status.set_checkpoint(ledger_.PathOf(*newest));
+    if (!newest->node().empty()) status.set_checkpoint_node(newest->node());
   }
   const bool paused =
       !finished() && !record_.ending() && (starved_ || record_.generation().halt() == v1::HALT_NOW);
@@ -159,8 +186,11 @@ v1::JobStatus Job::Describe(absl::Time now) const {
   if (record_.has_last_failure()) *status.mutable_last_failure() = record_.last_failure();
 
   for (const auto& [id, trainer] : trainers_) {
+    const bool ranked = trainer.record.member() || trainer.in_gang();
+    if (ranked) status.set_world_size(status.world_size() + 1);
+    if (brief) continue;
     v1::TrainerSummary& summary = *status.add_trainers();
-    if (trainer.record.member() || trainer.in_gang()) summary.set_rank(trainer.record.rank());
+    if (ranked) summary.set_rank(trainer.record.rank());
     summary.set_node(trainer.record.node());
     summary.set_slot(trainer.record.slot());
     summary.set_pid(trainer.record.pid());
@@ -179,10 +209,11 @@ v1::JobStatus Job::Describe(absl::Time now) const {
                       trainer.vitals.activity(), ")");
     }
   }
-  std::stable_sort(status.mutable_trainers()->begin(), status.mutable_trainers()->end(),
-                   [](const v1::TrainerSummary& a, const v1::TrainerSummary& b) {
-                     return std::pair(!a.has_rank(), a.rank()) < std::pair(!b.has_rank(), b.rank());
-                   });
+  std::stable_sort(
+      status.mutable_trainers()->pointer_begin(), status.mutable_trainers()->pointer_end(),
+      [](const v1::TrainerSummary* a, const v1::TrainerSummary* b) {
+        return std::pair(!a->has_rank(), a->rank()) < std::pair(!b->has_rank(), b->rank());
+      });
   return status;
 }
 

@@ -7,7 +7,10 @@
 #include <absl/algorithm/container.h>
 #include <absl/strings/str_cat.h>
 
+#include "common/files.h"
 #include "common/messages.h"
+#include "common/protocol.h"
+#include "coordinator/decisions/trainer.h"
 
 namespace lockstep::coordinator {
 namespace {
@@ -17,6 +20,11 @@ constexpr absl::Duration kLongestRetryDelay = absl::Seconds(10);
 
 }  // namespace
 
+bool IsFolderName(std::string_view name) {
+  constexpr size_t kLongest = 255;
+  return name.size() <= kLongest && IsInnerPath(name) && name.find('/') == std::string_view::npos;
+}
+
 void Ledger::SetOwner(const std::string& trainer) {
   if (trainer == record_.owner()) return;
   if (!record_.lease().empty()) Retire(record_.lease());
@@ -24,10 +32,13 @@ void Ledger::SetOwner(const std::string& trainer) {
   record_.set_owner(trainer);
 }
 
-void Ledger::Follow(const v1::CheckpointStatus& status, absl::Time now) {
+void Ledger::Follow(const v1::CheckpointStatus& status, const std::string& node, absl::Time now) {
   if (!record_.lease().empty() && status.written().lease() == record_.lease()) {
-    if (status.write_error().empty()) {
+    if (status.write_error().empty() && !IsFolderName(status.written().folder())) {
+      Abandon(record_.lease(), "its name leads out of the checkpoint folder", now);
+    } else if (status.write_error().empty()) {
       *record_.mutable_unmarked() = status.written();
+      record_.mutable_unmarked()->set_node(node);
       *record_.mutable_saved() = status.written().position();
       if (status.written().position().closed()) record_.set_final_lease(record_.lease());
     } else {
@@ -71,8 +82,25 @@ v1::CheckpointOrders Ledger::Orders(const std::optional<v1::Position>& save_at) 
   return orders;
 }
 
-v1::Restore Ledger::RestoreOrder() const {
+const v1::CheckpointRef& Ledger::expected() const {
+  if (record_.has_unmarked()) return record_.unmarked();
+  return record_.kept().empty() ? record_.inherited() : *newest();
+}
+
+void Ledger::StartOver(const v1::CheckpointRef& newer) {
+  record_.clear_run();
+  record_.clear_kept();
+  record_.clear_saved();
+  *record_.mutable_inherited() = newer;
+}
+
+v1::Restore Ledger::RestoreOrder(const std::string& node) const {
   v1::Restore restore;
+  restore.set_init_from(job_.spec().init_from());
+  if (!IsS3(job_.spec().checkpoint().dir()) && !expected().node().empty() &&
+      expected().node() != node) {
+    restore.set_expected(expected().folder());
+  }
   restore.set_dir(job_.spec().checkpoint().dir());
   restore.set_run(record_.run());
   restore.set_fresh(job_.fresh());
@@ -82,8 +110,10 @@ v1::Restore Ledger::RestoreOrder() const {
   return restore;
 }
 
-void Ledger::Adopt(const v1::Restored& restored, absl::Time now) {
-  for (const std::string& warning : restored.warnings()) journal_.Warn(warning, now);
+void Ledger::Adopt(const v1::Restored& restored, const std::string& node, absl::Time now) {
+  for (const std::string& warning : restored.warnings())
+    journal_.Warn(Clipped(warning, kMessageBytes), now);
+  record_.clear_inherited();
   record_.set_run(restored.run());
   record_.clear_kept();
   record_.clear_saved();
@@ -93,7 +123,9 @@ void Ledger::Adopt(const v1::Restored& restored, absl::Time now) {
     EraseIf(*record_.mutable_retired(),
             [&](const std::string& lease) { return lease == read.lease(); });
     for (const v1::CheckpointRef& found : restored.checkpoints()) {
-      if (!absl::c_linear_search(record_.retired(), found.lease())) *record_.add_kept() = found;
+      if (absl::c_linear_search(record_.retired(), found.lease()) || !IsFolderName(found.folder()))
+        continue;
+      (*record_.add_kept() = found).set_node(node);
     }
     *record_.mutable_saved() = read.position();
     if (read.lease() == record_.unmarked().lease()) Announce(read, now);
@@ -148,8 +180,8 @@ void Ledger::RetireOld() {
 
 void Ledger::Abandon(const std::string& lease, const std::string& error, absl::Time now) {
   Retire(lease);
-  error_ = error;
-  journal_.Warn(absl::StrCat("a checkpoint was not saved, and will be tried again: ", error), now);
+  error_ = Clipped(error, kMessageBytes);
+  journal_.Warn("a checkpoint was not saved, and will be tried again: " + error_, now);
   retry_delay_ = std::clamp(2 * retry_delay_, kFirstRetryDelay, kLongestRetryDelay);
   retry_at_ = now + retry_delay_;
 }

@@ -11,6 +11,9 @@
 
 namespace lockstep::coordinator {
 
+// Whether `name` can only mean a folder directly within the job's checkpoint folder.
+bool IsFolderName(std::string_view name);
+
 // Decides who may write a job's next checkpoint, which checkpoints count, and which are removed.
 // The coordinator never touches the folder: the owner, one of the trainers, does as it is told.
 //
@@ -28,12 +31,17 @@ class Ledger {
   void SetOwner(const std::string& trainer);
 
   // Acts on what the owner has done so far, and grants it a lease if it should have one.
-  void Follow(const v1::CheckpointStatus& status, absl::Time now);
+  void Follow(const v1::CheckpointStatus& status, const std::string& node, absl::Time now);
   v1::CheckpointOrders Orders(const std::optional<v1::Position>& save_at) const;
 
-  v1::Restore RestoreOrder() const;
+  // The checkpoint that a restore should find. It has no folder if none is known.
+  const v1::CheckpointRef& expected() const;
+  // For a restorer on `node`.
+  v1::Restore RestoreOrder(const std::string& node) const;
+  // Forgets what the first restore found, since there is a `newer` checkpoint elsewhere.
+  void StartOver(const v1::CheckpointRef& newer);
   // Takes over the checkpoints that a restore found.
-  void Adopt(const v1::Restored& restored, absl::Time now);
+  void Adopt(const v1::Restored& restored, const std::string& node, absl::Time now);
   // The job goes on after `step`, so a later checkpoint is no longer of its state.
   void ContinueFrom(int64_t step);
 

@@ -19,10 +19,13 @@ struct Timeouts {
   absl::Duration shun = absl::Seconds(60);
   // A silent node is forgotten after this long, with its trainers.
   absl::Duration forget = absl::Minutes(10);
+  // A waiting job gains one level of priority in this time. See scheduler.h.
+  absl::Duration aging = absl::Minutes(10);
 
   // Several heartbeats in a row can be late or lost without consequence.
-  int heartbeat_interval_ms() const {
-    return static_cast<int>(absl::ToInt64Milliseconds(heartbeat / 6));
+  // In a very large job it is fewer, as hearing them is most of the coordinator's work.
+  int heartbeat_interval_ms(size_t trainers = 1) const {
+    return static_cast<int>(absl::ToInt64Milliseconds(heartbeat / (trainers > 1024 ? 3 : 6)));
   }
 };
 
@@ -30,9 +33,11 @@ struct Timeouts {
 struct Node {
   // Whether it may hold trainers.
   bool open() const { return !draining && !closed; }
+  bool ready() const { return open() && connected && !lost; }
 
   std::string name;
   std::string device;
+  std::map<std::string, std::string> labels;
   // 0 for a node that is known from the database and has not reattached yet.
   int slots = 0;
   // Its worker is about to exit; a user has drained it.

@@ -33,9 +33,15 @@ std::vector<Trainer*> InRankOrder(std::vector<Trainer*> trainers) {
   for (const Trainer* trainer : trainers) {
     node_order.try_emplace(trainer->record.worker(), node_order.size());
   }
-  std::ranges::stable_sort(trainers, {}, [&](const Trainer* trainer) {
-    return std::pair(node_order.at(trainer->record.worker()), trainer->record.slot());
-  });
+  std::vector<std::tuple<size_t, int, std::string_view, Trainer*>> places;
+  places.reserve(trainers.size());
+  for (Trainer* trainer : trainers) {
+    places.emplace_back(node_order.at(trainer->record.worker()), trainer->record.slot(),
+                        trainer->id(), trainer);
+  }
+  std::ranges::sort(places);
+  std::ranges::transform(places, trainers.begin(),
+                         [](const auto& place) { return std::get<Trainer*>(place); });
   return trainers;
 }
 

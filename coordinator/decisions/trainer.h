@@ -13,6 +13,10 @@
 
 namespace lockstep::coordinator {
 
+// What is kept of a failure's or a warning's text, and of a traceback.
+inline constexpr size_t kMessageBytes = 8 << 10;
+inline constexpr size_t kTracebackBytes = 64 << 10;
+
 // A trainer process, as the coordinator sees it.
 struct Trainer {
   const std::string& id() const { return record.id(); }

@@ -2,17 +2,23 @@
 
 #include <algorithm>
 #include <chrono>
+#include <iostream>
 
 #include <absl/time/clock.h>
 
-#include "common/messages.h"
-#include "common/protocol.h"
 #include "common/status.h"
 
 namespace lockstep::coordinator {
 namespace {
 
 constexpr absl::Duration kLongestQuestion = absl::Seconds(10);
+constexpr absl::Duration kTimeForBulk = absl::Milliseconds(5);
+constexpr absl::Duration kBetweenProbes = absl::Seconds(1);
+// A round looks at every trainer. With thousands of them, news is better left to gather for a
+// moment, so that the processors are free to bring it in.
+constexpr int kRestPerCost = 3;
+constexpr absl::Duration kShortestRest = absl::Milliseconds(1);
+constexpr absl::Duration kLongestRest = absl::Milliseconds(20);
 
 // The wall clock as it stood at the start, moved on by the steady clock, so that setting the
 // system's time drops nobody.
@@ -24,43 +30,44 @@ absl::Time Now() {
   return origin + steady();
 }
 
-absl::Status ShuttingDown() { return absl::UnavailableError("the coordinator is shutting down"); }
-
-template <typename Peer, typename Response>
-void Answer(Outlet<Response>& outlet, Peer& peer, const std::optional<Response>& response) {
-  if (response && (peer.owed_answer || !Same(*response, peer.last_sent))) {
-    peer.last_sent = *response;
-    outlet.Send(*response);
-  }
-  if (std::exchange(peer.owed_answer, false)) outlet.ReadNext();
+// This thread's.
+absl::Duration ProcessorTime() {
+  timespec used{};
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &used);
+  return absl::DurationFromTimespec(used);
 }
+
+absl::Status ShuttingDown() { return absl::UnavailableError("the coordinator is shutting down"); }
 
 }  // namespace
 
-Dispatcher::Dispatcher(Database database, Rendezvous& rendezvous, const Timeouts& timeouts)
-    : rendezvous_(rendezvous),
-      tick_(std::min(absl::Milliseconds(50), timeouts.heartbeat / 20)),
-      database_(std::move(database)),
-      cluster_(timeouts, Now()) {}
+Dispatcher::Dispatcher(Database database, Rendezvous& rendezvous, const Gate& gate,
+                       const Timeouts& timeouts)
+    : rendezvous_(rendezvous), timeouts_(timeouts), database_(std::move(database)), peers_(gate) {}
 
 absl::Status Dispatcher::Load() {
   ASSIGN_OR_RETURN(std::vector<Database::StoredJob> jobs, database_.LoadJobs());
+  cluster_ = std::make_unique<Cluster>(timeouts_, Now());
   for (auto& [record, progress] : jobs) {
-    cluster_.Load(std::move(record), std::move(progress), Now());
+    if (!record.has_outcome()) rendezvous_.SetGeneration(record.id(), record.generation().number());
+    cluster_->Load(std::move(record), std::move(progress), Now());
   }
-  return Round(Now());
+  return absl::OkStatus();
 }
 
 absl::Status Dispatcher::Run() {
   const auto has_news = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
     return stopping_ || !tasks_.empty();
   };
+  const absl::Duration tick = std::min(absl::Milliseconds(50), timeouts_.heartbeat / 20);
   absl::Status status;
   for (bool stopping = false; !stopping;) {
+    if (cost_ > kShortestRest) absl::SleepFor(std::min(kRestPerCost * cost_, kLongestRest));
     std::vector<absl::AnyInvocable<void(absl::Time)>> tasks;
     {
+      const bool behind = std::ranges::any_of(questions_, &Question::due);
       const absl::MutexLock lock(mutex_);
-      mutex_.AwaitWithTimeout(absl::Condition(&has_news), tick_);
+      if (!behind) mutex_.AwaitWithTimeout(absl::Condition(&has_news), tick);
       tasks.swap(tasks_);
       stopping = stopping_;
     }
@@ -70,7 +77,8 @@ absl::Status Dispatcher::Run() {
     if (status.ok()) status = Round(now);
     if (!status.ok()) Stop();
   }
-  Refuse();
+  Refuse(ShuttingDown());
+  for (const Question& question : questions_) question.done(ShuttingDown());
   return status;
 }
 
@@ -79,11 +87,9 @@ void Dispatcher::Stop() {
   stopping_ = true;
 }
 
-void Dispatcher::Refuse() {
-  for (const auto& [done, status] : replies_) done(ShuttingDown());
-  for (const Question& question : questions_) question.done(ShuttingDown());
-  for (const auto& [outlet, peer] : workers_) outlet->Close(ShuttingDown());
-  for (const auto& [outlet, peer] : trainers_) outlet->Close(ShuttingDown());
+void Dispatcher::Refuse(const absl::Status& status) {
+  for (const auto& [done, reply] : std::exchange(replies_, {})) done(status);
+  peers_.CloseAll(status);
 }
 
 void Dispatcher::Post(absl::AnyInvocable<void(absl::Time)> task, const Done& refuse) {
@@ -98,158 +104,97 @@ void Dispatcher::Post(absl::AnyInvocable<void(absl::Time)> task, const Done& ref
 }
 
 absl::Status Dispatcher::Round(absl::Time now) {
-  const Cluster::Effects effects = cluster_.Advance(now);
-  RETURN_IF_ERROR(database_.Commit(effects.changes, lines_));
-  bool decided = false;
-  for (const JobChanges& changes : effects.changes) {
-    if (!changes.record) continue;
-    decided = true;
-    rendezvous_.SetGeneration(
-        changes.job, changes.record->has_outcome() ? 0 : changes.record->generation().number());
+  if (outage_.ok()) {
+    const absl::Status status = Decide(now);
+    if (!absl::IsResourceExhausted(status)) return status;
+    outage_ = absl::ResourceExhaustedError(
+        absl::StrCat("the coordinator's disk is full, so it changes nothing until there is room (",
+                     status.message(), ")"));
+    std::cerr << absl::StrCat("lockstep-coordinator: ", outage_.message(), "\n");
+    probe_at_ = now + kBetweenProbes;
+    Refuse(outage_);
+    RETURN_IF_ERROR(Load());
+  } else if (now >= probe_at_) {
+    probe_at_ = now + kBetweenProbes;
+    if (database_.Probe().ok()) {
+      outage_ = absl::OkStatus();
+      std::cerr << "lockstep-coordinator: the disk has room again\n";
+      RETURN_IF_ERROR(Load());  // All deadlines start anew.
+    }
   }
-  AnswerTrainers({effects.reordered.begin(), effects.reordered.end()});
-  AnswerWorkers(decided || effects.nodes_changed);
-  for (const auto& [done, status] : std::exchange(replies_, {})) done(status);
-  AnswerQuestions(!effects.changes.empty() || !effects.reordered.empty() || !lines_.empty(), now);
-  lines_.clear();
+  AnswerQuestions(/*changed=*/false, now);
   return absl::OkStatus();
 }
 
-void Dispatcher::Change(std::function<absl::Status(Cluster&, absl::Time)> change,
-                        const Done& done) {
-  Post([this, change = std::move(change),
-        done](absl::Time now) { replies_.emplace_back(done, change(cluster_, now)); },
-       done);
+absl::Status Dispatcher::Decide(absl::Time now) {
+  const absl::Duration began = ProcessorTime();
+  const Cluster::Effects effects = cluster_->Advance(now);
+  cost_ = ProcessorTime() - began;
+  const std::vector<Database::JobLine> lines = peers_.TakeLines();
+  RETURN_IF_ERROR(database_.Commit(effects.changes, lines, effects.forgotten));
+  for (const JobChanges& changes : effects.changes) {
+    if (!changes.record) continue;
+    rendezvous_.SetGeneration(
+        changes.job, changes.record->has_outcome() ? 0 : changes.record->generation().number());
+  }
+  for (const auto& [done, status] : std::exchange(replies_, {})) done(status);
+  AnswerQuestions(!effects.changes.empty() || !effects.reordered.empty() || !lines.empty(), now);
+  peers_.Answer(*cluster_, effects, now);
+  return absl::OkStatus();
 }
 
-void Dispatcher::Ask(Query query, const Done& done) {
-  Post([this, query = std::move(query),
-        done](absl::Time now) { questions_.push_back({query, done, now + kLongestQuestion}); },
+void Dispatcher::Change(Mutation change, const Done& done) {
+  Post(
+      [this, change = std::move(change), done](absl::Time now) {
+        if (!outage_.ok()) return done(outage_);
+        replies_.emplace_back(done, change(*cluster_, database_, now));
+      },
+      done);
+}
+
+void Dispatcher::Ask(Query query, const Done& done, bool bulk) {
+  Post([this, query = std::move(query), done, bulk](
+           absl::Time now) { questions_.push_back({query, done, now + kLongestQuestion, bulk}); },
        done);
 }
 
 void Dispatcher::AnswerQuestions(bool changed, absl::Time now) {
-  questions_.remove_if([&](Question& question) {
-    const bool expired = now >= question.deadline;
-    if (std::exchange(question.asked, true) && !changed && !expired) return false;
-    const absl::StatusOr<bool> answered = question.query(cluster_, database_);
-    if (answered.ok() && !*answered && !expired) return false;
-    question.done(answered.status());
-    return true;
-  });
-}
-
-// Returns whether a request counts. One does not if its stream was replaced by a newer one.
-template <typename Response>
-bool Dispatcher::Admit(Peers<Response>& peers, const std::shared_ptr<Outlet<Response>>& outlet,
-                       int protocol_version, const std::string& job, const std::string& id) {
-  if (protocol_version != kProtocolVersion) {
-    outlet->Close(absl::FailedPreconditionError(
-        absl::StrCat("the coordinator speaks protocol version ", kProtocolVersion, ", not ",
-                     protocol_version, "; run the same release of Lockstep everywhere")));
-    return false;
+  const absl::Time enough_at = Now() + kTimeForBulk;
+  std::list<Question> waiting;
+  for (auto next = questions_.begin(); next != questions_.end();) {
+    const auto question = next++;
+    const bool expired = now >= question->deadline;
+    question->due = question->due || changed || expired;
+    if (!question->due || (question->bulk && Now() > enough_at)) continue;
+    question->due = false;
+    const absl::StatusOr<bool> answered = question->query(*cluster_, database_);
+    if (answered.ok() && !*answered && !expired) {
+      waiting.splice(waiting.end(), questions_, question);
+    } else {
+      question->done(answered.status());
+      questions_.erase(question);
+    }
   }
-  const auto [entry, is_new] = peers.try_emplace(outlet, Peer<Response>{.job = job, .id = id});
-  Peer<Response>& peer = entry->second;
-  if (is_new) newest_stream_[id] = peer.number = ++streams_opened_;
-  const auto newest = newest_stream_.find(id);
-  if (peer.job != job || peer.id != id || newest == newest_stream_.end() ||
-      newest->second != peer.number) {
-    outlet->Close(absl::AbortedError("a newer stream has replaced this one"));
-    return false;
-  }
-  peer.owed_answer = true;
-  return true;
+  questions_.splice(questions_.end(), waiting);
 }
 
-// Returns whether it was the peer's newest stream, so that the peer now has none.
-bool Dispatcher::EndStream(const std::string& id, int64_t number) {
-  const auto newest = newest_stream_.find(id);
-  if (newest == newest_stream_.end() || newest->second != number) return false;
-  newest_stream_.erase(newest);
-  return true;
-}
-
-void Dispatcher::OnWorker(WorkerOutlet outlet, std::optional<v1::AttachWorkerRequest> request) {
+template <typename Outlet, typename Request>
+void Dispatcher::Hear(Outlet outlet, std::optional<Request> request) {
   const Done refuse = [outlet](const absl::Status& status) { outlet->Close(status); };
   Post(
       [this, outlet = std::move(outlet), request = std::move(request)](absl::Time now) mutable {
-        if (request) {
-          HearWorker(outlet, *std::move(request), now);
-        } else if (const auto peer = workers_.extract(outlet);
-                   peer && EndStream(peer.mapped().id, peer.mapped().number)) {
-          cluster_.OnWorkerDisconnect(peer.mapped().id);
-        }
+        if (!outage_.ok()) return outlet->Close(outage_);
+        peers_.Hear(outlet, std::move(request), *cluster_, now);
       },
       refuse);
 }
 
-void Dispatcher::HearWorker(const WorkerOutlet& outlet, v1::AttachWorkerRequest request,
-                            absl::Time now) {
-  if (!Admit(workers_, outlet, request.protocol_version(), "", request.worker())) return;
-  if (const absl::Status status = cluster_.OnWorkerRequest(request, now); !status.ok()) {
-    outlet->Close(status);
-    return;
-  }
-  int64_t& stored = stored_output_[request.worker()];
-  for (v1::OutputLine& output : *request.mutable_output()) {
-    if (output.seq() <= stored) continue;
-    stored = output.seq();
-    if (cluster_.Find(output.job()) == nullptr) continue;
-    v1::LogLine& line = lines_.emplace_back(Database::JobLine{.job = output.job()}).line;
-    line.set_time(output.time());
-    line.set_node(request.name());
-    line.set_rank(output.rank());
-    line.set_stream(output.from_stderr() ? "stderr" : "stdout");
-    line.set_text(std::move(*output.mutable_text()));
-  }
+void Dispatcher::OnWorker(WorkerOutlet outlet, std::optional<v1::AttachWorkerRequest> request) {
+  Hear(std::move(outlet), std::move(request));
 }
 
 void Dispatcher::OnTrainer(TrainerOutlet outlet, std::optional<v1::AttachTrainerRequest> request) {
-  const Done refuse = [outlet](const absl::Status& status) { outlet->Close(status); };
-  Post(
-      [this, outlet = std::move(outlet), request = std::move(request)](absl::Time now) {
-        if (request) {
-          if (!Admit(trainers_, outlet, request->protocol_version(), request->job(),
-                     request->trainer())) {
-            return;
-          }
-          if (Job* job = cluster_.Find(request->job())) job->OnRequest(*request, now);
-        } else if (const auto peer = trainers_.extract(outlet);
-                   peer && EndStream(peer.mapped().id, peer.mapped().number)) {
-          if (Job* job = cluster_.Find(peer.mapped().job)) job->OnDisconnect(peer.mapped().id);
-        }
-      },
-      refuse);
-}
-
-void Dispatcher::AnswerWorkers(bool all) {
-  if (!all &&
-      std::ranges::none_of(workers_, [](const auto& entry) { return entry.second.owed_answer; })) {
-    return;
-  }
-  const auto orders = cluster_.WorkerOrders();
-  for (auto& [outlet, peer] : workers_) {
-    std::optional<v1::AttachWorkerResponse> response;
-    if (const auto found = orders.find(peer.id); found != orders.end()) {
-      response = found->second;
-      response->set_stored_output(stored_output_[peer.id]);
-    }
-    Answer(*outlet, peer, response);
-  }
-}
-
-void Dispatcher::AnswerTrainers(const std::set<std::string>& reordered) {
-  for (auto& [outlet, peer] : trainers_) {
-    if (!peer.owed_answer && !reordered.contains(peer.job)) continue;
-    std::optional<v1::AttachTrainerResponse> response;
-    if (const Job* job = cluster_.Find(peer.job); job == nullptr) {
-      response.emplace().mutable_orders()->set_dismissed(true);
-    } else if (std::optional<v1::TrainerOrders> orders = job->OrdersFor(peer.id)) {
-      *response.emplace().mutable_orders() = *std::move(orders);
-    }
-    Answer(*outlet, peer, response);
-  }
+  Hear(std::move(outlet), std::move(request));
 }
 
 }  // namespace lockstep::coordinator

@@ -10,6 +10,10 @@ namespace lockstep::coordinator {
 namespace {
 
 constexpr size_t kMaxStoreBytes = 64U << 20U;
+constexpr size_t kMaxAnswerBytes = 32U << 20U;
+constexpr size_t kLongestKey = 1024;
+// What the map adds to an entry.
+constexpr size_t kEntryBytes = 128;
 
 absl::Status Superseded(int64_t generation) {
   return absl::AbortedError(absl::StrCat("generation ", generation, " is not the job's newest"));
@@ -46,10 +50,12 @@ absl::Status Rendezvous::WithStore(const v1::StoreScope& scope,
 
 absl::Status Rendezvous::Put(Store& store, const std::string& key, std::string value,
                              Answers& answers) {
+  if (key.size() > kLongestKey) return absl::ResourceExhaustedError("a key has at most 1 KiB");
   const auto old = store.values.find(key);
-  const size_t bytes =
-      store.bytes + value.size() + (old == store.values.end() ? key.size() : -old->second.size());
-  if (bytes > kMaxStoreBytes) return absl::ResourceExhaustedError("the generation's store is full");
+  const size_t bytes = store.bytes + value.size() +
+                       (old == store.values.end() ? key.size() + kEntryBytes : -old->second.size());
+  if (bytes > kMaxStoreBytes)
+    return absl::ResourceExhaustedError("a generation's store holds at most 64 MiB");
   store.bytes = bytes;
   store.values[key] = std::move(value);
   while (auto waiter = store.waiters.extract(key)) {
@@ -59,8 +65,14 @@ absl::Status Rendezvous::Put(Store& store, const std::string& key, std::string v
 }
 
 void Rendezvous::Serve(Store& store, Waiter waiter, Answers& answers) {
-  for (const std::string& key : waiter.request->keys()) {
+  for (; waiter.keys_found < waiter.request->keys_size(); ++waiter.keys_found) {
+    const std::string& key = waiter.request->keys(waiter.keys_found);
     if (store.values.contains(key)) continue;
+    if (key.size() > kLongestKey) {
+      answers.emplace_back(std::move(waiter.done),
+                           absl::ResourceExhaustedError("a key has at most 1 KiB"));
+      return;
+    }
     if (waiter.request->wait()) {
       store.waiters.emplace(key, std::move(waiter));
     } else {
@@ -68,8 +80,15 @@ void Rendezvous::Serve(Store& store, Waiter waiter, Answers& answers) {
     }
     return;
   }
+  size_t bytes = 0;
   for (const std::string& key : waiter.request->keys()) {
-    waiter.response->add_values(store.values.at(key));
+    const std::string& value = store.values.at(key);
+    if (bytes += value.size(); bytes > kMaxAnswerBytes) {
+      answers.emplace_back(std::move(waiter.done),
+                           absl::ResourceExhaustedError("an answer has at most 32 MiB"));
+      return;
+    }
+    waiter.response->add_values(value);
   }
   answers.emplace_back(std::move(waiter.done), absl::OkStatus());
 }

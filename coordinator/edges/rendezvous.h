@@ -33,6 +33,7 @@ class Rendezvous {
     const v1::GetRequest* request;
     v1::GetResponse* response;
     Done done;
+    int keys_found = 0;
   };
 
   struct Store {

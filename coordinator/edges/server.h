@@ -2,6 +2,8 @@
 
 #include <filesystem>
 #include <memory>
+#include <optional>
+#include <string>
 
 #include <absl/status/statusor.h>
 
@@ -10,14 +12,21 @@
 
 namespace lockstep::coordinator {
 
-// A whole coordinator: its database, its decisions and its gRPC services.
+// A whole coordinator: its database, its decisions its gRPC services and its web page.
 class Server {
  public:
   struct Options {
     // Port 0 picks a free one.
     Address listen;
     std::filesystem::path state_dir;
-    // Allows listening beyond loopback, where anyone who can connect can run commands.
+    // Without it there is no web page.
+    std::optional<Address> http;
+    // The folder with the tokens, and for TLS the certificate. Without one, the tokens are made in
+    // `state_dir`, and unless there is an `own_token`, the operator's is left in OwnTokenFile().
+    std::string credentials;
+    std::string own_token;
+    bool mutual_tls = false;
+    // Allows listening beyond loopback without TLS.
     bool insecure = false;
     Timeouts timeouts;
   };
@@ -27,6 +36,8 @@ class Server {
   virtual ~Server() = default;
 
   virtual Address address() const = 0;
+  // Empty without a web page.
+  virtual std::string url() const = 0;
   // Serves until Stop() or a failure of the database. Must be called, and only once.
   virtual absl::Status Run() = 0;
   // Thread-safe.

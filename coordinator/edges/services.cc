@@ -1,10 +1,14 @@
 #include "coordinator/edges/services.h"
 
 #include <functional>
+#include <future>
+#include <list>
 
+#include "common/address.h"
 #include "common/protocol.h"
 #include "common/rpc.h"
 #include "common/status.h"
+#include "coordinator/edges/bounds.h"
 #include "lockstep/v1/job_service.grpc.pb.h"
 #include "lockstep/v1/store_service.grpc.pb.h"
 #include "lockstep/v1/trainer_service.grpc.pb.h"
@@ -26,17 +30,27 @@ Reactor* Finished(Context* context, const absl::Status& status) {
   return reactor;
 }
 
-Reactor* Change(Dispatcher& dispatcher, Context* context,
-                std::function<absl::Status(Cluster&, absl::Time)> change) {
+std::string TokenOf(const Context* context) {
+  const auto found = context->client_metadata().find("authorization");
+  return found == context->client_metadata().end()
+             ? ""
+             : BearerToken({found->second.data(), found->second.size()});
+}
+
+Reactor* Change(Dispatcher& dispatcher, Context* context, Dispatcher::Mutation change) {
   Reactor* reactor = context->DefaultReactor();
   dispatcher.Change(std::move(change), Finisher(reactor));
   return reactor;
 }
 
-Reactor* Ask(Dispatcher& dispatcher, Context* context, Dispatcher::Query query) {
+Reactor* Ask(Dispatcher& dispatcher, Context* context, Dispatcher::Query query, bool bulk = false) {
   Reactor* reactor = context->DefaultReactor();
-  dispatcher.Ask(std::move(query), Finisher(reactor));
+  dispatcher.Ask(std::move(query), Finisher(reactor), bulk);
   return reactor;
+}
+
+Reactor* Read(Dispatcher& dispatcher, Context* context, Dispatcher::Query query) {
+  return Ask(dispatcher, context, std::move(query), /*bulk=*/true);
 }
 
 class JobService final : public v1::JobService::CallbackService {
@@ -45,58 +59,66 @@ class JobService final : public v1::JobService::CallbackService {
 
   Reactor* SubmitJob(Context* context, const v1::SubmitJobRequest* request,
                      v1::SubmitJobResponse* response) override {
-    response->set_job(RandomToken());
-    return Change(dispatcher_, context, [=](Cluster& cluster, absl::Time now) {
-      return cluster.Submit(response->job(), *request, now);
+    return Change(dispatcher_, context,
+                  [=](Cluster& cluster, const Database& database, absl::Time now) -> absl::Status {
+                    ASSIGN_OR_RETURN(
+                        *response->mutable_job(),
+                        cluster.Submit(RandomToken(), *request, now, database.CheckRoom()));
+                    return absl::OkStatus();
+                  });
+  }
+
+  Reactor* PauseJob(Context* context, const v1::PauseJobRequest* request,
+                    v1::PauseJobResponse* response) override {
+    return ChangeJob(context, request->job(), [=](Job& job, absl::Time now) {
+      response->set_job(job.record().id());
+      return job.Pause(now);
+    });
+  }
+
+  Reactor* ResumeJob(Context* context, const v1::ResumeJobRequest* request,
+                     v1::ResumeJobResponse* response) override {
+    return ChangeJob(context, request->job(), [=](Job& job, absl::Time now) {
+      response->set_job(job.record().id());
+      return job.Resume(now);
     });
   }
 
   Reactor* CancelJob(Context* context, const v1::CancelJobRequest* request,
                      v1::CancelJobResponse* response) override {
-    return Change(dispatcher_, context, [=](Cluster& cluster, absl::Time now) -> absl::Status {
-      ASSIGN_OR_RETURN(Job * job, cluster.Resolve(request->job()));
-      job->Cancel(request->now(), now, request->signal());
-      response->set_job(job->record().id());
+    return ChangeJob(context, request->job(), [=](Job& job, absl::Time now) {
+      job.Cancel(request->now(), now, request->signal());
+      response->set_job(job.record().id());
       return absl::OkStatus();
     });
   }
 
   Reactor* ScaleJob(Context* context, const v1::ScaleJobRequest* request,
                     v1::ScaleJobResponse* response) override {
-    return Change(dispatcher_, context, [=](Cluster& cluster, absl::Time /*now*/) -> absl::Status {
-      ASSIGN_OR_RETURN(Job * job, cluster.Resolve(request->job()));
-      RETURN_IF_ERROR(
-          job->Scale(request->has_min() ? std::optional(request->min()) : std::nullopt,
-                     request->has_max() ? std::optional(request->max()) : std::nullopt));
-      response->set_min(job->record().spec().workers().min());
-      response->set_max(job->record().spec().workers().max());
+    return ChangeJob(context, request->job(), [=](Job& job, absl::Time /*now*/) {
+      RETURN_IF_ERROR(job.Scale(request->has_min() ? std::optional(request->min()) : std::nullopt,
+                                request->has_max() ? std::optional(request->max()) : std::nullopt));
+      response->set_min(job.record().spec().workers().min());
+      response->set_max(job.record().spec().workers().max());
       return absl::OkStatus();
     });
   }
 
   Reactor* DrainNode(Context* context, const v1::DrainNodeRequest* request,
                      v1::DrainNodeResponse* /*response*/) override {
-    return Change(dispatcher_, context, [=](Cluster& cluster, absl::Time /*now*/) {
+    return Change(dispatcher_, context, [=](Cluster& cluster, const Database&, absl::Time /*now*/) {
       return cluster.Drain(request->node(), request->undo());
     });
   }
 
   Reactor* GetStatus(Context* context, const v1::GetStatusRequest* request,
                      v1::GetStatusResponse* response) override {
-    return Ask(dispatcher_, context, [=](Cluster& cluster, Database&) -> absl::StatusOr<bool> {
-      if (request->job().empty()) {
-        *response = cluster.Describe();
-      } else {
-        ASSIGN_OR_RETURN(const Job* job, cluster.Resolve(request->job()));
-        *response->add_jobs() = job->Describe(cluster.now());
-      }
-      return true;
-    });
+    return Ask(dispatcher_, context, StatusQuery(dispatcher_, *request, *response));
   }
 
   Reactor* ReadEvents(Context* context, const v1::ReadEventsRequest* request,
                       v1::ReadEventsResponse* response) override {
-    return Ask(
+    return Read(
         dispatcher_, context, [=](Cluster& cluster, Database& database) -> absl::StatusOr<bool> {
           ASSIGN_OR_RETURN(const Job* job, cluster.Resolve(request->job()));
           response->set_job(job->record().id());
@@ -111,15 +133,15 @@ class JobService final : public v1::JobService::CallbackService {
 
   Reactor* ReadLogs(Context* context, const v1::ReadLogsRequest* request,
                     v1::ReadLogsResponse* response) override {
-    return Ask(dispatcher_, context,
-               [=](Cluster& cluster, Database& database) -> absl::StatusOr<bool> {
-                 ASSIGN_OR_RETURN(const Job* job, cluster.Resolve(request->job()));
-                 response->set_job(job->record().id());
-                 ASSIGN_OR_RETURN(auto page, database.ReadLogs(response->job(), request->since()));
-                 response->set_complete(job->finished() && page.empty());
-                 for (v1::LogLine& line : page) *response->add_lines() = std::move(line);
-                 return !page.empty() || job->finished() || !request->wait();
-               });
+    return Read(dispatcher_, context,
+                [=](Cluster& cluster, Database& database) -> absl::StatusOr<bool> {
+                  ASSIGN_OR_RETURN(const Job* job, cluster.Resolve(request->job()));
+                  response->set_job(job->record().id());
+                  ASSIGN_OR_RETURN(auto page, database.ReadLogs(response->job(), request->since()));
+                  response->set_complete(job->finished() && page.empty());
+                  for (v1::LogLine& line : page) *response->add_lines() = std::move(line);
+                  return !page.empty() || job->finished() || !request->wait();
+                });
   }
 
   Reactor* ProfileJob(Context* context, const v1::ProfileJobRequest* request,
@@ -135,22 +157,60 @@ class JobService final : public v1::JobService::CallbackService {
   }
 
  private:
+  Reactor* ChangeJob(Context* context, const std::string& name,
+                     std::function<absl::Status(Job&, absl::Time)> change) {
+    return Change(dispatcher_, context,
+                  [&name, change = std::move(change)](Cluster& cluster, const Database&,
+                                                      absl::Time now) -> absl::Status {
+                    ASSIGN_OR_RETURN(Job * job, cluster.Resolve(name));
+                    return change(*job, now);
+                  });
+  }
+
   Dispatcher& dispatcher_;
 };
 
 class WorkerService final : public v1::WorkerService::CallbackService {
  public:
-  explicit WorkerService(Dispatcher& dispatcher) : dispatcher_(dispatcher) {}
+  WorkerService(Dispatcher& dispatcher, Gate& gate) : dispatcher_(dispatcher), gate_(gate) {}
 
   grpc::ServerBidiReactor<v1::AttachWorkerRequest, v1::AttachWorkerResponse>* AttachWorker(
-      Context* /*context*/) override {
+      Context* context) override {
     return Stream<v1::AttachWorkerRequest, v1::AttachWorkerResponse>::Open(
-        std::bind_front(&Dispatcher::OnWorker, &dispatcher_));
+        [this, token = TokenOf(context)](WorkerOutlet outlet,
+                                         std::optional<v1::AttachWorkerRequest> request) {
+          // The token may have been retired since the stream began.
+          const absl::Status admitted =
+              request ? gate_.Admit(token, "/lockstep.v1.WorkerService/AttachWorker")
+                      : absl::OkStatus();
+          if (!admitted.ok()) return outlet->Close(admitted);
+          dispatcher_.OnWorker(std::move(outlet), std::move(request));
+        });
+  }
+
+  Reactor* DialBack(Context* context, const v1::DialBackRequest* request,
+                    v1::DialBackResponse* /*response*/) override {
+    constexpr size_t kMostAtOnce = 32;
+    const absl::StatusOr<Address> address = Address::Parse(request->address());
+    if (!address.ok()) return Finished(context, address.status());
+    const absl::MutexLock lock(mutex_);
+    dials_.remove_if([](const std::future<void>& dial) {
+      return dial.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+    });
+    if (dials_.size() >= kMostAtOnce)
+      return Finished(context, absl::ResourceExhaustedError(
+                                   "the coordinator is dialling too many nodes; try again"));
+    Reactor* reactor = context->DefaultReactor();
+    dials_.push_back(std::async(std::launch::async, [reactor, address = *address] {
+      const absl::Status status = Dial(address, absl::Seconds(3));
+      Finisher(reactor)(status.ok() ? status : absl::FailedPreconditionError(status.message()));
+    }));
+    return reactor;
   }
 
   Reactor* FetchCode(Context* context, const v1::FetchCodeRequest* request,
                      v1::FetchCodeResponse* response) override {
-    return Ask(dispatcher_, context, [=](Cluster&, Database& database) -> absl::StatusOr<bool> {
+    return Read(dispatcher_, context, [=](Cluster&, Database& database) -> absl::StatusOr<bool> {
       ASSIGN_OR_RETURN(*response->mutable_code(), database.ReadCode(request->job()));
       return true;
     });
@@ -158,21 +218,37 @@ class WorkerService final : public v1::WorkerService::CallbackService {
 
  private:
   Dispatcher& dispatcher_;
+  Gate& gate_;
+  absl::Mutex mutex_;
+  std::list<std::future<void>> dials_ ABSL_GUARDED_BY(mutex_);
 };
 
 class TrainerService final : public v1::TrainerService::CallbackService {
  public:
-  explicit TrainerService(Dispatcher& dispatcher) : dispatcher_(dispatcher) {}
+  TrainerService(Dispatcher& dispatcher, Gate& gate) : dispatcher_(dispatcher), gate_(gate) {}
 
   grpc::ServerBidiReactor<v1::AttachTrainerRequest, v1::AttachTrainerResponse>* AttachTrainer(
-      Context* /*context*/) override {
+      Context* context) override {
     return Stream<v1::AttachTrainerRequest, v1::AttachTrainerResponse>::Open(
-        std::bind_front(&Dispatcher::OnTrainer, &dispatcher_));
+        [this, token = TokenOf(context), admitted_for = std::optional<std::string>()](
+            TrainerOutlet outlet, std::optional<v1::AttachTrainerRequest> request) mutable {
+          if (request) {
+            absl::Status status = admitted_for == request->job()
+                                      ? absl::OkStatus()
+                                      : gate_.AdmitFor(token, request->job());
+            if (status.ok()) status = CheckBounds(*request);
+            if (!status.ok()) return outlet->Close(status);
+            admitted_for = request->job();
+          }
+          dispatcher_.OnTrainer(std::move(outlet), std::move(request));
+        });
   }
 
   Reactor* ReportFailure(Context* context, const v1::ReportFailureRequest* request,
                          v1::ReportFailureResponse* /*response*/) override {
-    return Change(dispatcher_, context, [=](Cluster& cluster, absl::Time now) {
+    if (const absl::Status status = gate_.AdmitFor(TokenOf(context), request->job()); !status.ok())
+      return Finished(context, status);
+    return Change(dispatcher_, context, [=](Cluster& cluster, const Database&, absl::Time now) {
       if (Job* job = cluster.Find(request->job())) job->OnFailure(*request, now);
       return absl::OkStatus();
     });
@@ -180,6 +256,7 @@ class TrainerService final : public v1::TrainerService::CallbackService {
 
  private:
   Dispatcher& dispatcher_;
+  Gate& gate_;
 };
 
 // A Get that stops waiting when its caller does. It deletes itself, as gRPC's reactors do.
@@ -200,36 +277,61 @@ class WaitingGet final : public Reactor {
 
 class StoreService final : public v1::StoreService::CallbackService {
  public:
-  explicit StoreService(Rendezvous& rendezvous) : rendezvous_(rendezvous) {}
+  StoreService(Rendezvous& rendezvous, Gate& gate) : rendezvous_(rendezvous), gate_(gate) {}
 
   Reactor* Set(Context* context, const v1::SetRequest* request,
                v1::SetResponse* /*response*/) override {
-    return Finished(context, rendezvous_.Set(*request));
+    const absl::Status admitted = Admit(context, request->scope());
+    return Finished(context, admitted.ok() ? rendezvous_.Set(*request) : admitted);
   }
 
-  Reactor* Get(Context* /*context*/, const v1::GetRequest* request,
+  Reactor* Get(Context* context, const v1::GetRequest* request,
                v1::GetResponse* response) override {
+    if (const absl::Status admitted = Admit(context, request->scope()); !admitted.ok())
+      return Finished(context, admitted);
     return new WaitingGet(rendezvous_, *request, *response);
   }
 
   Reactor* Add(Context* context, const v1::AddRequest* request,
                v1::AddResponse* response) override {
-    return Finished(context, rendezvous_.Add(*request, *response));
+    const absl::Status admitted = Admit(context, request->scope());
+    return Finished(context, admitted.ok() ? rendezvous_.Add(*request, *response) : admitted);
   }
 
  private:
+  absl::Status Admit(const Context* context, const v1::StoreScope& scope) {
+    return gate_.AdmitFor(TokenOf(context), scope.job());
+  }
+
   Rendezvous& rendezvous_;
+  Gate& gate_;
 };
 
 }  // namespace
 
+Dispatcher::Query StatusQuery(const Dispatcher& dispatcher, const v1::GetStatusRequest& request,
+                              v1::GetStatusResponse& response) {
+  return [&](Cluster& cluster, Database& database) -> absl::StatusOr<bool> {
+    if (request.job().empty()) {
+      response = cluster.Describe(request.brief());
+    } else {
+      ASSIGN_OR_RETURN(const Job* job, cluster.Resolve(request.job()));
+      *response.add_jobs() = job->Describe(cluster.now(), request.brief());
+    }
+    const absl::Status disk = dispatcher.outage().ok() ? database.CheckRoom() : dispatcher.outage();
+    if (!disk.ok()) response.set_warning(ValidUtf8(disk.message()));
+    response.set_time(UnixSeconds(absl::Now()));
+    return true;
+  };
+}
+
 std::vector<std::unique_ptr<grpc::Service>> MakeServices(Dispatcher& dispatcher,
-                                                         Rendezvous& rendezvous) {
+                                                         Rendezvous& rendezvous, Gate& gate) {
   std::vector<std::unique_ptr<grpc::Service>> services;
   services.push_back(std::make_unique<JobService>(dispatcher));
-  services.push_back(std::make_unique<WorkerService>(dispatcher));
-  services.push_back(std::make_unique<TrainerService>(dispatcher));
-  services.push_back(std::make_unique<StoreService>(rendezvous));
+  services.push_back(std::make_unique<WorkerService>(dispatcher, gate));
+  services.push_back(std::make_unique<TrainerService>(dispatcher, gate));
+  services.push_back(std::make_unique<StoreService>(rendezvous, gate));
   return services;
 }
 

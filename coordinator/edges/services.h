@@ -10,8 +10,12 @@
 
 namespace lockstep::coordinator {
 
-// The services in proto/. They only translate; both arguments must outlive them.
+// The services in proto/. They only translate; the arguments must outlive them.
 std::vector<std::unique_ptr<grpc::Service>> MakeServices(Dispatcher& dispatcher,
-                                                         Rendezvous& rendezvous);
+                                                         Rendezvous& rendezvous, Gate& gate);
+
+// JobService.GetStatus. The arguments must outlive the query.
+Dispatcher::Query StatusQuery(const Dispatcher& dispatcher, const v1::GetStatusRequest& request,
+                              v1::GetStatusResponse& response);
 
 }  // namespace lockstep::coordinator

@@ -20,8 +20,9 @@ class Outlet {
   // A response that is still waiting to be written is replaced, so a slow peer costs no memory.
   virtual void Send(Response response) = 0;
   virtual void Close(const absl::Status& status) = 0;
-  // Asks for the peer's next request. Until then gRPC's flow control holds the peer back.
-  virtual void ReadNext() = 0;
+  // Says that so many of its requests have been dealt with. Only a few are read ahead, and beyond
+  // those gRPC's flow control holds the peer back.
+  virtual void Release(int requests) = 0;
 };
 
 // The server's end of a two-way stream. It keeps itself alive until gRPC is done with it.
@@ -32,9 +33,10 @@ class Stream final : public grpc::ServerBidiReactor<Request, Response>, public O
   using Handler = std::function<void(std::shared_ptr<Outlet<Response>>, std::optional<Request>)>;
 
   static Stream* Open(Handler handler) {
+    constexpr int kReadAhead = 3;
     auto stream = std::make_shared<Stream>(std::move(handler));
     stream->self_ = stream;
-    stream->ReadNext();
+    stream->Release(kReadAhead);
     return stream.get();
   }
 
@@ -52,18 +54,26 @@ class Stream final : public grpc::ServerBidiReactor<Request, Response>, public O
     Pump();
   }
 
-  void ReadNext() override {
+  void Release(int requests) override {
     const absl::MutexLock lock(mutex_);
-    if (!closing_) this->StartRead(&incoming_);
+    credit_ += requests;
+    Read();
   }
 
  private:
+  void Read() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (closing_ || reading_ || credit_ == 0) return;
+    --credit_;
+    reading_ = true;
+    this->StartRead(&incoming_);
+  }
+
   void OnReadDone(bool ok) override {
-    if (ok) {
-      handler_(self_, std::exchange(incoming_, {}));
-    } else {
-      Close(absl::OkStatus());
-    }
+    if (!ok) return Close(absl::OkStatus());
+    handler_(self_, std::exchange(incoming_, {}));
+    const absl::MutexLock lock(mutex_);
+    reading_ = false;
+    Read();
   }
 
   void OnWriteDone(bool ok) override {
@@ -102,6 +112,8 @@ class Stream final : public grpc::ServerBidiReactor<Request, Response>, public O
   std::optional<Response> queued_ ABSL_GUARDED_BY(mutex_);
   std::optional<absl::Status> closing_ ABSL_GUARDED_BY(mutex_);
   bool writing_ ABSL_GUARDED_BY(mutex_) = false;
+  bool reading_ ABSL_GUARDED_BY(mutex_) = false;
+  int credit_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace lockstep::coordinator

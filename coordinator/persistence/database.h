@@ -15,7 +15,13 @@
 namespace lockstep::coordinator {
 
 // Raise it with any change to the tables, and migrate from every earlier version in Open().
-inline constexpr int kDatabaseVersion = 2;
+inline constexpr int kDatabaseVersion = 3;
+
+// What is kept of each job: its newest events, older ones that are neither steps nor metrics, and
+// its newest output.
+inline constexpr int64_t kEventBytesKept = 16 << 20;
+inline constexpr int64_t kMilestoneBytesKept = 8 << 20;
+inline constexpr int64_t kLogBytesKept = 32 << 20;
 
 // The coordinator's jobs, events, logs and code, in STATE_DIR/lockstep.db. Not thread-safe.
 class Database {
@@ -37,23 +43,40 @@ class Database {
   // Oldest first.
   absl::StatusOr<std::vector<StoredJob>> LoadJobs();
 
-  // Stores all of it or nothing.
-  absl::Status Commit(std::span<const JobChanges> changes, std::span<const JobLine> lines);
+  // Made with the database. Trainers' tokens are derived from it.
+  const std::string& secret() const { return secret_; }
 
-  // One page each, of at most about a megabyte.
+  // Stores all of it or nothing, and removes the jobs that are `forgotten`. ResourceExhausted means
+  // that the disk took no more.
+  absl::Status Commit(std::span<const JobChanges> changes, std::span<const JobLine> lines,
+                      std::span<const std::string> forgotten = {});
+  // Whether the disk takes a write again.
+  absl::Status Probe();
+  // An error if the disk is nearly full. What is left is for the jobs that are there.
+  absl::Status CheckRoom() const;
+
+  absl::StatusOr<Chart> ReadChart(const std::string& job);
+  // One page each, of at most about 256 KiB. A negative `since` reads so many of the newest lines.
   absl::StatusOr<std::vector<v1::Event>> ReadEvents(const std::string& job, int64_t since);
   absl::StatusOr<std::vector<v1::LogLine>> ReadLogs(const std::string& job, int64_t since);
   // NotFound unless the job has code and has yet to end.
   absl::StatusOr<v1::Code> ReadCode(const std::string& job);
 
  private:
-  Database(Descriptor lock, Sqlite sqlite) : lock_(std::move(lock)), sqlite_(std::move(sqlite)) {}
+  Database(std::filesystem::path folder, Descriptor lock, Sqlite sqlite)
+      : folder_(std::move(folder)), lock_(std::move(lock)), sqlite_(std::move(sqlite)) {}
 
+  absl::Status ReadSecret();
+  absl::Status Transact(bool synced, absl::FunctionRef<absl::Status()> write);
   absl::Status Store(const JobChanges& changes);
-  absl::Status Store(const JobLine& entry);
+  absl::Status StoreEvents(const std::string& job, std::span<const v1::Event> events);
+  absl::Status Store(std::span<const JobLine> lines);
+  absl::Status Forget(const std::string& job);
 
+  std::filesystem::path folder_;
   Descriptor lock_;
   Sqlite sqlite_;
+  std::string secret_;
 };
 
 }  // namespace lockstep::coordinator

@@ -71,8 +71,11 @@ absl::Status Sqlite::Run(const std::string& sql, std::initializer_list<Value> va
 }
 
 absl::Status Sqlite::Error() const {
-  return absl::InternalError(
-      absl::StrCat("the database ", path_, " failed: ", sqlite3_errmsg(connection_.get())));
+  const int code = sqlite3_errcode(connection_.get());
+  // A quota that is used up shows as an I/O error.
+  return {code == SQLITE_FULL || code == SQLITE_IOERR ? absl::StatusCode::kResourceExhausted
+                                                      : absl::StatusCode::kInternal,
+          absl::StrCat("the database ", path_, " failed: ", sqlite3_errmsg(connection_.get()))};
 }
 
 }  // namespace lockstep::coordinator

@@ -17,7 +17,8 @@ struct sqlite3_stmt;
 
 namespace lockstep::coordinator {
 
-// An SQLite connection that keeps its statements prepared. Not thread-safe.
+// An SQLite connection that keeps its statements prepared. ResourceExhausted means that the disk
+// took no more. Not thread-safe.
 class Sqlite {
  public:
   struct Blob {

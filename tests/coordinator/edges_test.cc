@@ -18,6 +18,8 @@ namespace {
 using test::FailsWith;
 using test::IsOk;
 
+constexpr char kToken[] = "the-operator-of-this-test";
+
 TEST(Database, NewerFormatOrSecondCoordinator_IsRefused) {
   const test::TemporaryFolder folder;
   {
@@ -45,9 +47,13 @@ TEST(Database, Commit_ThatFailsHalfway_StoresNothing) {
 TEST(Database, Logs_BeyondTheLimit_LoseTheOldest) {
   const test::TemporaryFolder folder;
   auto database = Database::Open(folder.path());
-  ASSERT_THAT(database->Commit({}, std::vector<Database::JobLine>(100'005, {.job = "job"})),
-              IsOk());
-  EXPECT_EQ(database->ReadLogs("job", 0)->front().seq(), 6);
+  std::vector<Database::JobLine> lines(40, {.job = "job"});
+  for (auto& [job, line] : lines) line.set_text(std::string((1 << 20) - 64, 'x'));
+  lines.push_back({.job = "other"});
+  ASSERT_THAT(database->Commit({}, lines), IsOk());
+  EXPECT_EQ(database->ReadLogs("job", 0)->front().seq(), 8);
+  EXPECT_EQ(database->ReadLogs("job", -2)->front().seq(), 39);
+  EXPECT_EQ(database->ReadLogs("other", 0)->size(), 1);
 }
 
 // A coordinator whose database holds a job in its third generation.
@@ -58,9 +64,11 @@ class Services : public testing::Test {
     changes.record->set_id("job");
     changes.record->mutable_generation()->set_number(3);
     CHECK_OK(Database::Open(folder_.path())->Commit({&changes, 1}, {}));
-    server_ = Server::Start({.listen = {"127.0.0.1", 0}, .state_dir = folder_.path()}).value();
+    server_ = Server::Start(
+                  {.listen = {"127.0.0.1", 0}, .state_dir = folder_.path(), .own_token = kToken})
+                  .value();
     thread_ = std::jthread([this] { EXPECT_THAT(server_->Run(), IsOk()); });
-    channel_ = OpenChannel(server_->address());
+    channel_ = OpenChannel(server_->address(), {.token = kToken});
   }
   ~Services() override { server_->Stop(); }
 
@@ -142,13 +150,12 @@ TEST_F(Services, SubmitJob_InvalidSpec_IsRefusedByKey) {
   EXPECT_THAT(Call(&v1::JobService::Stub::SubmitJob, request), FailsWith("checkpoint.dir"));
 }
 
-TEST_F(Services, AttachWorker_OtherProtocolVersion_IsRefused) {
-  grpc::ClientContext context;
-  const auto stream = v1::WorkerService::Stub(channel_).AttachWorker(&context);
-  v1::AttachWorkerRequest request;
-  request.set_protocol_version(kProtocolVersion + 1);
-  stream->Write(request);
-  EXPECT_THAT(FromGrpc(stream->Finish()), FailsWith("protocol version"));
+TEST_F(Services, Store_BeyondItsLimits_Refuses) {
+  EXPECT_THAT(Set(3, std::string(1025, 'k'), ""), FailsWith("1 KiB"));
+  const std::string large(20 << 20, 'v');
+  for (const char* key : {"a", "b", "c"}) ASSERT_THAT(Set(3, key, large), IsOk());
+  EXPECT_THAT(Set(3, "d", large), FailsWith("64 MiB"));
+  EXPECT_THAT(Get({"a", "a"}, false), FailsWith("32 MiB"));
 }
 
 }  // namespace

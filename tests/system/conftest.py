@@ -1,4 +1,7 @@
+import subprocess
+
 import pytest
+from network import Network
 from programs import Cluster
 
 pytest.register_assert_rewrite("chaos", "harness", "probe")
@@ -14,3 +17,15 @@ def cluster(tmp_path):
 def impatient_cluster(tmp_path):
     with Cluster(tmp_path / "state", "--heartbeat-timeout", 1) as started:
         yield started
+
+
+@pytest.fixture
+def network():
+    with Network() as built:
+        try:
+            built.build()
+        except (OSError, subprocess.CalledProcessError):
+            if built.usable:
+                raise
+            pytest.skip("needs iproute2 and the right to make network namespaces")
+        yield built

@@ -25,10 +25,10 @@ def lockstep(*arguments, check=True, cwd=None, env=None):
     return result
 
 
-def refusal(*arguments, **options):
+def refusal(*arguments, statuses=(1, 2), **options):
     """The one line with which the command fails."""
     result = lockstep(*arguments, check=False, **options)
-    assert result.returncode in (1, 2), result.stderr
+    assert result.returncode in statuses, result.stderr
     (line,) = result.stderr.splitlines()
     return line
 
@@ -83,6 +83,12 @@ def write_job(folder, **keys):
     } | keys
     path = folder / "job.yaml"
     path.write_text("".join(f"{key}: {json.dumps(value)}\n" for key, value in job.items()))
+    return path
+
+
+def command_job(folder, *command, **keys):
+    path = folder / "command.yaml"
+    path.write_text(json.dumps({"command": command, **keys}))
     return path
 
 

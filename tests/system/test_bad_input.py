@@ -118,7 +118,7 @@ def closed_port():
 @pytest.mark.parametrize("command", ["submit", "status", "watch", "logs", "cancel"])
 def test_unreachable_coordinator(tmp_path, closed_port, command):
     job = write_job(tmp_path) if command == "submit" else "job"
-    line = refusal(command, job, env=environment(LOCKSTEP_COORDINATOR=closed_port))
+    line = refusal(command, job, statuses=[3], env=environment(LOCKSTEP_COORDINATOR=closed_port))
     assert f"cannot reach a coordinator at {closed_port}; start lockstep-coordinator" in line
 
 
@@ -136,7 +136,7 @@ def test_worker_gives_up_on_a_coordinator_that_never_comes(closed_port):
     line = daemon_refusal(
         "lockstep-worker", "--coordinator", closed_port, "--connect-timeout", "0.2"
     )
-    assert f"cannot reach the coordinator at {closed_port}" in line
+    assert f"cannot reach a coordinator at {closed_port}" in line
 
 
 def test_coordinator_stays_on_loopback_unless_told(tmp_path):

@@ -8,14 +8,8 @@ import signal
 import subprocess
 import sys
 
-from harness import is_alive, run, until, write_job
+from harness import command_job, is_alive, run, until, write_job
 from programs import ROOT, Cluster, Events, environment
-
-
-def command_job(folder, *command, **keys):
-    path = folder / "command.yaml"
-    path.write_text(json.dumps({"command": command, **keys}))
-    return path
 
 
 def test_job_runs_across_two_workers(tmp_path, cluster):

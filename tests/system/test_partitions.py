@@ -1,65 +1,14 @@
-"""Nodes in network namespaces of their own, on a bridge that leads nowhere else."""
+"""Nodes that are cut off from each other."""
 
 import contextlib
-import os
 import re
-import subprocess
 
 import chaos
 import pytest
+from network import HOSTS
 from programs import Cluster
 
-HOSTS = {"hub": "10.77.0.1", "a": "10.77.0.2", "b": "10.77.0.3", "c": "10.77.0.4"}
 SAMPLES = 3000
-
-
-class Network(contextlib.ExitStack):
-    def __init__(self):
-        super().__init__()
-        self.usable = False
-        self.namespaces = {host: f"lockstep-test-{os.getpid()}-{host}" for host in HOSTS}
-
-    def ip(self, host, command):
-        subprocess.run(["ip", "-n", self.namespaces[host], *command.split()], check=True)
-
-    def inside(self, host):
-        return ["ip", "netns", "exec", self.namespaces[host]]
-
-    def build(self):
-        for host, namespace in self.namespaces.items():
-            subprocess.run(["ip", "netns", "add", namespace], check=True, capture_output=True)
-            self.callback(subprocess.run, ["ip", "netns", "delete", namespace], check=True)
-            self.usable = True
-            self.ip(host, "link set lo up")
-            if host == "hub":
-                self.ip(host, "link add wire type bridge")
-            else:
-                self.ip("hub", f"link add to-{host} type veth peer name wire netns {namespace}")
-                self.ip("hub", f"link set to-{host} master wire up")
-            self.ip(host, f"address add {HOSTS[host]}/24 dev wire")
-            self.ip(host, "link set wire up")
-
-    @contextlib.contextmanager
-    def cut(self, host, *peers):
-        """Packets between them vanish, as they go to a hardware address that nobody has."""
-        ends = [end for peer in peers for end in ((host, peer), (peer, host))]
-        for here, there in ends:
-            self.ip(here, f"neighbour replace {HOSTS[there]} lladdr 02:00:00:00:00:99 dev wire")
-        yield
-        for here, there in ends:
-            self.ip(here, f"neighbour delete {HOSTS[there]} dev wire")
-
-
-@pytest.fixture
-def network():
-    with Network() as built:
-        try:
-            built.build()
-        except (OSError, subprocess.CalledProcessError):
-            if built.usable:
-                raise
-            pytest.skip("needs iproute2 and the right to make network namespaces")
-        yield built
 
 
 @pytest.fixture

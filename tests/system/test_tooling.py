@@ -137,3 +137,13 @@ def test_benchmark_prints_every_contender():
     for name, ratio in ratios.items():
         above, below = name.split(" / ")
         assert ratio == pytest.approx(ms[above] / ms[below], abs=0.03, rel=0.02)
+
+
+def test_control_benchmark_runs_at_a_small_size():
+    flags = ("--trainers", "20", "--deaths", "1", "--seconds", "1")
+    result = call(sys.executable, ROOT / "bench/control.py", *flags)
+    assert result.returncode == 0, result.stderr
+    rows = {line[:28].strip(): line[28:] for line in result.stdout.splitlines()}
+    # One NCCL id that all 20 read; and three parents in the vote, whom 19 children look up.
+    assert rows["store calls per group"] == str(1 + 20 + 3 + 19)
+    assert (rows["members at the end"], rows["dropped by mistake"]) == ("20", "0")

@@ -154,7 +154,7 @@ def test_group_keeps_its_size_unless_it_allows_others(tmp_path, cluster):
     extra.signal_all(signal.SIGSTOP)
     assert len(group.started(3)) == 2
     cluster.cli("scale", "job", "--min", 4)
-    until(lambda: cluster.status("job").get("waiting_for") == "free slots: it needs 4")
+    until(lambda: cluster.status("job")["waiting_for"].startswith("free slots: it needs 4;"))
     extra.signal_all(signal.SIGCONT)
     assert len(group.started(4)) == 4
     group.finish()

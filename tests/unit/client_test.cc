@@ -39,6 +39,31 @@ class JobFile : public testing::Test {
   test::TemporaryFolder folder_;
 };
 
+TEST_F(JobFile, LabelsAndEnv_AreTextAndCanBeOverriddenOneByOne) {
+  const auto spec = Load(std::string(kJob) +
+                             "labels: {a.b/c: 007}\nenv: {A: 1.10, B: no, C: '', D: "
+                             "x}\ncheckpoint: {dir: 's3://b/k'}\n",
+                         {"env.A=[$x]", "env.D=null", "labels.d.e=f"});
+  ASSERT_THAT(spec, IsOk());
+  using Map = std::map<std::string, std::string>;
+  EXPECT_EQ(Map(spec->env().begin(), spec->env().end()),
+            (Map{{"A", "[$x]"}, {"B", "no"}, {"C", ""}}));
+  EXPECT_EQ(Map(spec->labels().begin(), spec->labels().end()),
+            (Map{{"a.b/c", "007"}, {"d.e", "f"}}));
+  EXPECT_EQ(spec->checkpoint().dir(), "s3://b/k");
+  for (const auto& [line, error] :
+       Map{{"env: [A]", ":8: env is a list"},
+           {"env: {A: }", "env.A has no value"},
+           {"env: {A: 1, A: 2}", "given twice"},
+           {"env: {LOCKSTEP_TOKEN: x}", "for the worker to set"},
+           {"labels: {a: b c}", "a label's name"},
+           {"priority: 101", "priority"},
+           {"checkpoint: {dir: 's3://b/../c'}", "s3://BUCKET/PREFIX"},
+           {"checkpoint: {dir: 'gs://b/c'}", "must be a folder or s3://"}}) {
+    EXPECT_THAT(LoadWith(line), FailsWith(error));
+  }
+}
+
 TEST_F(JobFile, Minimal_GetsDefaultsAndAbsolutePaths) {
   const auto spec = Load(kJob);
   ASSERT_THAT(spec, IsOk());

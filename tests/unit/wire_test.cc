@@ -20,19 +20,20 @@ using test::IsOk;
 using testing::ElementsAre;
 using testing::HasSubstr;
 
+constexpr char kToken[] = "the-operator-of-this-test";
+
 class Wire : public testing::Test {
  protected:
   Wire() {
     StartCoordinator();
     v1::AttachWorkerRequest self;
-    self.set_protocol_version(kProtocolVersion);
     self.set_worker("worker");
     self.set_name("node");
     self.set_device("cpu");
     self.set_slots(1);
-    uplink_.emplace(address_, self);
+    uplink_.emplace(address_, Credentials{.token = kToken}, self);
     supervisor_.emplace(std::vector<daemon::Slot>(1), *uplink_);
-    stub_.emplace(OpenChannel(address_));
+    stub_.emplace(OpenChannel(address_, {.token = kToken}));
   }
   ~Wire() override { StopCoordinator(); }
 
@@ -40,6 +41,7 @@ class Wire : public testing::Test {
     // Nobody is to be dropped, however slowly a sanitizer runs this.
     server_ = coordinator::Server::Start({.listen = address_,
                                           .state_dir = folder_.path(),
+                                          .own_token = kToken,
                                           .timeouts = {.heartbeat = absl::Minutes(10)}})
                   .value();
     address_ = server_->address();
@@ -90,8 +92,12 @@ class Wire : public testing::Test {
 
   // Takes the place of the job's first trainer, and goes as far as its seat.
   std::unique_ptr<engine::Control> Impersonate() {
-    Submit("exec sleep 1000");
-    Supervise([&] { return !Status().trainers().empty() && Status().trainers(0).pid() > 0; });
+    const std::filesystem::path credentials = folder_.path() / "credentials";
+    Submit(absl::StrCat("ln -s \"$LOCKSTEP_CREDENTIALS\" '", credentials.string(),
+                        "'; exec sleep 1000"));
+    Supervise([&] { return exists(credentials); });
+    setenv(kCredentialsVariable, credentials.c_str(), 1);
+    unsetenv(kTokenVariable);
     setenv(kCoordinatorVariable, address_.ToString().c_str(), 1);
     setenv(kJobVariable, job_.c_str(), 1);
     setenv(kTrainerVariable, (job_ + ".00000001").c_str(), 1);

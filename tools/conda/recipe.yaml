@@ -34,9 +34,14 @@ requirements:
     - libsqlite
     - xxhash
     - zlib
+    - openssl
+    - cpp-httplib 0.43.*
+    - prometheus-cpp
+    - aws-sdk-cpp
   run:
     - python
     - numpy
+    - prometheus-cpp 1.3.*
 
 about:
   summary: Elastic data-parallel training for PyTorch

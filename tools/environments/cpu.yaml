@@ -23,6 +23,11 @@ dependencies:
   - nlohmann_json=3.12
   - xxhash=0.8
   - zlib=1.3
+  - openssl=3
+  - cpp-httplib=0.43
+  - prometheus-cpp=1.3
+  - aws-sdk-cpp=1.11
   - numpy=2.5
   - pytest=9.1
+  - pyyaml=6
   - safetensors=0.7

@@ -6,8 +6,10 @@
 #include <array>
 #include <iostream>
 
+#include <absl/strings/str_split.h>
 #include <absl/time/clock.h>
 
+#include "common/job_spec.h"
 #include "common/protocol.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -17,23 +19,20 @@ namespace lockstep::daemon {
 namespace {
 
 constexpr int kTickMs = 200;
-
-std::string HostName() {
-  std::array<char, 256> name{};
-  return gethostname(name.data(), name.size() - 1) == 0 && name[0] != '\0' ? name.data() : "node";
-}
+// A coordinator that is starting may not have left its token yet.
+constexpr absl::Duration kTimeToBeAdmitted = absl::Seconds(2);
 
 class Daemon {
  public:
-  Daemon(const Options& options, const Address& coordinator, const v1::AttachWorkerRequest& self,
-         std::vector<Slot> slots, SignalReader& signals)
+  Daemon(const Options& options, const Address& coordinator, const Credentials& credentials,
+         const v1::AttachWorkerRequest& self, std::vector<Slot> slots, SignalReader& signals)
       : options_(options),
         coordinator_(coordinator),
         offer_(
             absl::StrCat(self.slots(), " ", self.device(), self.slots() == 1 ? " slot" : " slots")),
         signals_(signals),
-        uplink_(coordinator, self),
-        supervisor_(std::move(slots), uplink_) {}
+        uplink_(coordinator, credentials, self),
+        supervisor_(std::move(slots), uplink_, credentials.tls) {}
 
   absl::Status Run() {
     const absl::Time give_up_at = absl::Now() + options_.connect_timeout;
@@ -43,10 +42,14 @@ class Daemon {
       const Uplink::News news = uplink_.TakeNews();
       RETURN_IF_ERROR(Follow(news));
       if (!ever_connected_ && now >= give_up_at) {
-        return absl::UnavailableError(
-            absl::StrCat("cannot reach the coordinator at ", coordinator_.ToString(),
-                         "; start lockstep-coordinator, or correct --coordinator"));
+        if (IsDenial(news.connection) || absl::IsResourceExhausted(news.connection))
+          return news.connection;
+        return absl::UnavailableError(DescribeUnreachable(coordinator_, news.connection));
       }
+      // Later, its trainers are worth keeping until the token has been put right.
+      denied_since_ =
+          IsDenial(news.connection) ? std::min(denied_since_, now) : absl::InfiniteFuture();
+      if (!ever_connected_ && now - denied_since_ > kTimeToBeAdmitted) return news.connection;
       HandleSignals(now);
       supervisor_.Service(now);
       if (!leave_by_) continue;
@@ -79,11 +82,13 @@ class Daemon {
       if (!connected_) RETURN_IF_ERROR(OnConnected(news.orders->name()));
       supervisor_.Assign(*news.orders);
     }
-    if (!news.connection.ok() &&
-        (std::exchange(connected_, false) || !std::exchange(said_waiting_, true))) {
-      said_waiting_ = true;
-      Say(absl::StrCat("waiting for the coordinator at ", coordinator_.ToString()));
-    }
+    if (news.connection.ok()) return absl::OkStatus();
+    connected_ = false;
+    const bool refused = IsDenial(news.connection) || absl::IsResourceExhausted(news.connection);
+    const std::string line =
+        absl::StrCat("waiting for the coordinator at ", coordinator_.ToString(),
+                     refused ? ": " : "", refused ? news.connection.message() : "");
+    if (std::exchange(last_complaint_, line) != line) Say(line);
     return absl::OkStatus();
   }
 
@@ -98,6 +103,7 @@ class Daemon {
       supervisor_.SetAddresses(coordinator_.ToString(), address);
     }
     connected_ = ever_connected_ = true;
+    last_complaint_.clear();
     Say(absl::StrCat("connected to ", coordinator_.ToString(), " as ", name, " with ", offer_));
     return absl::OkStatus();
   }
@@ -124,7 +130,8 @@ class Daemon {
   Supervisor supervisor_;
   bool connected_ = false;
   bool ever_connected_ = false;
-  bool said_waiting_ = false;
+  std::string last_complaint_;
+  absl::Time denied_since_ = absl::InfiniteFuture();
   std::optional<absl::Time> leave_by_;
 };
 
@@ -144,12 +151,20 @@ absl::Status Run(const Options& options) {
                    MakeSlots(devices, options.slots.value_or(devices.DefaultSlots())));
 
   v1::AttachWorkerRequest self;
-  self.set_protocol_version(kProtocolVersion);
+  for (const std::string& label : options.labels) {
+    const std::pair<std::string, std::string> parts =
+        absl::StrSplit(label, absl::MaxSplits('=', 1));
+    if (!IsLabel(parts.first, parts.second))
+      return BadInput("--label is '", Printable(label), "', but must be NAME=VALUE; ", kLabelRule);
+    (*self.mutable_labels())[parts.first] = parts.second;
+  }
   self.set_worker(RandomToken());
   self.set_name(ValidUtf8(options.name.empty() ? HostName() : options.name));
   self.set_device(devices.gpus.empty() ? "cpu" : "cuda");
   self.set_slots(static_cast<int32_t>(slots.size()));
-  return Daemon(options, coordinator, self, std::move(slots), signals).Run();
+  ASSIGN_OR_RETURN(const Credentials credentials,
+                   Credentials::Find(coordinator, options.credentials));
+  return Daemon(options, coordinator, credentials, self, std::move(slots), signals).Run();
 }
 
 }  // namespace lockstep::daemon

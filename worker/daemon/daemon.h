@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include <absl/status/status.h>
 #include <absl/time/time.h>
@@ -10,6 +11,10 @@ namespace lockstep::daemon {
 
 struct Options {
   std::string coordinator;
+  // A folder; see common/credentials.h.
+  std::string credentials;
+  // Each NAME=VALUE.
+  std::vector<std::string> labels;
   // Default: the host's name.
   std::string name;
   std::string device = "auto";

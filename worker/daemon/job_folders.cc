@@ -20,7 +20,9 @@ void JobFolders::RemoveUnused(absl::Time now) {
     if (!folders.last_used || now - *folders.last_used < kKeepUnused) continue;
     folders.last_used.reset();
     std::error_code ignored;
-    if (!folders.scratch.empty()) std::filesystem::remove_all(folders.scratch, ignored);
+    for (const std::filesystem::path& folder : {folders.scratch, folders.credentials}) {
+      if (!folder.empty()) std::filesystem::remove_all(folder, ignored);
+    }
     // Should the job come back, it finds what it has written.
     if (!folders.code || !folders.code->HasResults()) jobs_.erase(entry);
   }
@@ -33,6 +35,17 @@ absl::StatusOr<std::filesystem::path> JobFolders::Scratch(const std::string& job
     ASSIGN_OR_RETURN(scratch, MakeTemporaryFolder("lockstep-"));
   }
   return scratch;
+}
+
+absl::StatusOr<std::filesystem::path> JobFolders::CredentialsFolder(const std::string& job,
+                                                                    const std::string& token) {
+  std::filesystem::path& folder = jobs_[job].credentials;
+  if (std::error_code ignored; !folder.empty() && exists(folder / kTokenFile, ignored))
+    return folder;
+  ASSIGN_OR_RETURN(folder, MakeTemporaryFolder("lockstep-"));
+  RETURN_IF_ERROR(tls_.Write(folder));
+  RETURN_IF_ERROR(WritePrivateFile(folder / kTokenFile, token));
+  return folder;
 }
 
 absl::StatusOr<const CodeCopy*> JobFolders::Code(const std::string& job) {

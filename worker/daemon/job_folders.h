@@ -18,7 +18,7 @@ namespace lockstep::daemon {
 class JobFolders {
  public:
   // `uplink` must outlive the folders.
-  explicit JobFolders(Uplink& uplink) : uplink_(uplink) {}
+  JobFolders(Uplink& uplink, TlsFiles tls) : uplink_(uplink), tls_(std::move(tls)) {}
   JobFolders(const JobFolders&) = delete;
   JobFolders& operator=(const JobFolders&) = delete;
   ~JobFolders();
@@ -28,6 +28,8 @@ class JobFolders {
   void RemoveUnused(absl::Time now);
 
   absl::StatusOr<std::filesystem::path> Scratch(const std::string& job);
+  absl::StatusOr<std::filesystem::path> CredentialsFolder(const std::string& job,
+                                                          const std::string& token);
   // Null while the code is on its way.
   absl::StatusOr<const CodeCopy*> Code(const std::string& job);
 
@@ -35,11 +37,13 @@ class JobFolders {
   struct Folders {
     std::optional<absl::Time> last_used;
     std::filesystem::path scratch;
+    std::filesystem::path credentials;
     std::future<absl::StatusOr<CodeCopy>> coming;
     std::optional<CodeCopy> code;
   };
 
   Uplink& uplink_;
+  const TlsFiles tls_;
   std::map<std::string, Folders> jobs_;
 };
 

@@ -27,11 +27,17 @@ void ShowDevices(const v1::Assignment& assignment, std::span<const Slot> slots,
            : "cpu";
 }
 
+// What the trainer would see: the job's value, or else the worker's. Null without either.
+const char* Variable(const ProcessOptions& options, const std::string& name) {
+  const auto own = options.environment.find(name);
+  return own == options.environment.end() ? std::getenv(name.c_str()) : own->second.c_str();
+}
+
 // A worker that is installed in a Python environment runs its trainers in that, activated or not.
 void PutOwnPythonOnPath(ProcessOptions& options) {
   const std::string folder = std::filesystem::path(SiblingProgram("python3")).parent_path();
   const char* path = std::getenv("PATH");
-  if (folder.empty() || path == nullptr) return;
+  if (folder.empty() || path == nullptr || options.environment.contains("PATH")) return;
   if (!absl::c_linear_search(absl::StrSplit(path, ':'), folder))
     options.environment["PATH"] = absl::StrCat(folder, ":", path);
 }
@@ -51,7 +57,7 @@ ProcessOptions LaunchOptions(const v1::Assignment& assignment, std::span<const S
   // The worker's own build of the built-in trainer is the one that speaks its protocol.
   if (options.command[0] == kBuiltinTrainer) options.command[0] = SiblingProgram(kBuiltinTrainer);
   // The user's own number of threads would be of no use on fewer cores.
-  if (const char* threads = std::getenv("OMP_NUM_THREADS"); threads != nullptr) {
+  if (const char* threads = Variable(options, "OMP_NUM_THREADS"); threads != nullptr) {
     if (size_t count = 0; absl::SimpleAtoi(threads, &count) && count > slot.cores.size())
       options.cores.clear();
   }
@@ -65,7 +71,7 @@ ProcessOptions LaunchOptions(const v1::Assignment& assignment, std::span<const S
     defaults["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "1";
   }
   for (const auto& [name, value] : defaults) {
-    if (std::getenv(name.c_str()) == nullptr) options.environment.emplace(name, value);
+    if (Variable(options, name) == nullptr) options.environment.emplace(name, value);
   }
   return options;
 }

@@ -13,6 +13,10 @@ int Main(int argc, char** argv) {
   app.add_option("--coordinator", options.coordinator, "HOST:PORT")
       ->envname(kCoordinatorVariable)
       ->capture_default_str();
+  app.add_option("--credentials", options.credentials,
+                 "The folder with a worker's token and the TLS files")
+      ->envname(kCredentialsVariable);
+  app.add_option("--label", options.labels, "NAME=VALUE, which jobs can ask for; may be repeated");
   app.add_option("--slots", options.slots,
                  "Trainers to run at once; default: one per GPU, or per usable core")
       ->check(CLI::Range(1, 4096));

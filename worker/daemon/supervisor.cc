@@ -87,6 +87,10 @@ absl::Status Supervisor::Launch(Child& child) {
     if (code == nullptr) return absl::OkStatus();
     options.working_dir = code->path();
   }
+  // The trainer gets its job's token in place of the worker's.
+  ASSIGN_OR_RETURN(options.environment[kCredentialsVariable],
+                   folders_.CredentialsFolder(assignment.job(), assignment.token()));
+  options.environment[kTokenVariable] = "";
   options.environment[kCoordinatorVariable] = coordinator_;
   options.environment[kAddressVariable] = address_;
   if (assignment.hosts_store()) {

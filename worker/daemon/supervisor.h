@@ -21,9 +21,9 @@ namespace lockstep::daemon {
 // their output and their ends. Its children die with the thread that calls it.
 class Supervisor {
  public:
-  // `uplink` must outlive the supervisor.
-  Supervisor(std::vector<Slot> slots, Uplink& uplink)
-      : slots_(std::move(slots)), uplink_(uplink), folders_(uplink) {}
+  // `uplink` must outlive the supervisor. Its trainers reach the coordinator with `tls`.
+  Supervisor(std::vector<Slot> slots, Uplink& uplink, TlsFiles tls = {})
+      : slots_(std::move(slots)), uplink_(uplink), folders_(uplink, std::move(tls)) {}
 
   // Where the trainers that start from now on find the coordinator, and their peers find them.
   void SetAddresses(std::string coordinator, std::string own) {

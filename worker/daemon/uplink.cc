@@ -21,8 +21,9 @@ size_t Cost(const v1::OutputLine& line) { return line.text().size() + sizeof(lin
 
 }  // namespace
 
-Uplink::Uplink(const Address& coordinator, v1::AttachWorkerRequest self)
-    : stub_(OpenChannel(coordinator)),
+Uplink::Uplink(const Address& coordinator, const Credentials& credentials,
+               v1::AttachWorkerRequest self)
+    : stub_(OpenChannel(coordinator, credentials)),
       wake_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)),
       self_(std::move(self)),
       conversation_(

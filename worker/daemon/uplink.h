@@ -31,7 +31,7 @@ class Uplink {
   };
 
   // `self` has the worker's id, name, device and slots.
-  Uplink(const Address& coordinator, v1::AttachWorkerRequest self);
+  Uplink(const Address& coordinator, const Credentials& credentials, v1::AttachWorkerRequest self);
 
   // Readable when there is news.
   int fd() const { return wake_.get(); }

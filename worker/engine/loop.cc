@@ -14,13 +14,14 @@
 #include "worker/collective/errors.h"
 #include "worker/engine/definition.h"
 #include "worker/engine/evaluator.h"
-#include "worker/engine/restore.h"
 
 namespace lockstep::engine {
 namespace {
 
 // A few bad batches are bad luck. This many in a row mean that the model has diverged.
 constexpr int kNonFiniteLimit = 20;
+
+constexpr absl::Duration kRestoreRetryDelay = absl::Seconds(1);
 
 // Bounds what one call of `log` adds to the coordinator's database.
 constexpr size_t kLogBytes = 64 << 10;
@@ -119,22 +120,40 @@ std::optional<int64_t> Loop::NextEpoch() {
 }
 
 std::optional<int64_t> Loop::FirstEpoch() {
-  const Control::Orders orders = member_->control().Await([](const v1::TrainerOrders& candidate) {
-    return candidate.has_restore() || candidate.has_epoch();
-  });
-  return orders->has_restore() ? Restore(orders->restore()) : orders->epoch();
+  Control& control = member_->control();
+  control.Update(
+      [sees = LookAround()](v1::TrainerStatus& status) { *status.mutable_sees() = sees; });
+  for (std::optional<std::string> lacked;;) {
+    const Control::Orders orders = control.Await([&](const v1::TrainerOrders& candidate) {
+      return (candidate.has_restore() && candidate.restore().expected() != lacked) ||
+             candidate.has_epoch();
+    });
+    if (!orders->has_restore()) return orders->epoch();
+    absl::StatusOr<Restoration> found = FindCheckpoint(orders->restore(), Definition());
+    if (found.ok() && !found->lacking) return Restore(orders->restore(), *std::move(found));
+    if (found.ok()) {
+      lacked = orders->restore().expected();
+      control.Update([&](v1::TrainerStatus& status) { status.set_lacks(*lacked); });
+    } else if (absl::IsUnavailable(found.status())) {
+      control.Update([&](v1::TrainerStatus& status) {
+        status.set_restore_error(ValidUtf8(found.status().message()));
+      });
+      absl::SleepFor(kRestoreRetryDelay);
+    } else {
+      Refuse(std::string(found.status().message()));
+    }
+  }
 }
 
 // Returns the epoch to start in, or nothing if the checkpoint is at the job's end already.
-std::optional<int64_t> Loop::Restore(const v1::Restore& order) {
-  absl::StatusOr<Restoration> found = FindCheckpoint(order, Definition());
-  if (!found.ok()) Refuse(std::string(found.status().message()));
-  checkpoint_ = std::move(found->checkpoint);
+std::optional<int64_t> Loop::Restore(const v1::Restore& order, Restoration found) {
+  checkpoint_ = std::move(found.checkpoint);
+  donor_ = std::move(found.donor);
   v1::Position position;
-  if (checkpoint_) position = found->report.checkpoints().rbegin()->position();
+  if (checkpoint_) position = found.report.checkpoints().rbegin()->position();
 
   const bool ended_here =
-      checkpoint_ && found->report.checkpoints().rbegin()->lease() == order.final_lease();
+      checkpoint_ && found.report.checkpoints().rbegin()->lease() == order.final_lease();
   const bool at_end = ended_here || position.step() > total_steps_ ||
                       position.epoch() > LastEpoch() ||
                       (position.step() == total_steps_ && position.closed());
@@ -146,13 +165,15 @@ std::optional<int64_t> Loop::Restore(const v1::Restore& order) {
     LoadCheckpoint();
     position.set_epoch(position.epoch() + 1);
   } else if (position.closed() && shows_epochs_ && order.facts().contains("command")) {
-    found->report.add_warnings(
+    found.report.add_warnings(
         absl::StrCat("the job had ended within epoch ", position.epoch(),
                      ", so the code after that epoch's steps will run a second time"));
   }
-  found->report.set_epoch(position.epoch());
-  member_->control().Update(
-      [&](v1::TrainerStatus& status) { *status.mutable_restored() = found->report; });
+  found.report.set_epoch(position.epoch());
+  member_->control().Update([&](v1::TrainerStatus& status) {
+    *status.mutable_restored() = found.report;
+    status.clear_restore_error();
+  });
   if (at_end) return std::nullopt;
   position.set_closed(false);
   restored_at_ = position;
@@ -160,12 +181,14 @@ std::optional<int64_t> Loop::Restore(const v1::Restore& order) {
 }
 
 void Loop::LoadCheckpoint() {
+  if (const auto donor = std::exchange(donor_, std::nullopt)) {
+    model_.load_state_dict(ViewTensors(donor->parts).at(checkpoint::kModelPart));
+  }
   if (!checkpoint_) return;
   try {
     state_.Load(ViewTensors(checkpoint_->parts));
   } catch (const std::exception& error) {
-    Refuse(
-        absl::StrCat("cannot load ", checkpoint_->path.string(), ": ", collective::Summary(error)));
+    Refuse(absl::StrCat("cannot load ", checkpoint_->path, ": ", collective::Summary(error)));
   }
   checkpoint_.reset();
   held_logs_.clear();

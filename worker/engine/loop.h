@@ -9,6 +9,7 @@
 #include "lockstep/run.h"
 #include "worker/engine/member.h"
 #include "worker/engine/model.h"
+#include "worker/engine/restore.h"
 #include "worker/engine/sampler.h"
 #include "worker/engine/state.h"
 #include "worker/engine/stepper.h"
@@ -46,7 +47,7 @@ class Loop {
  private:
   Facts Definition() const;
   std::optional<int64_t> FirstEpoch();
-  std::optional<int64_t> Restore(const v1::Restore& order);
+  std::optional<int64_t> Restore(const v1::Restore& order, Restoration found);
   void LoadCheckpoint();
   void TakeUpRestored();
   void End();
@@ -79,6 +80,7 @@ class Loop {
   // Set on the trainer that restores the job, until its first steps().
   std::optional<v1::Position> restored_at_;
   std::optional<checkpoint::Checkpoint> checkpoint_;
+  std::optional<checkpoint::Checkpoint> donor_;
 
   // Where the user's code is, which also names its next evaluation.
   v1::CallKey here_;

@@ -1,9 +1,9 @@
 #include "worker/engine/restore.h"
 
-#include <unistd.h>
-
 #include <algorithm>
+#include <cstdlib>
 
+#include "common/protocol.h"
 #include "common/status.h"
 #include "worker/engine/saver.h"
 
@@ -47,16 +47,42 @@ v1::CheckpointRef Reference(const checkpoint::Store::Entry& entry) {
   return reference;
 }
 
+absl::StatusOr<checkpoint::Checkpoint> ReadDonor(const std::string& source, Facts definition) {
+  ASSIGN_OR_RETURN(const bool is_checkpoint, checkpoint::IsMarked(source));
+  std::string path = source;
+  if (!is_checkpoint) {
+    const checkpoint::Store store(source);
+    ASSIGN_OR_RETURN(const auto entries, store.List());
+    if (entries.empty()) return absl::NotFoundError(source + " holds no checkpoint");
+    path = store.PathOf(entries.back().name);
+  }
+  ASSIGN_OR_RETURN(checkpoint::Checkpoint donor, checkpoint::Read(path));
+  Facts offered = donor.manifest.definition;
+  for (Facts* facts : {&definition, &offered}) {
+    std::erase_if(*facts, [](const auto& fact) { return !fact.first.starts_with("tensor "); });
+  }
+  const std::string differences = DescribeDifferences(definition, offered);
+  if (!differences.empty()) return BadInput(path, " holds another model (here ", differences, ")");
+  return donor;
+}
+
 }  // namespace
 
 absl::StatusOr<Restoration> FindCheckpoint(const v1::Restore& order, const Facts& definition) {
   const checkpoint::Store store(order.dir());
+  Restoration restoration;
+  if (!order.expected().empty()) {
+    ASSIGN_OR_RETURN(const std::vector<checkpoint::FolderName> folders, store.Folders());
+    restoration.lacking =
+        std::ranges::count(folders, order.expected(), &checkpoint::FolderName::ToString) == 0;
+    if (restoration.lacking) return restoration;
+  }
   // Its owner may have died between the commit and the mark. If it is missing, that shows below.
   for (const v1::CheckpointRef& committed : order.committed()) {
-    store.Mark(committed.folder()).IgnoreError();
+    if (const absl::Status marked = store.Mark(committed.folder()); absl::IsUnavailable(marked))
+      return marked;
   }
 
-  Restoration restoration;
   ASSIGN_OR_RETURN(const int64_t run, ChooseRun(store, order));
   restoration.report.set_run(run);
   absl::StatusOr<checkpoint::Store::Newest> newest = store.ReadNewest(run);
@@ -76,15 +102,29 @@ absl::StatusOr<Restoration> FindCheckpoint(const v1::Restore& order, const Facts
   } else if (!absl::IsNotFound(newest.status())) {
     return newest.status();
   } else if (!order.committed().empty()) {
-    return absl::NotFoundError(
-        absl::StrCat("the job's checkpoints are not in ", order.dir(),
-                     " on this node; checkpoint.dir must be a folder that all workers share"));
+    return absl::NotFoundError("the job's checkpoints are no longer in " + order.dir());
+  } else if (!order.init_from().empty()) {
+    absl::StatusOr<checkpoint::Checkpoint> donor = ReadDonor(order.init_from(), definition);
+    RETURN_IF_ERROR(WithContext(donor.status(), "init_from"));
+    restoration.donor = *std::move(donor);
   }
 
   // Better to learn now than at the first save that there can be none.
-  RETURN_IF_ERROR(CreateFolders(order.dir()));
-  if (access(order.dir().c_str(), W_OK | X_OK) != 0) return FileError("write to", order.dir());
+  RETURN_IF_ERROR(store.Prepare());
   return restoration;
+}
+
+v1::Sighting LookAround() {
+  v1::Sighting newest;
+  const char* dir = std::getenv(kCheckpointVariable);
+  if (dir == nullptr || IsS3(dir)) return newest;
+  if (const auto entries = checkpoint::Store(dir).List(); entries.ok() && !entries->empty()) {
+    const checkpoint::FolderName& name = entries->back().name;
+    newest.set_folder(name.ToString());
+    newest.set_run(name.run);
+    newest.set_step(name.step);
+  }
+  return newest;
 }
 
 }  // namespace lockstep::engine

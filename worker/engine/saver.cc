@@ -117,21 +117,30 @@ void Saver::Perform(const Write& write) {
 
 void Saver::TidyUp(const v1::CheckpointOrders& orders) {
   const checkpoint::Store store(orders.dir());
+  // A folder that stays behind wastes room, but is no reason to hold up the job.
+  const auto succeeds = [](const absl::Status& outcome) {
+    if (!outcome.ok()) std::cerr << "lockstep: " << outcome.message() << '\n';
+    return outcome.ok();
+  };
+  const auto prune = [&] {
+    while (!unpruned_.empty() && succeeds(store.Prune(unpruned_.back()))) unpruned_.pop_back();
+  };
   if (!orders.mark().empty() && orders.mark() != tidied_.mark()) {
     const absl::Status outcome = store.Mark(orders.mark());
     tidied_.set_mark(orders.mark());
+    // Before the report, as that may end the job.
+    if (outcome.ok()) {
+      succeeds(store.Sweep(*checkpoint::FolderName::Parse(orders.mark())));
+      prune();
+    }
     control_.Update([&](v1::TrainerStatus& status) {
       status.mutable_checkpoints()->set_marked(orders.mark());
       status.mutable_checkpoints()->set_mark_error(ValidUtf8(outcome.message()));
     });
   }
   if (!orders.prune().empty() && !absl::c_equal(orders.prune(), tidied_.prune())) {
-    for (const std::string& lease : orders.prune()) {
-      // A folder that stays behind wastes room, but is no reason to hold up the job.
-      if (const absl::Status outcome = store.Prune(lease); !outcome.ok()) {
-        std::cerr << "lockstep: " << outcome.message() << '\n';
-      }
-    }
+    unpruned_.insert(unpruned_.end(), orders.prune().begin(), orders.prune().end());
+    prune();
     *tidied_.mutable_prune() = orders.prune();
     control_.Update([&](v1::TrainerStatus& status) {
       *status.mutable_checkpoints()->mutable_pruned() = orders.prune();

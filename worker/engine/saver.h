@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <thread>
+#include <vector>
 
 #include <absl/synchronization/mutex.h>
 
@@ -52,6 +53,8 @@ class Saver {
   bool overdue_ = false;
   // The saver thread's.
   v1::CheckpointOrders tidied_;
+  // Leases whose folders could not be removed yet.
+  std::vector<std::string> unpruned_;
 
   absl::Mutex mutex_;
   v1::CheckpointOrders orders_ ABSL_GUARDED_BY(mutex_);

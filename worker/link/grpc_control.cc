@@ -33,6 +33,7 @@ constexpr absl::Duration kFailureTimeout = absl::Seconds(5);
 // What the worker told this process.
 struct Identity {
   Address coordinator;
+  Credentials credentials;
   std::string job;
   std::string trainer;
   std::string address;
@@ -51,6 +52,8 @@ absl::StatusOr<Identity> ReadIdentity() {
   ASSIGN_OR_RETURN(identity.address, read(kAddressVariable));
   ASSIGN_OR_RETURN(const std::string coordinator, read(kCoordinatorVariable));
   ASSIGN_OR_RETURN(identity.coordinator, Address::Parse(coordinator));
+  ASSIGN_OR_RETURN(const std::string credentials, read(kCredentialsVariable));
+  ASSIGN_OR_RETURN(identity.credentials, Credentials::Find(identity.coordinator, credentials));
   return identity;
 }
 
@@ -64,7 +67,7 @@ class GrpcControl final : public engine::Control {
   GrpcControl(Identity identity, v1::Definition definition)
       : identity_(std::move(identity)),
         definition_(std::move(definition)),
-        channel_(OpenChannel(identity_.coordinator)),
+        channel_(OpenChannel(identity_.coordinator, identity_.credentials)),
         stub_(channel_),
         conversation_(
             {.open = [this](grpc::ClientContext* context) { return stub_.AttachTrainer(context); },
@@ -157,7 +160,6 @@ class GrpcControl final : public engine::Control {
 
   v1::AttachTrainerRequest Compose(bool first) {
     v1::AttachTrainerRequest request;
-    request.set_protocol_version(kProtocolVersion);
     request.set_job(identity_.job);
     request.set_trainer(identity_.trainer);
     const absl::MutexLock lock(mutex_);
@@ -206,7 +208,7 @@ class GrpcControl final : public engine::Control {
   }
 
   void OnBroken(const absl::Status& status) {
-    if (absl::IsFailedPrecondition(status)) {
+    if (absl::IsFailedPrecondition(status) || absl::IsInvalidArgument(status) || IsDenial(status)) {
       engine::ReportFailure({.message = std::string(status.message()), .permanent = true});
       Exit(1);
     }
@@ -266,7 +268,7 @@ void ReportFailure(const Failure& failure) {
     grpc::ClientContext context;
     context.set_deadline(absl::ToChronoTime(absl::Now() + link::kFailureTimeout));
     context.set_wait_for_ready(true);
-    v1::TrainerService::Stub stub(OpenChannel(identity->coordinator));
+    v1::TrainerService::Stub stub(OpenChannel(identity->coordinator, identity->credentials));
     if (stub.ReportFailure(&context, request, &response).ok()) return;
   }
   std::cerr << "lockstep: " << failure.message << '\n';

@@ -6,11 +6,14 @@
 
 #include <absl/log/initialize.h>
 #include <google/protobuf/util/json_util.h>
+#include <torch/cuda.h>
+#include <torch/version.h>
 
 #include "common/job_spec.h"
 #include "common/protocol.h"
 #include "common/status.h"
 #include "lockstep/process.h"
+#include "worker/collective/backend.h"
 #include "worker/collective/errors.h"
 #include "worker/trainer/export.h"
 #include "worker/trainer/train.h"
@@ -23,6 +26,7 @@ constexpr char kUsage[] =
 
 usage: lockstep-trainer train
        lockstep-trainer export INPUT.safetensors OUTPUT.pt
+       lockstep-trainer describe    prints PyTorch's version, whether it has NCCL, and its GPUs
 )";
 
 absl::Status TrainFromEnvironment() {
@@ -45,6 +49,11 @@ int Main(const std::vector<std::string_view>& arguments) {
     const absl::Status status = ConvertToPt(arguments[1], arguments[2]);
     if (!status.ok()) std::cerr << status.message() << '\n';
     return status.ok() ? 0 : 1;
+  }
+  if (arguments.size() == 1 && arguments[0] == "describe") {
+    std::cout << TORCH_VERSION << ' ' << collective::HasNccl() << ' ' << torch::cuda::device_count()
+              << '\n';
+    return 0;
   }
   const bool asked = arguments.size() == 1 && (arguments[0] == "--help" || arguments[0] == "-h");
   (asked ? std::cout : std::cerr) << kUsage;

@@ -1,0 +1,121 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <utility>
+
+#include <absl/log/check.h>
+#include <absl/time/clock.h>
+#include <grpcpp/client_context.h>
+#include <grpcpp/completion_queue.h>
+#include <grpcpp/support/async_stream.h>
+
+// Thousands of gRPC conversations on one thread.
+namespace lockstep::bench {
+
+class Loop {
+ public:
+  using Handler = std::function<void(bool ok)>;
+
+  grpc::CompletionQueue* queue() { return &queue_; }
+  // For an operation on the queue.
+  static void* Tag(Handler handler) { return new Handler(std::move(handler)); }
+  void At(absl::Time time, std::function<void()> action) {
+    timers_.emplace(time, std::move(action));
+  }
+
+  [[noreturn]] void Run() {
+    while (true) {
+      while (!timers_.empty() && timers_.begin()->first <= absl::Now())
+        timers_.extract(timers_.begin()).mapped()();
+      void* tag = nullptr;
+      bool ok = false;
+      const absl::Time next =
+          timers_.empty() ? absl::Now() + absl::Seconds(1) : timers_.begin()->first;
+      if (queue_.AsyncNext(&tag, &ok, absl::ToChronoTime(next)) ==
+          grpc::CompletionQueue::GOT_EVENT) {
+        (*std::unique_ptr<Handler>(static_cast<Handler*>(tag)))(ok);
+      }
+    }
+  }
+
+ private:
+  grpc::CompletionQueue queue_;
+  std::multimap<absl::Time, std::function<void()>> timers_;
+};
+
+// Talks as a Conversation does: a fresh message when it is poked, and when a heartbeat is due. It
+// must never be destroyed.
+template <typename Request, typename Response>
+class Talker {
+ public:
+  explicit Talker(Loop& loop) : loop_(loop) {}
+  virtual ~Talker() = default;
+
+  void Poke() {
+    poked_ = true;
+    if (writing_ || hung_up_) return;
+    poked_ = false;
+    writing_ = true;
+    sent_at_ = absl::Now();
+    stream_->Write(Compose(), Loop::Tag([this](bool ok) { OnWritten(ok); }));
+  }
+
+  void HangUp() {
+    hung_up_ = true;
+    context_.TryCancel();
+  }
+
+ protected:
+  virtual Request Compose() = 0;
+  virtual void Receive(const Response& response) = 0;
+
+  template <typename Stub, typename Method>
+  void Open(Stub& stub, Method method) {
+    stream_ = (stub.*method)(&context_, loop_.queue());
+    stream_->StartCall(Loop::Tag([this](bool ok) {
+      Read();
+      poked_ = true;
+      OnWritten(ok);
+      Beat();
+    }));
+  }
+
+  void SetHeartbeat(int milliseconds) { heartbeat_ = absl::Milliseconds(milliseconds); }
+  Loop& loop() { return loop_; }
+
+ private:
+  void OnWritten(bool ok) {
+    CHECK(ok || hung_up_) << "the coordinator has closed a stream";
+    writing_ = false;
+    if (poked_) Poke();
+  }
+
+  void Read() {
+    stream_->Read(&incoming_, Loop::Tag([this](bool ok) {
+      if (!ok || hung_up_) return;
+      Receive(incoming_);
+      Read();
+    }));
+  }
+
+  void Beat() {
+    if (hung_up_) return;
+    if (absl::Now() >= sent_at_ + heartbeat_) Poke();
+    loop_.At(std::max(sent_at_ + heartbeat_, absl::Now() + absl::Milliseconds(10)),
+             [this] { Beat(); });
+  }
+
+  Loop& loop_;
+  grpc::ClientContext context_;
+  std::unique_ptr<grpc::ClientAsyncReaderWriter<Request, Response>> stream_;
+  Response incoming_;
+  absl::Duration heartbeat_ = absl::Milliseconds(500);
+  absl::Time sent_at_;
+  bool writing_ = true;
+  bool poked_ = false;
+  bool hung_up_ = false;
+};
+
+}  // namespace lockstep::bench

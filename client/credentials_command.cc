@@ -1,0 +1,94 @@
+// Makes a folder of credentials for the coordinator and one for each role, and rotates their
+// tokens.
+
+#include <sys/stat.h>
+
+#include <iostream>
+
+#include <nlohmann/json.hpp>
+
+#include "client/certificates.h"
+#include "client/commands.h"
+#include "client/json.h"
+#include "common/status.h"
+#include "common/tokens.h"
+
+namespace lockstep::client {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr char kCoordinator[] = "coordinator";
+
+// The coordinator learns each new token before anyone can show it.
+absl::Status AddTokens(const fs::path& root, std::vector<Grant> old) {
+  const std::vector<Grant> made = MakeGrants();
+  old.insert(old.begin(), made.begin(), made.end());
+  RETURN_IF_ERROR(WriteGrants(root / kCoordinator / kTokensFile, old));
+  for (const Grant& grant : made) {
+    RETURN_IF_ERROR(CreateFolders(root / NameOf(grant.role)));
+    RETURN_IF_ERROR(WritePrivateFile(root / NameOf(grant.role) / kTokenFile, grant.token));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::string> Create(const fs::path& root, std::vector<std::string> hosts) {
+  if (std::error_code ignored; fs::exists(root, ignored) && !fs::is_empty(root, ignored)) {
+    return absl::AlreadyExistsError(
+        root.string() + " is not empty; choose another folder, or pass --rotate for new tokens");
+  }
+  if (hosts.empty())
+    return BadInput("give --host for each name or address by which the coordinator is reached");
+  hosts.insert(hosts.end(), {"localhost", "127.0.0.1"});
+  std::vector<std::string> names;
+  for (const Role role : {Role::kOperator, Role::kWorker, Role::kViewer})
+    names.emplace_back(NameOf(role));
+  ASSIGN_OR_RETURN(const std::vector<TlsFiles> files, MakeCertificates(hosts, names));
+  names.insert(names.begin(), kCoordinator);
+  for (size_t i = 0; i < names.size(); ++i) {
+    RETURN_IF_ERROR(CreateFolders(root / names[i]));
+    RETURN_IF_ERROR(files[i].Write(root / names[i]));
+  }
+  RETURN_IF_ERROR(AddTokens(root, {}));
+  return absl::StrCat("made coordinator, worker, operator and viewer in ", root.string(),
+                      ", good for ", kCertificateYears,
+                      " years; give each program its own folder with --credentials");
+}
+
+absl::StatusOr<std::string> Rotate(const fs::path& root) {
+  ASSIGN_OR_RETURN(std::vector<Grant> grants, ReadGrants(root / kCoordinator / kTokensFile));
+  RETURN_IF_ERROR(AddTokens(root, std::move(grants)));
+  return "added a token for each role; hand out the coordinator's folder first, then the others, "
+         "and then pass --retire";
+}
+
+absl::StatusOr<std::string> Retire(const fs::path& root) {
+  ASSIGN_OR_RETURN(const std::vector<Grant> grants, ReadGrants(root / kCoordinator / kTokensFile));
+  std::vector<Grant> kept;
+  for (const Grant& grant : grants) {
+    if (std::ranges::count(kept, grant.role, &Grant::role) == 0) kept.push_back(grant);
+  }
+  RETURN_IF_ERROR(WriteGrants(root / kCoordinator / kTokensFile, kept));
+  return absl::StrCat("kept each role's newest token and retired ", grants.size() - kept.size(),
+                      "; hand out the coordinator's folder");
+}
+
+}  // namespace
+
+absl::StatusOr<int> CredentialsCommand(const Arguments& arguments) {
+  const fs::path root = arguments.output;
+  if (root.empty()) return BadInput("the folder's name is empty");
+  umask(077);
+  const auto act = [&] {
+    if (arguments.rotate) return Rotate(root);
+    return arguments.retire ? Retire(root) : Create(root, arguments.hosts);
+  };
+  ASSIGN_OR_RETURN(const std::string done, act());
+  nlohmann::ordered_json folders;
+  for (const char* name : {kCoordinator, "worker", "operator", "viewer"})
+    folders[name] = (root / name).string();
+  std::cout << (arguments.json ? Dump(folders) : done) << '\n';
+  return 0;
+}
+
+}  // namespace lockstep::client

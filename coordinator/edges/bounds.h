@@ -1,0 +1,13 @@
+#pragma once
+
+#include <absl/status/status.h>
+
+#include "lockstep/v1/trainer_service.pb.h"
+
+namespace lockstep::coordinator {
+
+// A trainer runs its user's code, and shares the coordinator with other jobs. So what it says is
+// refused if a count is beyond any real job's, or if something that would be stored is too large.
+absl::Status CheckBounds(const v1::AttachTrainerRequest& request);
+
+}  // namespace lockstep::coordinator

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "coordinator/decisions/cluster.h"
+
+namespace lockstep::coordinator {
+
+// Many jobs on the real decisions, with workers and trainers that do as they are told. A tick is a
+// second, in which each job that trains makes one step. A job's id is its name.
+class Pool {
+ public:
+  struct Wish {
+    int min = 1;
+    int max = min;
+    int priority = 0;
+    // It is cancelled after this step.
+    int64_t steps = INT64_MAX;
+    // Makes it a script for torchrun.
+    std::optional<int> per_node;
+    std::string device;
+    std::map<std::string, std::string> labels;
+  };
+
+  void AddNode(const std::string& name, int slots, const std::string& device = "cpu",
+               const std::map<std::string, std::string>& labels = {});
+  // With its trainers.
+  void LoseNode(const std::string& name) { workers_.erase(name); }
+  void Submit(const std::string& name, const Wish& wish);
+  void Pass(int ticks);
+  void RestartCoordinator();
+
+  Cluster& cluster() { return *cluster_; }
+  absl::Time now() const { return now_; }
+  v1::JobStatus Status(const std::string& job) { return cluster_->Find(job)->Describe(now_); }
+  // The nodes of its trainers, run together: "aab".
+  std::string Places(const std::string& job);
+  // Its scheduling actions, rollbacks, checkpoints and resumes: "suspended checkpoint".
+  std::string Story(const std::string& job) { return jobs_.at(job).story; }
+
+ private:
+  struct Model {
+    Wish wish;
+    int64_t step = 0;
+    std::string story;
+    JobRecord record;
+    ProgressRecord progress;
+  };
+
+  void Advance();
+  void Act(Job& job, Model& model, const std::string& trainer);
+
+  absl::Time now_ = absl::UnixEpoch();
+  std::unique_ptr<Cluster> cluster_ = std::make_unique<Cluster>(Timeouts(), now_);
+  std::map<std::string, v1::AttachWorkerRequest> workers_;
+  std::map<std::string, v1::TrainerStatus> trainers_;
+  std::map<std::string, Model> jobs_;
+  std::vector<std::string> submitted_;
+};
+
+}  // namespace lockstep::coordinator

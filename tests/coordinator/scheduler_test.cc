@@ -1,0 +1,244 @@
+#include <random>
+
+#include "common/narration.h"
+#include "tests/coordinator/pool.h"
+#include "tests/support/matchers.h"
+
+namespace lockstep::coordinator {
+namespace {
+
+using test::FailsWith;
+using test::IsOk;
+using testing::HasSubstr;
+
+constexpr int kSettle = 20;
+constexpr int kAging = 600;
+
+class Scheduling : public testing::Test, public Pool {
+ protected:
+  void Start(const std::string& name, const Wish& wish) {
+    Submit(name, wish);
+    Pass(kSettle);
+  }
+  void End(const std::string& job) {
+    cluster().Find(job)->Cancel(/*at_once=*/true, now());
+    Pass(kSettle);
+  }
+  int Size(const std::string& job) { return Status(job).world_size(); }
+};
+
+TEST_F(Scheduling, Job_StartsOnlyWithItsMinimum_AndGrowsToItsMaximum) {
+  AddNode("a", 2);
+  Start("job", {.min = 3, .max = 5});
+  EXPECT_EQ(Places("job"), "");
+  EXPECT_THAT(Status("job").waiting_for(), HasSubstr("the nodes that suit it have only 2"));
+  AddNode("b", 1);
+  Pass(kSettle);
+  EXPECT_EQ(Size("job"), 3);
+  EXPECT_EQ(Status("job").wanted_slots(), 2);
+  AddNode("c", 4);
+  Pass(kSettle);
+  EXPECT_EQ(Places("job"), "aabcc");
+}
+
+TEST_F(Scheduling, Jobs_SpanFewNodes_AndLeaveWholeOnes) {
+  AddNode("a", 4);
+  AddNode("b", 2);
+  AddNode("c", 4);
+  AddNode("d", 1);
+  Start("two", {.min = 2});
+  Start("five", {.min = 5});
+  EXPECT_EQ(Places("two"), "bb");
+  EXPECT_EQ(Places("five"), "aaaad");
+}
+
+TEST_F(Scheduling, DeviceAndLabels_ChooseTheNodes_AndAJobThatFitsNoneHoldsUpNobody) {
+  AddNode("a", 1, "cuda", {{"gpu", "small"}});
+  AddNode("b", 1, "cuda", {{"gpu", "large"}, {"zone", "x"}});
+  AddNode("c", 1);
+  Start("nowhere", {.priority = 9, .labels = {{"gpu", "huge"}}});
+  Start("cpu", {.device = "cpu"});
+  Start("large", {.labels = {{"gpu", "large"}}});
+  Start("any", {});
+  EXPECT_EQ(Places("cpu") + Places("large") + Places("any"), "cba");
+  EXPECT_THAT(Status("nowhere").waiting_for(), HasSubstr("no ready node suits it"));
+}
+
+TEST_F(Scheduling, UrgentJob_ShrinksTheLeastUrgent_AtNoCostInSteps) {
+  AddNode("a", 6);
+  Start("middle", {.min = 1, .max = 3, .priority = 1});
+  Start("low", {.min = 1, .max = 3});
+  Start("urgent", {.min = 3, .priority = 5});
+  EXPECT_EQ(std::tuple(Size("low"), Size("middle"), Size("urgent")), std::tuple(1, 2, 3));
+  EXPECT_EQ(Story("low"), "shrunk");
+  End("urgent");
+  EXPECT_EQ(std::tuple(Size("low"), Size("middle")), std::tuple(3, 3));
+}
+
+TEST_F(Scheduling, UrgentJob_SuspendsBehindACheckpoint_AndNoMoreThanItMust) {
+  AddNode("a", 6);
+  Start("rigid", {.min = 3, .priority = 1});
+  Start("elastic", {.min = 2, .max = 3, .priority = 2});
+  Start("urgent", {.min = 3, .priority = 5});
+  EXPECT_EQ(Story("rigid"), "suspended checkpoint");
+  EXPECT_EQ(Story("elastic"), "");
+  EXPECT_EQ(Status("rigid").state(), v1::JOB_STATE_WAITING);
+  const int64_t step = Status("rigid").step();
+  End("urgent");
+  EXPECT_EQ(Story("rigid"), "suspended checkpoint restored");
+  EXPECT_GT(Status("rigid").step(), step);
+}
+
+TEST_F(Scheduling, UrgentJob_ThatWouldStillLackSlots_DisturbsNobody) {
+  AddNode("a", 4);
+  Start("top", {.min = 2, .priority = 9});
+  Start("low", {.min = 1, .max = 2});
+  Start("urgent", {.min = 3, .priority = 5});
+  EXPECT_EQ(Story("low"), "");
+  EXPECT_THAT(Status("urgent").waiting_for(), HasSubstr("other jobs are using them"));
+}
+
+TEST_F(Scheduling, Gang_IsSuspendedWhole_AndGetsWholeNodes) {
+  AddNode("a", 2);
+  AddNode("b", 2);
+  Start("elastic", {.min = 1, .max = 4});
+  Start("gang", {.min = 2, .priority = 1, .per_node = 2});
+  EXPECT_EQ(Places("gang"), "bb");
+  Start("urgent", {.min = 3, .priority = 5});
+  EXPECT_EQ(Story("gang"), "suspended");
+  EXPECT_EQ(std::tuple(Size("elastic"), Size("urgent")), std::tuple(1, 3));
+  End("urgent");
+  EXPECT_EQ(Size("gang"), 2);
+}
+
+TEST_F(Scheduling, LargeJob_IsNotOvertakenBySmallOnes) {
+  AddNode("a", 2);
+  Start("first", {});
+  Start("large", {.min = 2});
+  Start("small", {});
+  EXPECT_THAT(Status("small").waiting_for(), HasSubstr("job large is ahead of it"));
+  End("first");
+  EXPECT_EQ(std::tuple(Size("large"), Size("small")), std::tuple(2, 0));
+}
+
+TEST_F(Scheduling, WaitingJob_ShrinksItsEqualOnceItHasAged_ButNeverSuspendsIt) {
+  AddNode("a", 3);
+  Start("first", {.min = 2, .max = 3});
+  Start("second", {});
+  Start("third", {});
+  EXPECT_EQ(Size("second"), 0);
+  Pass(3 * kAging);
+  EXPECT_EQ(std::tuple(Size("first"), Size("second"), Size("third")), std::tuple(2, 1, 0));
+  EXPECT_EQ(Story("first"), "shrunk");
+}
+
+TEST_F(Scheduling, LowJob_UnderAStreamOfUrgentOnes_StillEnds) {
+  AddNode("a", 1);
+  Submit("urgent0", {.priority = 1, .steps = 100});
+  Submit("low", {.steps = 500});
+  int submitted = 1;
+  for (; !HasEnded(Status("low").state()) && submitted < 40; ++submitted) {
+    Submit(absl::StrCat("urgent", submitted), {.priority = 1, .steps = 100});
+    Pass(100);
+  }
+  EXPECT_LT(submitted, 40);
+  EXPECT_EQ(Story("low"), "");
+}
+
+TEST_F(Scheduling, TwoJobs_ThatEachKeepHalfOfTheirSlots_DoNotWaitForEachOther) {
+  for (const char* node : {"a", "b", "c", "d"}) AddNode(node, 1);
+  Start("first", {.min = 2});
+  Start("second", {.min = 2});
+  LoseNode("b");
+  LoseNode("d");
+  Pass(kAging / 5);
+  EXPECT_EQ(Places("first"), "ac");
+  EXPECT_EQ(Story("second"), "checkpoint suspended");
+}
+
+TEST_F(Scheduling, Job_ThatTheClusterHasBecomeTooSmallFor_MakesWay) {
+  AddNode("a", 1);
+  AddNode("b", 1);
+  Start("large", {.min = 2, .priority = 5});
+  LoseNode("b");
+  Start("small", {});
+  Pass(kAging / 5);
+  EXPECT_EQ(Size("small"), 1);
+}
+
+TEST_F(Scheduling, Pause_SavesAndFreesTheSlots_AlsoAcrossARestart) {
+  AddNode("a", 2);
+  Start("job", {.min = 2});
+  ASSERT_THAT(cluster().Find("job")->Pause(now()), IsOk());
+  Pass(1);
+  RestartCoordinator();
+  Pass(kSettle);
+  EXPECT_EQ(Status("job").state(), v1::JOB_STATE_PAUSED);
+  EXPECT_EQ(Places("job"), "");
+  ASSERT_THAT(cluster().Find("job")->Resume(now()), IsOk());
+  Pass(kSettle);
+  EXPECT_EQ(Story("job"), "paused checkpoint resumed restored");
+  EXPECT_EQ(Size("job"), 2);
+  End("job");
+  EXPECT_THAT(cluster().Find("job")->Pause(now()), FailsWith("has ended"));
+}
+
+TEST(SchedulingAtRandom, EveryJobEnds_NoStepIsLost_AndNothingChangesWithoutACause) {
+  constexpr int kJobs = 12;
+  for (unsigned seed = 1; seed <= 25; ++seed) {
+    SCOPED_TRACE(seed);
+    std::minstd_rand random(seed);
+    const auto below = [&](int count) { return static_cast<int>(random() % count); };
+    Pool pool;
+    for (const char* node : {"a", "b", "c"}) pool.AddNode(node, 2 + below(2));
+    std::vector<std::string> jobs;
+    while (jobs.size() < kJobs) {
+      Pool::Wish wish{.min = 1 + below(5), .priority = below(3), .steps = 10 + below(60)};
+      wish.max = wish.min + below(4);
+      if (below(4) == 0) wish.min = wish.max = *(wish.per_node = 1 + below(2)) * (1 + below(3));
+      pool.Submit(jobs.emplace_back(absl::StrCat("job", jobs.size())), wish);
+      pool.Pass(below(30));
+      if (below(6) == 0) pool.RestartCoordinator();
+    }
+    const auto ended = [&](const std::string& job) { return pool.cluster().Find(job)->finished(); };
+    for (int ticks = 0; ticks < 5 * kAging && !std::ranges::all_of(jobs, ended); ticks += 10)
+      pool.Pass(10);
+    for (const std::string& job : jobs) {
+      EXPECT_EQ(pool.Status(job).state(), v1::JOB_STATE_CANCELLED)
+          << pool.Status(job).waiting_for();
+      EXPECT_THAT(pool.Story(job), testing::Not(HasSubstr("rollback")));
+      // Only the others' coming and going may regroup it.
+      EXPECT_LE(pool.Status(job).generation(), kJobs);
+    }
+  }
+}
+
+TEST(Submitting, SameRequestTwice_MakesOneJob_AndTheQueueHasALimit) {
+  Cluster cluster({}, absl::UnixEpoch());
+  v1::SubmitJobRequest request;
+  request.mutable_spec()->set_name("job");
+  request.mutable_spec()->add_command("train");
+  request.mutable_spec()->set_recovery("restart");
+  request.mutable_spec()->mutable_checkpoint()->set_dir("/out");
+  request.set_request_id("once");
+  EXPECT_EQ(cluster.Submit("first", request, {}).value(), "first");
+  EXPECT_EQ(cluster.Submit("second", request, {}, absl::ResourceExhaustedError("full")).value(),
+            "first");
+  request.set_fresh(true);
+  EXPECT_THAT(cluster.Submit("second", request, {}), FailsWith("a different one"));
+
+  request.clear_request_id();
+  for (size_t job = 1; job < kMaxUnfinishedJobs; ++job)
+    ASSERT_THAT(cluster.Submit(absl::StrCat(job), request, {}), IsOk());
+  EXPECT_THAT(cluster.Submit("more", request, {}), FailsWith("1000 unfinished jobs"));
+  for (size_t job = 1; job < kMaxUnfinishedJobs; ++job)
+    cluster.Find(absl::StrCat(job))->Cancel(true, {});
+  cluster.Find("first")->Cancel(true, absl::UnixEpoch() + absl::Seconds(1));
+  EXPECT_TRUE(cluster.Advance({}).forgotten.empty());
+  ASSERT_THAT(cluster.Submit("more", request, {}), IsOk());
+  cluster.Find("more")->Cancel(true, absl::UnixEpoch() + absl::Seconds(2));
+  EXPECT_THAT(cluster.Advance({}).forgotten, testing::ElementsAre("1"));
+}
+
+}  // namespace
+}  // namespace lockstep::coordinator

@@ -1,0 +1,33 @@
+// libFuzzer's entry points. LOCKSTEP_FUZZ names the target, whose seeds go into LOCKSTEP_CORPUS.
+
+#include <cstdint>
+#include <cstdlib>
+
+#include <absl/log/check.h>
+#include <absl/strings/str_cat.h>
+
+#include "common/files.h"
+#include "tests/fuzz/targets.h"
+
+namespace {
+
+const lockstep::fuzz::Target& Chosen() {
+  const char* name = std::getenv("LOCKSTEP_FUZZ");
+  CHECK(name != nullptr) << "run this through ./dev fuzz";
+  return lockstep::fuzz::Targets().at(name);
+}
+
+}  // namespace
+
+extern "C" int LLVMFuzzerInitialize(int* /*argc*/, char*** /*argv*/) {
+  if (const char* corpus = std::getenv("LOCKSTEP_CORPUS")) {
+    for (int number = 0; const std::string& seed : Chosen().seeds)
+      CHECK_OK(lockstep::WriteFile(absl::StrCat(corpus, "/seed-", number++), seed));
+  }
+  return 0;
+}
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  Chosen().run({reinterpret_cast<const char*>(data), size});
+  return 0;
+}

@@ -1,0 +1,10 @@
+# Keeps as many workers as the jobs have or want slots. It needs an adapter that serves
+# lockstep_slots_needed as an external metric, such as prometheus-adapter.
+apiVersion: kustomize.config.k8s.io/v1alpha1
+kind: Component
+resources:
+  - autoscaler.yaml
+patches:
+  - target: {kind: Deployment, name: lockstep-worker}
+    patch: |
+      - {op: remove, path: /spec/replicas}

@@ -1,0 +1,20 @@
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata:
+  name: lockstep
+  namespace: lockstep
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: lockstep
+      app.kubernetes.io/component: coordinator
+  endpoints:
+    - port: web
+      scheme: https
+      interval: 15s
+      authorization:
+        credentials: {name: lockstep-viewer, key: token}
+      tlsConfig:
+        serverName: lockstep
+        ca:
+          secret: {name: lockstep-viewer, key: ca.crt}

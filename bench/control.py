@@ -74,14 +74,16 @@ def measure(size: int, deaths: int, seconds: int) -> dict[str, str]:
         stuck.signal(signal.SIGSTOP)
 
         recoveries = []
+        pid = cluster.coordinator.process.pid
+        before = [processor_seconds(process) for process in (pid, load.process.pid)]
         with asking(cluster, "status") as disturbed:
             for _ in range(deaths):
                 time.sleep(BETWEEN_DEATHS)
                 load.signal(signal.SIGUSR1)
                 recoveries.append(formed(load, size - 1, whole["generation"]))
                 whole = formed(load, size, recoveries[-1]["generation"])
-        pid = cluster.coordinator.process.pid
         used = processor_seconds(pid)
+        own, simulated = used - before[0], processor_seconds(load.process.pid) - before[1]
         with asking(cluster, "status") as brief, asking(cluster, "status", job) as full:
             time.sleep(seconds)
         used = processor_seconds(pid) - used
@@ -92,6 +94,7 @@ def measure(size: int, deaths: int, seconds: int) -> dict[str, str]:
             "nodes": str(len(cluster.status()["nodes"])),
             "death to new ranks, ms": spread([r["ranks_ms"] for r in recoveries], 0),
             "death to new group, ms": spread([r["group_ms"] for r in recoveries], 0),
+            "the simulation's CPU share": f"{simulated / (own + simulated):.0%}",
             "store calls per group": str(whole["store_calls"]),
             "store MB per group": f"{whole['store_bytes'] / 1e6:.2f}",
             "status, ms": tail(brief),

@@ -126,8 +126,12 @@ class Trainer final : public Talker<v1::AttachTrainerRequest, v1::AttachTrainerR
     } else if (orders.seat().generation() > seat_.generation()) {
       seat_ = orders.seat();
       world_.OnRank(seat_);
-      Enter(v1::PHASE_JOINING);
-      FormGroup();
+      // On machines of their own, the others would not have to wait for this to read their ranks.
+      loop().WhenIdle([this] {
+        if (status_.halted_after() >= seat_.generation()) return;
+        Enter(v1::PHASE_JOINING);
+        FormGroup();
+      });
     }
   }
 

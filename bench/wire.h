@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <functional>
 #include <map>
 #include <memory>
@@ -25,22 +26,29 @@ class Loop {
     timers_.emplace(time, std::move(action));
   }
 
+  // Runs `action` when nothing is waiting on the queue.
+  void WhenIdle(std::function<void()> action) { later_.push_back(std::move(action)); }
+
   [[noreturn]] void Run() {
     while (true) {
       while (!timers_.empty() && timers_.begin()->first <= absl::Now())
         timers_.extract(timers_.begin()).mapped()();
       void* tag = nullptr;
       bool ok = false;
-      const absl::Time next =
-          timers_.empty() ? absl::Now() + absl::Seconds(1) : timers_.begin()->first;
+      absl::Time next = timers_.empty() ? absl::Now() + absl::Seconds(1) : timers_.begin()->first;
+      if (!later_.empty()) next = absl::UnixEpoch();
       if (queue_.AsyncNext(&tag, &ok, absl::ToChronoTime(next)) ==
           grpc::CompletionQueue::GOT_EVENT) {
         (*std::unique_ptr<Handler>(static_cast<Handler*>(tag)))(ok);
+      } else if (!later_.empty()) {
+        later_.front()();
+        later_.pop_front();
       }
     }
   }
 
  private:
+  std::deque<std::function<void()>> later_;
   grpc::CompletionQueue queue_;
   std::multimap<absl::Time, std::function<void()>> timers_;
 };

@@ -216,7 +216,8 @@ absl::Status Client::ReadLogs(const std::string& job, int64_t since, bool follow
   return ReadPages(&Stub::ReadLogs, first,
                    [&](const v1::ReadLogsResponse& page, v1::ReadLogsRequest& next) {
                      take(page);
-                     if (!page.lines().empty()) next.set_since(page.lines().rbegin()->seq());
+                     next.set_since(page.lines().empty() ? std::max<int64_t>(0, next.since())
+                                                         : page.lines().rbegin()->seq());
                      next.set_wait(follow);
                      return !page.complete() && (follow || !page.lines().empty());
                    });

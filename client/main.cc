@@ -205,7 +205,8 @@ class CommandLine {
     CLI::Option* rotate =
         credentials.add_flag("--rotate", arguments_.rotate, "Add a new token for each role")
             ->excludes(host);
-    credentials.add_flag("--retire", arguments_.retire, "Keep only each role's newest token")
+    credentials
+        .add_flag("--retire", arguments_.retire, "Remove the tokens that --rotate has replaced")
         ->excludes(host, rotate);
     AddJson(credentials);
 

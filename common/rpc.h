@@ -12,9 +12,13 @@
 
 namespace lockstep {
 
-// Idle connections are pinged this often, so that both ends notice a dead one.
-inline constexpr int kKeepaliveMs = 5000;
+// Quiet connections are pinged this often, so that both ends notice a dead one. A worker or trainer
+// notices sooner, when its heartbeats have gone unacknowledged for the timeout.
+inline constexpr int kKeepaliveMs = 60'000;
+inline constexpr int kKeepaliveTimeoutMs = 10'000;
 inline constexpr int kMaxMessageBytes = 64 << 20;
+// For flow control. To size it by itself, gRPC would send pings after the heartbeats.
+inline constexpr int kWindowBytes = 1 << 20;
 
 // A channel to the coordinator that reconnects within half a second of its return. Each call on it
 // carries the token and the protocol's version.

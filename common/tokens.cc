@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <set>
 
 #include <absl/strings/str_split.h>
 #include <absl/strings/strip.h>
@@ -10,11 +11,6 @@
 #include "common/status.h"
 
 namespace lockstep {
-namespace {
-
-constexpr std::array kListedRoles{Role::kOperator, Role::kWorker, Role::kViewer};
-
-}  // namespace
 
 std::string_view NameOf(Role role) {
   return std::array{"operator", "worker", "viewer", "trainer"}.at(static_cast<size_t>(role));
@@ -30,13 +26,16 @@ std::vector<Grant> MakeGrants() {
 absl::StatusOr<std::vector<Grant>> ReadGrants(const std::filesystem::path& file) {
   ASSIGN_OR_RETURN(const std::string text, ReadFile(file));
   std::vector<Grant> grants;
+  std::set<std::string> seen;
   int number = 0;
   for (const std::string_view line :
        absl::StrSplit(absl::StripPrefix(text, "\xEF\xBB\xBF"), '\n')) {
     const std::string where = absl::StrCat(file.string(), ":", ++number, ": ");
-    const std::vector<std::string> words =
+    std::vector<std::string> words =
         absl::StrSplit(line, absl::ByAnyChar(" \t\r"), absl::SkipEmpty());
-    if (words.empty() || words[0].starts_with('#')) continue;
+    words.erase(std::ranges::find(words, '#', [](const std::string& word) { return word[0]; }),
+                words.end());
+    if (words.empty()) continue;
     const auto* role = std::ranges::find(kListedRoles, words[0], NameOf);
     if (words.size() != 2 || role == kListedRoles.end()) {
       return BadInput(where, "write operator, worker or viewer, a space, and the token");
@@ -44,7 +43,7 @@ absl::StatusOr<std::vector<Grant>> ReadGrants(const std::filesystem::path& file)
     if (words[1].size() < kShortestToken || !IsTokenText(words[1])) {
       return BadInput(where, "a token has ", kShortestToken, " to 1024 ASCII characters");
     }
-    if (std::ranges::count(grants, words[1], &Grant::token) > 0) {
+    if (!seen.insert(words[1]).second) {
       return BadInput(where, "this token is listed twice");
     }
     grants.push_back({*role, words[1]});
@@ -53,11 +52,11 @@ absl::StatusOr<std::vector<Grant>> ReadGrants(const std::filesystem::path& file)
   return grants;
 }
 
-absl::Status WriteGrants(const std::filesystem::path& file, std::span<const Grant> grants) {
+std::string FormatGrants(std::span<const Grant> grants) {
   std::string text;
   for (const Grant& grant : grants)
     absl::StrAppend(&text, NameOf(grant.role), " ", grant.token, "\n");
-  return WritePrivateFile(file, text);
+  return text;
 }
 
 }  // namespace lockstep

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <filesystem>
 #include <span>
@@ -9,12 +10,14 @@
 
 #include <absl/status/statusor.h>
 
-// The file of tokens that a coordinator accepts. Each line is a role and a token, or a # comment.
+// The file of tokens that a coordinator accepts. Each line is a role and a token. # begins a
+// comment.
 namespace lockstep {
 
 inline constexpr size_t kShortestToken = 16;
 
 enum class Role : uint8_t { kOperator, kWorker, kViewer, kTrainer };
+inline constexpr std::array kListedRoles{Role::kOperator, Role::kWorker, Role::kViewer};
 
 // "operator"
 std::string_view NameOf(Role role);
@@ -32,6 +35,6 @@ std::vector<Grant> MakeGrants();
 
 // No error quotes the file.
 absl::StatusOr<std::vector<Grant>> ReadGrants(const std::filesystem::path& file);
-absl::Status WriteGrants(const std::filesystem::path& file, std::span<const Grant> grants);
+std::string FormatGrants(std::span<const Grant> grants);
 
 }  // namespace lockstep

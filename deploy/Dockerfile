@@ -7,7 +7,8 @@
 FROM debian:12-slim AS base
 RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates \
     && rm -rf /var/lib/apt/lists/* && useradd --uid 10001 --home-dir /tmp lockstep
-ENV PATH=/opt/lockstep/bin:/usr/local/bin:/usr/bin:/bin
+# Without root, pip would install into the home folder, which a pod's volume hides.
+ENV PATH=/opt/lockstep/bin:/usr/local/bin:/usr/bin:/bin PIP_USER=0
 
 FROM base AS source
 RUN apt-get update && apt-get install -y --no-install-recommends curl

@@ -117,7 +117,7 @@ absl::StatusOr<std::string> Cluster::Submit(const std::string& id,
   if (record.has_code()) new_code_[id] = request.code().SerializeAsString();
   record.set_submit_time(UnixSeconds(now));
   Load(std::move(record), {}, now);
-  if (!request.fresh()) Inherit(*history_.back());
+  Inherit(*history_.back());
   return id;
 }
 
@@ -127,13 +127,14 @@ void Cluster::Inherit(Job& heir) const {
   for (const Job* job : std::views::reverse(history_)) {
     const auto& kept = job->record().ledger().kept();
     if (!kept.empty() && CheckpointFolder(job->record().spec()) == folder)
-      return heir.Inherit(*kept.rbegin());
+      return heir.Inherit(job->record().ledger());
   }
 }
 
 std::vector<std::string> Cluster::ForgetOldJobs() {
   std::vector<std::string> forgotten;
-  while (history_.size() > active_.size() + kFinishedJobsKept) {
+  while (history_.size() >
+         active_.size() + (std::exchange(crowded_, false) ? 1 : kFinishedJobsKept)) {
     const auto oldest = std::ranges::min_element(history_, {}, [](const Job* job) {
       return std::pair(!job->finished(), job->record().finish_time());
     });
@@ -282,10 +283,12 @@ Cluster::Effects Cluster::Advance(absl::Time now) {
 
 std::map<std::string, v1::AttachWorkerResponse> Cluster::WorkerOrders() const {
   std::map<std::string, v1::AttachWorkerResponse> orders;
+  size_t trainers = 0;
+  for (const Job* job : active_) trainers += job->trainers().size();
   for (const auto& [worker, node] : nodes_) {
     orders[worker].set_name(node.name);
     orders[worker].set_closed(node.closed);
-    orders[worker].set_heartbeat_ms(timeouts_.heartbeat_interval_ms());
+    orders[worker].set_heartbeat_ms(timeouts_.heartbeat_interval_ms(trainers));
   }
   for (const Job* job : active_) {
     for (const auto& [id, trainer] : job->trainers()) {
@@ -306,8 +309,9 @@ v1::GetStatusResponse Cluster::Describe(bool brief) const {
     v1::NodeStatus& row = *status.add_nodes();
     row.set_name(node.name);
     row.set_device(node.device);
-    row.set_slots(node.slots);
-    row.set_used_slots(std::min(node.slots, used[worker]));
+    // Until a node has reattached, only its trainers are known.
+    row.set_slots(std::max(node.slots, used[worker]));
+    row.set_used_slots(used[worker]);
     row.mutable_labels()->insert(node.labels.begin(), node.labels.end());
     row.set_state(StateOf(node, row.used_slots()));
   }

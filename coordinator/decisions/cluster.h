@@ -52,6 +52,9 @@ class Cluster {
   // See JobService.DrainNode.
   absl::Status Drain(const std::string& name, bool undo);
 
+  // Has the next Advance() forget the job that ended first, unless that is the only one.
+  void ForgetOneMore() { crowded_ = true; }
+
   // Call it after each batch of news, and several times per heartbeat interval in any case.
   Effects Advance(absl::Time now);
 
@@ -82,6 +85,7 @@ class Cluster {
   std::map<std::string, std::string> new_code_;
   absl::Time last_advance_;
   bool nodes_changed_ = false;
+  bool crowded_ = false;
 };
 
 }  // namespace lockstep::coordinator

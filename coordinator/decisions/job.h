@@ -72,10 +72,8 @@ class Job {
   absl::Status Scale(std::optional<int> min, std::optional<int> max);
   absl::Status Pause(absl::Time now);
   absl::Status Resume(absl::Time now);
-  // An earlier job has left `checkpoint` in this one's folder.
-  void Inherit(const v1::CheckpointRef& checkpoint) {
-    *record_.mutable_ledger()->mutable_inherited() = checkpoint;
-  }
+  // An `earlier` job has left checkpoints in this one's folder.
+  void Inherit(const LedgerRecord& earlier);
   // Lets every deadline start anew, after a time in which the coordinator could hear nothing.
   void ExcuseSilence(absl::Time now);
 
@@ -89,6 +87,8 @@ class Job {
   int Wanted() const;
   // Whether it would place a trainer now.
   bool WantsSlots(absl::Time now) const;
+  // It only looks for its checkpoint on any node, which is no reason to disturb another job.
+  bool Probes() const { return Seeking() && !keeper_ready_; }
   bool Accepts(const std::string& worker, const Node& node, absl::Time now) const;
   // The trainers that it must have on each of its nodes, or 0; and so, how many of a node's `slots`
   // it can take.

@@ -102,7 +102,7 @@ bool Job::MaySuspend(const Job& other, absl::Time now) const {
   // Two jobs that each have a part of what they need must not wait for each other.
   if (other.record_.has_waiting_since()) {
     const auto place = other.PlaceInQueue(now);
-    return PlaceInQueue(now) < place || (other.obstacle_.lasting && std::get<bool>(place));
+    return std::get<bool>(place) && (PlaceInQueue(now) < place || other.obstacle_.lasting);
   }
   return record_.spec().priority() > other.Standing(now) && now >= other.immune_until_;
 }

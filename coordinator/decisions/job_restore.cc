@@ -20,6 +20,15 @@ bool IsNewer(const v1::Sighting& one, const v1::Sighting& other) {
 
 }  // namespace
 
+void Job::Inherit(const LedgerRecord& earlier) {
+  LedgerRecord& ledger = *record_.mutable_ledger();
+  if (record_.fresh()) {
+    ledger.mutable_first_seen()->set_run(earlier.run());
+  } else {
+    *ledger.mutable_inherited() = *earlier.kept().rbegin();
+  }
+}
+
 void Job::Restore(absl::Time now) {
   if (record_.stopping()) {
     Finish(v1::JOB_STATE_CANCELLED, "", now);

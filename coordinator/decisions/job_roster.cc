@@ -83,7 +83,9 @@ void Job::Take(std::vector<Offer> offers, absl::Time now) {
 }
 
 TrainerRecord& Job::Place(const Offer& offer, int slot, int rank, absl::Time now) {
-  if (record_.suspended()) immune_until_ = now + timeouts_.aging / 10;
+  // Where Lockstep can see it, the time counts from when the job trains again.
+  if (record_.suspended())
+    immune_until_ = now + timeouts_.aging / (record_.gang().confirmed() ? 10 : 1);
   record_.set_suspended(false);
   TrainerRecord record;
   record_.set_trainers_placed(record_.trainers_placed() + 1);

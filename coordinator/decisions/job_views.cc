@@ -95,6 +95,10 @@ std::optional<v1::TrainerOrders> Job::OrdersFor(const std::string& trainer_id) c
   }
   if (trainer_id == record_.restorer() && !record_.has_epoch()) {
     *orders.mutable_restore() = ledger_.RestoreOrder(trainer.record.node());
+    for (const auto& [id, other] : trainers_) {
+      orders.mutable_restore()->set_runs_elsewhere(
+          std::max(orders.restore().runs_elsewhere(), other.status.sees().run()));
+    }
     const Facts facts = OwnFacts();
     orders.mutable_restore()->mutable_facts()->insert(facts.begin(), facts.end());
   }

@@ -5,7 +5,9 @@
 #include <set>
 
 #include <absl/algorithm/container.h>
+#include <absl/strings/numbers.h>
 #include <absl/strings/str_cat.h>
+#include <absl/strings/strip.h>
 
 #include "common/files.h"
 #include "common/messages.h"
@@ -96,6 +98,7 @@ void Ledger::StartOver(const v1::CheckpointRef& newer) {
 
 v1::Restore Ledger::RestoreOrder(const std::string& node) const {
   v1::Restore restore;
+  restore.set_runs_elsewhere(record_.first_seen().run());
   restore.set_init_from(job_.spec().init_from());
   if (!IsS3(job_.spec().checkpoint().dir()) && !expected().node().empty() &&
       expected().node() != node) {
@@ -119,10 +122,18 @@ void Ledger::Adopt(const v1::Restored& restored, const std::string& node, absl::
   record_.clear_saved();
   if (!restored.checkpoints().empty()) {
     const v1::CheckpointRef& read = *restored.checkpoints().rbegin();
-    // It can be a retired one that was not pruned yet, if all newer ones are damaged.
-    EraseIf(*record_.mutable_retired(),
-            [&](const std::string& lease) { return lease == read.lease(); });
     for (const v1::CheckpointRef& found : restored.checkpoints()) {
+      // It can be a retired one that was not pruned yet, if all newer ones are damaged. And a
+      // database from a backup knows nothing of the leases that were used since.
+      if (&found == &read || !found.tags().empty()) {
+        EraseIf(*record_.mutable_retired(),
+                [&](const std::string& lease) { return lease == found.lease(); });
+      }
+      std::string_view lease = found.lease();
+      if (uint32_t number = 0;
+          absl::ConsumePrefix(&lease, job_.id() + ".") && absl::SimpleAtoi(lease, &number)) {
+        record_.set_leases_granted(std::max<int64_t>(record_.leases_granted(), number));
+      }
       if (absl::c_linear_search(record_.retired(), found.lease()) || !IsFolderName(found.folder()))
         continue;
       (*record_.add_kept() = found).set_node(node);

@@ -23,8 +23,8 @@ struct Timeouts {
   absl::Duration aging = absl::Minutes(10);
 
   // Several heartbeats in a row can be late or lost without consequence.
-  // In a very large job it is fewer, as hearing them is most of the coordinator's work.
-  int heartbeat_interval_ms(size_t trainers = 1) const {
+  // With very many trainers it is fewer, as hearing them is most of the coordinator's work.
+  int heartbeat_interval_ms(size_t trainers) const {
     return static_cast<int>(absl::ToInt64Milliseconds(heartbeat / (trainers > 1024 ? 3 : 6)));
   }
 };

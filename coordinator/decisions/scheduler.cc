@@ -171,6 +171,11 @@ class Scheduler {
       return {};
     }
 
+    if (job.Probes()) return {};
+    // Within seconds such a trainer is back, or its slot is free.
+    const bool in_doubt = std::ranges::any_of(job.trainers(), [&](const auto& entry) {
+      return entry.second.lost() && rooms_.contains(entry.second.record.worker());
+    });
     int most = 0;
     const Rooms* possible = nullptr;
     for (const Rooms& rooms : devices) {
@@ -179,7 +184,7 @@ class Scheduler {
       most = std::max(most, slots);
       if (slots < job.Least()) continue;
       if (possible == nullptr) possible = &rooms;
-      if (blocked_ < kBlockedJobsServed && MakeRoom(job, rooms, needed, open)) {
+      if (!in_doubt && blocked_ < kBlockedJobsServed && MakeRoom(job, rooms, needed, open)) {
         Claim(job, rooms, needed, open, /*lendable=*/false);
         return {"other trainers are giving theirs up"};
       }

@@ -11,6 +11,7 @@ namespace pb = google::protobuf;
 
 // Sums of a few counts cannot overflow.
 constexpr int64_t kLargestCount = INT64_MAX / 8;
+constexpr size_t kLongestId = 200;
 constexpr size_t kLongestText = 64 << 10;
 constexpr size_t kLargestRecord = 256 << 10;
 
@@ -50,6 +51,8 @@ absl::Status CheckSize(const pb::Message& message) {
 }  // namespace
 
 absl::Status CheckBounds(const v1::AttachTrainerRequest& request) {
+  if (request.trainer().size() > kLongestId)
+    return BadInput("a trainer's id has at most ", kLongestId, " bytes");
   for (const v1::Event& step : request.steps()) {
     RETURN_IF_ERROR(CheckSize(step));
     RETURN_IF_ERROR(CheckFields(step));

@@ -15,10 +15,11 @@ constexpr absl::Duration kLongestQuestion = absl::Seconds(10);
 constexpr absl::Duration kTimeForBulk = absl::Milliseconds(5);
 constexpr absl::Duration kBetweenProbes = absl::Seconds(1);
 // A round looks at every trainer. With thousands of them, news is better left to gather for a
-// moment, so that the processors are free to bring it in.
-constexpr int kRestPerCost = 3;
-constexpr absl::Duration kShortestRest = absl::Milliseconds(1);
-constexpr absl::Duration kLongestRest = absl::Milliseconds(20);
+// moment, so that the processors are free to bring it in. Heartbeats can wait much longer.
+constexpr int kRestPerCost = 4;
+constexpr int kIdlePerCost = 40;
+constexpr absl::Duration kCheapRound = absl::Milliseconds(1);
+constexpr absl::Duration kTick = absl::Milliseconds(50);
 
 // The wall clock as it stood at the start, moved on by the steady clock, so that setting the
 // system's time drops nobody.
@@ -42,8 +43,12 @@ absl::Status ShuttingDown() { return absl::UnavailableError("the coordinator is 
 }  // namespace
 
 Dispatcher::Dispatcher(Database database, Rendezvous& rendezvous, const Gate& gate,
-                       const Timeouts& timeouts)
-    : rendezvous_(rendezvous), timeouts_(timeouts), database_(std::move(database)), peers_(gate) {}
+                       const Timeouts& timeouts, int64_t database_bytes)
+    : rendezvous_(rendezvous),
+      timeouts_(timeouts),
+      database_bytes_(database_bytes),
+      database_(std::move(database)),
+      peers_(gate) {}
 
 absl::Status Dispatcher::Load() {
   ASSIGN_OR_RETURN(std::vector<Database::StoredJob> jobs, database_.LoadJobs());
@@ -55,27 +60,48 @@ absl::Status Dispatcher::Load() {
   return absl::OkStatus();
 }
 
-absl::Status Dispatcher::Run() {
-  const auto has_news = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
-    return stopping_ || !tasks_.empty();
-  };
-  const absl::Duration tick = std::min(absl::Milliseconds(50), timeouts_.heartbeat / 20);
-  absl::Status status;
-  for (bool stopping = false; !stopping;) {
-    if (cost_ > kShortestRest) absl::SleepFor(std::min(kRestPerCost * cost_, kLongestRest));
-    std::vector<absl::AnyInvocable<void(absl::Time)>> tasks;
+void Dispatcher::Rest() {
+  const absl::Duration longest = timeouts_.heartbeat / 20;
+  const absl::Time latest = Now() + std::min(longest, std::max(kTick, kIdlePerCost * cost_));
+  const absl::Time earliest = Now() + (cost_ > kCheapRound ? std::min(longest, kRestPerCost * cost_)
+                                                           : absl::ZeroDuration());
+  for (bool urgent = false;;) {
+    const absl::Duration left = (urgent ? earliest : latest) - Now();
+    if (left <= absl::ZeroDuration()) return;
+    const auto has_news = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+      return stopping_ || urgent_ != urgent || !new_questions_.empty();
+    };
     {
       const bool behind = std::ranges::any_of(questions_, &Question::due);
       const absl::MutexLock lock(mutex_);
-      if (!behind) mutex_.AwaitWithTimeout(absl::Condition(&has_news), tick);
+      if (!behind) mutex_.AwaitWithTimeout(absl::Condition(&has_news), left);
+      if (stopping_) return;
+      urgent = urgent_;
+      questions_.splice(questions_.end(), new_questions_);
+    }
+    AnswerQuestions(/*changed=*/false, Now());
+  }
+}
+
+absl::Status Dispatcher::Run() {
+  absl::Status status = Round(Now());
+  for (bool stopping = false; !stopping;) {
+    if (status.ok())
+      Rest();
+    else
+      Stop();
+    std::vector<absl::AnyInvocable<void(absl::Time)>> tasks;
+    {
+      const absl::MutexLock lock(mutex_);
       tasks.swap(tasks_);
+      urgent_ = false;
+      questions_.splice(questions_.end(), new_questions_);
       stopping = stopping_;
     }
     const absl::Time now = Now();
     for (auto& task : tasks) task(now);
     // After a failure the decisions are ahead of the disk, so none of them may be let out.
     if (status.ok()) status = Round(now);
-    if (!status.ok()) Stop();
   }
   Refuse(ShuttingDown());
   for (const Question& question : questions_) question.done(ShuttingDown());
@@ -92,11 +118,12 @@ void Dispatcher::Refuse(const absl::Status& status) {
   peers_.CloseAll(status);
 }
 
-void Dispatcher::Post(absl::AnyInvocable<void(absl::Time)> task, const Done& refuse) {
+void Dispatcher::Post(absl::AnyInvocable<void(absl::Time)> task, bool urgent, const Done& refuse) {
   {
     const absl::MutexLock lock(mutex_);
     if (!stopping_) {
       tasks_.push_back(std::move(task));
+      urgent_ = urgent_ || urgent;
       return;
     }
   }
@@ -132,11 +159,14 @@ absl::Status Dispatcher::Decide(absl::Time now) {
   cost_ = ProcessorTime() - began;
   const std::vector<Database::JobLine> lines = peers_.TakeLines();
   RETURN_IF_ERROR(database_.Commit(effects.changes, lines, effects.forgotten));
+  bool crowded = !effects.forgotten.empty();
   for (const JobChanges& changes : effects.changes) {
     if (!changes.record) continue;
+    crowded = crowded || changes.record->has_outcome();
     rendezvous_.SetGeneration(
         changes.job, changes.record->has_outcome() ? 0 : changes.record->generation().number());
   }
+  if (crowded && database_.BytesUsed().value_or(0) > database_bytes_) cluster_->ForgetOneMore();
   for (const auto& [done, status] : std::exchange(replies_, {})) done(status);
   AnswerQuestions(!effects.changes.empty() || !effects.reordered.empty() || !lines.empty(), now);
   peers_.Answer(*cluster_, effects, now);
@@ -149,13 +179,18 @@ void Dispatcher::Change(Mutation change, const Done& done) {
         if (!outage_.ok()) return done(outage_);
         replies_.emplace_back(done, change(*cluster_, database_, now));
       },
-      done);
+      /*urgent=*/true, done);
 }
 
 void Dispatcher::Ask(Query query, const Done& done, bool bulk) {
-  Post([this, query = std::move(query), done, bulk](
-           absl::Time now) { questions_.push_back({query, done, now + kLongestQuestion, bulk}); },
-       done);
+  {
+    const absl::MutexLock lock(mutex_);
+    if (!stopping_) {
+      new_questions_.push_back({std::move(query), done, Now() + kLongestQuestion, bulk});
+      return;
+    }
+  }
+  done(ShuttingDown());
 }
 
 void Dispatcher::AnswerQuestions(bool changed, absl::Time now) {
@@ -179,22 +214,24 @@ void Dispatcher::AnswerQuestions(bool changed, absl::Time now) {
 }
 
 template <typename Outlet, typename Request>
-void Dispatcher::Hear(Outlet outlet, std::optional<Request> request) {
+void Dispatcher::Hear(Outlet outlet, std::optional<Request> request, bool heartbeat) {
   const Done refuse = [outlet](const absl::Status& status) { outlet->Close(status); };
   Post(
       [this, outlet = std::move(outlet), request = std::move(request)](absl::Time now) mutable {
         if (!outage_.ok()) return outlet->Close(outage_);
         peers_.Hear(outlet, std::move(request), *cluster_, now);
       },
-      refuse);
+      !heartbeat, refuse);
 }
 
-void Dispatcher::OnWorker(WorkerOutlet outlet, std::optional<v1::AttachWorkerRequest> request) {
-  Hear(std::move(outlet), std::move(request));
+void Dispatcher::OnWorker(WorkerOutlet outlet, std::optional<v1::AttachWorkerRequest> request,
+                          bool heartbeat) {
+  Hear(std::move(outlet), std::move(request), heartbeat);
 }
 
-void Dispatcher::OnTrainer(TrainerOutlet outlet, std::optional<v1::AttachTrainerRequest> request) {
-  Hear(std::move(outlet), std::move(request));
+void Dispatcher::OnTrainer(TrainerOutlet outlet, std::optional<v1::AttachTrainerRequest> request,
+                           bool heartbeat) {
+  Hear(std::move(outlet), std::move(request), heartbeat);
 }
 
 }  // namespace lockstep::coordinator

@@ -30,7 +30,8 @@ class Dispatcher {
 
   using Mutation = std::function<absl::Status(Cluster&, const Database&, absl::Time)>;
 
-  Dispatcher(Database database, Rendezvous& rendezvous, const Gate& gate, const Timeouts& timeouts);
+  Dispatcher(Database database, Rendezvous& rendezvous, const Gate& gate, const Timeouts& timeouts,
+             int64_t database_bytes);
 
   // Loads the stored jobs. Call it once, before Run().
   absl::Status Load();
@@ -42,9 +43,12 @@ class Dispatcher {
   // Asks after each round that changed something, for up to 10 seconds, until `query` has an
   // answer. `bulk` ones take turns, so that readers of history hold up nobody.
   void Ask(Query query, const Done& done, bool bulk = false);
-  // Without a request, the stream has ended.
-  void OnWorker(WorkerOutlet outlet, std::optional<v1::AttachWorkerRequest> request);
-  void OnTrainer(TrainerOutlet outlet, std::optional<v1::AttachTrainerRequest> request);
+  // Without a request, the stream has ended. A `heartbeat` has no news, and waits for the next
+  // round.
+  void OnWorker(WorkerOutlet outlet, std::optional<v1::AttachWorkerRequest> request,
+                bool heartbeat);
+  void OnTrainer(TrainerOutlet outlet, std::optional<v1::AttachTrainerRequest> request,
+                 bool heartbeat);
 
   // What is wrong with the disk, if anything. For a Query.
   const absl::Status& outage() const { return outage_; }
@@ -59,9 +63,11 @@ class Dispatcher {
   };
 
   // `refuse` runs instead of `task` if the dispatcher has stopped.
-  void Post(absl::AnyInvocable<void(absl::Time)> task, const Done& refuse);
+  void Post(absl::AnyInvocable<void(absl::Time)> task, bool urgent, const Done& refuse);
   template <typename Outlet, typename Request>
-  void Hear(Outlet outlet, std::optional<Request> request);
+  void Hear(Outlet outlet, std::optional<Request> request, bool heartbeat);
+  // Answers questions until the next round is due.
+  void Rest();
   absl::Status Round(absl::Time now);
   absl::Status Decide(absl::Time now);
   void AnswerQuestions(bool changed, absl::Time now);
@@ -69,6 +75,7 @@ class Dispatcher {
 
   Rendezvous& rendezvous_;
   const Timeouts timeouts_;
+  const int64_t database_bytes_;
 
   // Used only by the thread in Run().
   Database database_;
@@ -83,6 +90,8 @@ class Dispatcher {
 
   absl::Mutex mutex_;
   std::vector<absl::AnyInvocable<void(absl::Time)>> tasks_ ABSL_GUARDED_BY(mutex_);
+  bool urgent_ ABSL_GUARDED_BY(mutex_) = false;
+  std::list<Question> new_questions_ ABSL_GUARDED_BY(mutex_);
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
 };
 

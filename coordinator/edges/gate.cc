@@ -2,6 +2,7 @@
 
 #include <openssl/crypto.h>
 #include <openssl/hmac.h>
+#include <sys/stat.h>
 
 #include <algorithm>
 #include <array>
@@ -101,8 +102,16 @@ absl::StatusOr<std::unique_ptr<Gate>> Gate::Open(std::filesystem::path tokens_fi
 
 absl::Status Gate::Reload() {
   read_at_ = absl::Now();
-  ASSIGN_OR_RETURN(grants_, ReadGrants(tokens_file_));
-  if (!own_token_.empty()) grants_.push_back({Role::kOperator, own_token_});
+  struct stat file{};
+  stat(tokens_file_.c_str(), &file);
+  const std::string version = absl::StrCat(file.st_ino, " ", file.st_size, " ", file.st_ctim.tv_sec,
+                                           " ", file.st_ctim.tv_nsec);
+  if (version == version_) return absl::OkStatus();
+  ASSIGN_OR_RETURN(std::vector<Grant> grants, ReadGrants(tokens_file_));
+  if (!own_token_.empty()) grants.push_back({Role::kOperator, own_token_});
+  version_ = version;
+  roles_.clear();
+  for (const Grant& grant : grants) roles_[Sign(grant.token)] = grant.role;
   return absl::OkStatus();
 }
 
@@ -117,13 +126,10 @@ absl::StatusOr<Gate::Caller> Gate::Identify(std::string_view token) {
     const std::string_view job = rest.substr(0, rest.rfind('.'));
     if (IsSameSecret(token, TrainerToken(job))) return Caller{Role::kTrainer, std::string(job)};
   }
+  const std::string signature = Sign(token);
   const absl::MutexLock lock(mutex_);
-  const auto find = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    return std::ranges::find_if(
-        grants_, [&](const Grant& grant) { return IsSameSecret(token, grant.token); });
-  };
   // A new token works at once.
-  if (find() == grants_.end() || absl::AbsDuration(absl::Now() - read_at_) > kRereadAfter) {
+  if (!roles_.contains(signature) || absl::AbsDuration(absl::Now() - read_at_) > kRereadAfter) {
     const absl::Status status = Reload();
     if (!status.ok() && status != last_read_) {
       std::cerr << absl::StrCat("lockstep-coordinator: ", status.message(),
@@ -131,7 +137,7 @@ absl::StatusOr<Gate::Caller> Gate::Identify(std::string_view token) {
     }
     last_read_ = status;
   }
-  if (const auto grant = find(); grant != grants_.end()) return Caller{grant->role};
+  if (const auto role = roles_.find(signature); role != roles_.end()) return Caller{role->second};
   return absl::UnauthenticatedError(
       "the coordinator does not know this token; check that the credentials are this cluster's, "
       "and not retired");
@@ -152,14 +158,17 @@ absl::Status Gate::AdmitFor(std::string_view token, std::string_view job) {
   return absl::PermissionDeniedError("this token is good for its own job only");
 }
 
-std::string Gate::TrainerToken(std::string_view job) const {
+std::string Gate::Sign(std::string_view text) const {
   std::array<unsigned char, 32> signature{};
   CHECK(HMAC(EVP_sha256(), secret_.data(), static_cast<int>(secret_.size()),
-             reinterpret_cast<const unsigned char*>(job.data()), job.size(), signature.data(),
+             reinterpret_cast<const unsigned char*>(text.data()), text.size(), signature.data(),
              nullptr) != nullptr);
-  return absl::StrCat(
-      kTrainerPrefix, job, ".",
-      absl::BytesToHexString({reinterpret_cast<const char*>(signature.data()), signature.size()}));
+  return absl::BytesToHexString(
+      {reinterpret_cast<const char*>(signature.data()), signature.size()});
+}
+
+std::string Gate::TrainerToken(std::string_view job) const {
+  return absl::StrCat(kTrainerPrefix, job, ".", Sign(job));
 }
 
 std::shared_ptr<grpc::ServerCredentials> Gate::Guard(const TlsFiles& tls, bool mutual) {

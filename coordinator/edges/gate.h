@@ -3,10 +3,8 @@
 #include <filesystem>
 #include <map>
 #include <memory>
-#include <optional>
 #include <string>
 #include <string_view>
-#include <vector>
 
 #include <absl/status/statusor.h>
 #include <absl/synchronization/mutex.h>
@@ -50,13 +48,17 @@ class Gate {
         own_token_(std::move(own_token)),
         secret_(std::move(secret)) {}
 
+  std::string Sign(std::string_view text) const;
   absl::Status Reload() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const std::filesystem::path tokens_file_;
   const std::string own_token_;
   const std::string secret_;
   absl::Mutex mutex_;
-  std::vector<Grant> grants_ ABSL_GUARDED_BY(mutex_);
+  // By a keyed hash of the token, so that the time of a search gives nothing away.
+  std::map<std::string, Role> roles_ ABSL_GUARDED_BY(mutex_);
+  // The file's identity, size and time when it was read.
+  std::string version_ ABSL_GUARDED_BY(mutex_);
   absl::Time read_at_ ABSL_GUARDED_BY(mutex_);
   absl::Status last_read_ ABSL_GUARDED_BY(mutex_);
 };

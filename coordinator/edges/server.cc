@@ -43,7 +43,7 @@ absl::StatusOr<fs::path> FindTokens(const Server::Options& options) {
   if (!options.credentials.empty()) return fs::path(options.credentials) / kTokensFile;
   const fs::path file = options.state_dir / kTokensFile;
   if (std::error_code ignored; !fs::exists(file, ignored))
-    RETURN_IF_ERROR(WriteGrants(file, MakeGrants()));
+    RETURN_IF_ERROR(WritePrivateFile(file, FormatGrants(MakeGrants())));
   return file;
 }
 
@@ -52,7 +52,8 @@ class GrpcServer final : public Server {
   GrpcServer(Database database, std::unique_ptr<Gate> gate, const Options& options)
       : options_(options),
         gate_(std::move(gate)),
-        dispatcher_(std::move(database), rendezvous_, *gate_, options.timeouts),
+        dispatcher_(std::move(database), rendezvous_, *gate_, options.timeouts,
+                    options.database_bytes),
         services_(MakeServices(dispatcher_, rendezvous_, *gate_)) {}
 
   ~GrpcServer() override {
@@ -85,6 +86,8 @@ class GrpcServer final : public Server {
                                kKeepaliveMs / 2);
     builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, kCallsPerConnection);
     builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);
+    builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
+    builder.AddChannelArgument(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, kWindowBytes);
     builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
     for (const auto& service : services_) builder.RegisterService(service.get());
     server_ = builder.BuildAndStart();

@@ -29,6 +29,8 @@ class Server {
     // Allows listening beyond loopback without TLS.
     bool insecure = false;
     Timeouts timeouts;
+    // While the database holds more, finished jobs are forgotten.
+    int64_t database_bytes = 10LL << 30U;
   };
 
   // Calls are accepted from here on, and answered once Run() is called.

@@ -3,8 +3,10 @@
 #include <functional>
 #include <future>
 #include <list>
+#include <semaphore>
 
 #include "common/address.h"
+#include "common/messages.h"
 #include "common/protocol.h"
 #include "common/rpc.h"
 #include "common/status.h"
@@ -170,6 +172,20 @@ class JobService final : public v1::JobService::CallbackService {
   Dispatcher& dispatcher_;
 };
 
+// Gives back its turn when its answer has been sent.
+class Fetch final : public Reactor {
+ public:
+  explicit Fetch(std::counting_semaphore<>& turns) : turns_(turns) {}
+
+  void OnDone() override {
+    turns_.release();
+    delete this;
+  }
+
+ private:
+  std::counting_semaphore<>& turns_;
+};
+
 class WorkerService final : public v1::WorkerService::CallbackService {
  public:
   WorkerService(Dispatcher& dispatcher, Gate& gate) : dispatcher_(dispatcher), gate_(gate) {}
@@ -177,14 +193,17 @@ class WorkerService final : public v1::WorkerService::CallbackService {
   grpc::ServerBidiReactor<v1::AttachWorkerRequest, v1::AttachWorkerResponse>* AttachWorker(
       Context* context) override {
     return Stream<v1::AttachWorkerRequest, v1::AttachWorkerResponse>::Open(
-        [this, token = TokenOf(context)](WorkerOutlet outlet,
-                                         std::optional<v1::AttachWorkerRequest> request) {
+        [this, token = TokenOf(context), last = std::string()](
+            WorkerOutlet outlet, std::optional<v1::AttachWorkerRequest> request) mutable {
           // The token may have been retired since the stream began.
           const absl::Status admitted =
               request ? gate_.Admit(token, "/lockstep.v1.WorkerService/AttachWorker")
                       : absl::OkStatus();
           if (!admitted.ok()) return outlet->Close(admitted);
-          dispatcher_.OnWorker(std::move(outlet), std::move(request));
+          std::string said = request && request->output().empty() ? SortedBytes(*request) : "";
+          const bool heartbeat = !said.empty() && said == last;
+          last = std::move(said);
+          dispatcher_.OnWorker(std::move(outlet), std::move(request), heartbeat);
         });
   }
 
@@ -210,15 +229,24 @@ class WorkerService final : public v1::WorkerService::CallbackService {
 
   Reactor* FetchCode(Context* context, const v1::FetchCodeRequest* request,
                      v1::FetchCodeResponse* response) override {
-    return Read(dispatcher_, context, [=](Cluster&, Database& database) -> absl::StatusOr<bool> {
-      ASSIGN_OR_RETURN(*response->mutable_code(), database.ReadCode(request->job()));
-      return true;
-    });
+    if (!fetches_.try_acquire())
+      return Finished(context,
+                      absl::UnavailableError("the coordinator is sending code to other workers"));
+    Reactor* reactor = new Fetch(fetches_);
+    dispatcher_.Ask(
+        [=](Cluster&, Database& database) -> absl::StatusOr<bool> {
+          ASSIGN_OR_RETURN(*response->mutable_code(), database.ReadCode(request->job()));
+          return true;
+        },
+        Finisher(reactor), /*bulk=*/true);
+    return reactor;
   }
 
  private:
   Dispatcher& dispatcher_;
   Gate& gate_;
+  // Each holds up to 100 MiB until it has been sent.
+  std::counting_semaphore<> fetches_{4};
   absl::Mutex mutex_;
   std::list<std::future<void>> dials_ ABSL_GUARDED_BY(mutex_);
 };
@@ -240,7 +268,10 @@ class TrainerService final : public v1::TrainerService::CallbackService {
             if (!status.ok()) return outlet->Close(status);
             admitted_for = request->job();
           }
-          dispatcher_.OnTrainer(std::move(outlet), std::move(request));
+          const bool heartbeat = request && !request->has_status() && !request->has_definition() &&
+                                 !request->has_timeline() && request->steps().empty() &&
+                                 request->logs().empty();
+          dispatcher_.OnTrainer(std::move(outlet), std::move(request), heartbeat);
         });
   }
 

@@ -175,6 +175,18 @@ absl::Status Database::CheckRoom() const {
                    " is nearly full, so it takes no new job; free some space"));
 }
 
+absl::StatusOr<int64_t> Database::BytesUsed() {
+  int64_t bytes = 0;
+  RETURN_IF_ERROR(
+      sqlite_.Run("SELECT page_size * (page_count - freelist_count) FROM pragma_page_size, "
+                  "pragma_page_count, pragma_freelist_count",
+                  {}, [&](const Sqlite::Row& row) {
+                    bytes = row.Integer(0);
+                    return false;
+                  }));
+  return bytes;
+}
+
 absl::Status Database::Forget(const std::string& job) {
   for (const char* table : {"progress", "events", "milestones", "logs", "charts"}) {
     RETURN_IF_ERROR(sqlite_.Run(absl::StrCat("DELETE FROM ", table, " WHERE job = ?"), {job}));

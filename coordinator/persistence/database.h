@@ -54,6 +54,8 @@ class Database {
   absl::Status Probe();
   // An error if the disk is nearly full. What is left is for the jobs that are there.
   absl::Status CheckRoom() const;
+  // Without the pages that are free to be used again.
+  absl::StatusOr<int64_t> BytesUsed();
 
   absl::StatusOr<Chart> ReadChart(const std::string& job);
   // One page each, of at most about 256 KiB. A negative `since` reads so many of the newest lines.

@@ -18,5 +18,7 @@
 set -euo pipefail
 
 : "${LOCKSTEP_COORDINATOR:?must be HOST:PORT}"
-exec srun --kill-on-bad-exit=0 --wait=0 --no-kill --cpus-per-task="$SLURM_CPUS_PER_TASK" \
+# srun would answer a SIGTERM by killing the workers, so this shell takes it instead.
+trap : TERM
+srun --kill-on-bad-exit=0 --wait=0 --no-kill --cpus-per-task="$SLURM_CPUS_PER_TASK" \
   lockstep-worker --grace 110 --label "slurm-job=$SLURM_JOB_ID"

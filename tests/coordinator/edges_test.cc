@@ -64,8 +64,10 @@ class Services : public testing::Test {
     changes.record->set_id("job");
     changes.record->mutable_generation()->set_number(3);
     CHECK_OK(Database::Open(folder_.path())->Commit({&changes, 1}, {}));
-    server_ = Server::Start(
-                  {.listen = {"127.0.0.1", 0}, .state_dir = folder_.path(), .own_token = kToken})
+    server_ = Server::Start({.listen = {"127.0.0.1", 0},
+                             .state_dir = folder_.path(),
+                             .own_token = kToken,
+                             .database_bytes = 1})
                   .value();
     thread_ = std::jthread([this] { EXPECT_THAT(server_->Run(), IsOk()); });
     channel_ = OpenChannel(server_->address(), {.token = kToken});
@@ -148,6 +150,23 @@ TEST_F(Services, SubmitJob_InvalidSpec_IsRefusedByKey) {
   request.mutable_spec()->add_command("train");
   request.mutable_spec()->mutable_checkpoint()->set_dir("relative");
   EXPECT_THAT(Call(&v1::JobService::Stub::SubmitJob, request), FailsWith("checkpoint.dir"));
+}
+
+TEST_F(Services, FinishedJobs_InADatabaseThatIsTooLarge_AreForgottenButForTheLast) {
+  v1::SubmitJobRequest submit;
+  submit.mutable_spec()->set_name("newer");
+  submit.mutable_spec()->add_command("train");
+  submit.mutable_spec()->mutable_checkpoint()->set_dir("/out");
+  ASSERT_THAT(Call(&v1::JobService::Stub::SubmitJob, submit), IsOk());
+  v1::CancelJobRequest cancel;
+  cancel.set_now(true);
+  for (const char* job : {"job", "newer", "newer"}) {
+    cancel.set_job(job);
+    ASSERT_THAT(Call(&v1::JobService::Stub::CancelJob, cancel), IsOk());
+  }
+  const auto status = Call(&v1::JobService::Stub::GetStatus, v1::GetStatusRequest());
+  ASSERT_EQ(status->jobs_size(), 1);
+  EXPECT_EQ(status->jobs(0).name(), "newer");
 }
 
 TEST_F(Services, Store_BeyondItsLimits_Refuses) {

@@ -68,7 +68,7 @@ void Pool::Pass(int ticks) {
         if (assignment.stop_signal() != 0) process.mutable_end()->set_stopped(true);
         Model& model = jobs_.at(assignment.job());
         Job& job = *cluster_->Find(assignment.job());
-        if (!model.wish.per_node) Act(job, model, assignment.trainer());
+        if (!model.wish.per_node && !model.frozen) Act(job, model, assignment.trainer());
         if (model.wish.per_node && assignment.rank() == 0) ++model.step;
         if (model.step >= model.wish.steps) job.Cancel(/*at_once=*/true, now_);
       }

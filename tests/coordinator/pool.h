@@ -29,6 +29,8 @@ class Pool {
                const std::map<std::string, std::string>& labels = {});
   // With its trainers.
   void LoseNode(const std::string& name) { workers_.erase(name); }
+  // The job's trainers neither act nor send heartbeats.
+  void Freeze(const std::string& job, bool frozen) { jobs_.at(job).frozen = frozen; }
   void Submit(const std::string& name, const Wish& wish);
   void Pass(int ticks);
   void RestartCoordinator();
@@ -45,6 +47,7 @@ class Pool {
   struct Model {
     Wish wish;
     int64_t step = 0;
+    bool frozen = false;
     std::string story;
     JobRecord record;
     ProgressRecord progress;

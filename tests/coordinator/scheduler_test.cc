@@ -151,6 +151,8 @@ TEST_F(Scheduling, TwoJobs_ThatEachKeepHalfOfTheirSlots_DoNotWaitForEachOther) {
   Start("second", {.min = 2});
   LoseNode("b");
   LoseNode("d");
+  Pass(kSettle);
+  EXPECT_EQ(Story("second"), "checkpoint");
   Pass(kAging / 5);
   EXPECT_EQ(Places("first"), "ac");
   EXPECT_EQ(Story("second"), "checkpoint suspended");
@@ -164,6 +166,34 @@ TEST_F(Scheduling, Job_ThatTheClusterHasBecomeTooSmallFor_MakesWay) {
   Start("small", {});
   Pass(kAging / 5);
   EXPECT_EQ(Size("small"), 1);
+}
+
+TEST_F(Scheduling, UrgentJob_WhoseTrainerIsBrieflySilent_DisturbsNobody) {
+  AddNode("a", 2);
+  Start("urgent", {.priority = 5});
+  Start("low", {});
+  Freeze("urgent", true);
+  Pass(6);
+  ASSERT_EQ(Size("urgent"), 0);
+  Freeze("urgent", false);
+  Pass(kSettle);
+  EXPECT_EQ(Size("urgent"), 1);
+  EXPECT_EQ(Story("low"), "");
+}
+
+TEST_F(Scheduling, SuspendedJob_ThatIsSlowToStartAgain_GetsToTrainBeforeItsNextSuspension) {
+  AddNode("a", 1);
+  Start("low", {});
+  Start("first", {.priority = 1});
+  const int64_t step = Status("low").step();
+  Freeze("low", true);
+  End("first");
+  Start("second", {.priority = 1});
+  Pass(kAging / 5);
+  Freeze("low", false);
+  Pass(kAging / 5);
+  EXPECT_GT(Status("low").step(), step + 50);
+  EXPECT_EQ(Size("second"), 1);
 }
 
 TEST_F(Scheduling, Pause_SavesAndFreesTheSlots_AlsoAcrossARestart) {

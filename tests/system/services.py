@@ -55,7 +55,7 @@ def fetch(url, token=None, authority=None, method="GET"):
 
 def tokens(file):
     """Each role's newest."""
-    return dict(line.split() for line in reversed(file.read_text().splitlines()))
+    return dict(line.split()[:2] for line in reversed(file.read_text().splitlines()))
 
 
 def daemon(folder, name, *arguments, prefix=()):

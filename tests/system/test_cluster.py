@@ -1,10 +1,12 @@
 """A coordinator and workers that are started separately."""
 
+import contextlib
 import json
 import os
 import re
 import shutil
 import signal
+import sqlite3
 import subprocess
 import sys
 
@@ -164,3 +166,39 @@ def test_database_of_format_version_1_still_opens(tmp_path):
         assert (job["name"], job["state"], job["step"]) == ("small", "succeeded", 3)
         events = Events.parse(cluster.cli("watch", job["id"], "--json").splitlines())
         assert events.values("step", "step") == [1, 2, 3]
+
+
+def test_job_goes_on_from_its_newest_checkpoint_when_the_database_is_an_old_backup(
+    tmp_path, cluster
+):
+    worker = cluster.worker("a")
+    checkpoint = {"dir": "out", "every_steps": 10, "keep": 3}
+    watch = cluster.watch(cluster.submit(write_job(tmp_path, epochs=10**6, checkpoint=checkpoint)))
+    watch.event("checkpoint")
+    (tmp_path / "restored").mkdir()
+    with (
+        contextlib.closing(sqlite3.connect(tmp_path / "state/lockstep.db")) as live,
+        contextlib.closing(sqlite3.connect(tmp_path / "restored/lockstep.db")) as copy,
+    ):
+        live.backup(copy)
+    backed_up = cluster.status("small")["step"]
+    for _ in range(5):
+        latest = watch.event(
+            "checkpoint", lambda e: e["step"] > backed_up, json.loads(watch.lines[-1])
+        )
+    worker.signal_all(9)
+    leases = {
+        path.name.rpartition("-")[2]
+        for path in (tmp_path / "out").glob("*")
+        if (path / "COMMITTED").exists()
+    }
+
+    with Cluster(tmp_path / "restored", "--heartbeat-timeout", 1) as restored:
+        restored.worker("b")
+        watch = restored.watch("small")
+        resumed = watch.event("resumed")
+        assert resumed["step"] >= latest["step"]
+        saved = watch.event("checkpoint", after=resumed)
+        assert int(saved["path"].rpartition(".")[2]) > max(
+            int(lease.partition(".")[2]) for lease in leases
+        )

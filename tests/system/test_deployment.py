@@ -143,7 +143,7 @@ def test_systemd_accepts_the_units(tmp_path):
             tmp_path / unit.name,
         )
         assert unit.name not in call(*verify)
-        call(*re.search("ExecStart=(.*)", text)[1].split(), "--help")
+        call(*re.search("ExecStart=(.*)", text)[1].removesuffix("$WORKER_FLAGS").split(), "--help")
 
 
 def test_sbatch_script_starts_a_worker(tmp_path, cluster):

@@ -153,6 +153,17 @@ def test_credentials_are_private_and_never_overwritten(credentials):
     assert "without a port" in refusal("credentials", credentials / "new", "--host", "a:7411")
 
 
+def test_rotation_leaves_tokens_that_were_added_by_hand(credentials):
+    file = credentials / "coordinator/tokens"
+    own = "viewer a-token-for-the-dashboard # on the wall\n"
+    file.write_text(file.read_text() + own)
+    for flag in ("--rotate", "--rotate", "--retire"):
+        lockstep("credentials", credentials, flag)
+    roles = ("operator", "worker", "viewer")
+    made = "".join(f"{role} {(credentials / role / 'token').read_text()}\n" for role in roles)
+    assert file.read_text() == made + own
+
+
 def test_damaged_tokens_file_leaves_the_earlier_tokens_in_force(tmp_path, cluster):
     (tmp_path / "state/tokens").write_text("operator")
     assert fetch(cluster.url + "/metrics", "unknown")[0] == 401

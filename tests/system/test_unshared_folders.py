@@ -47,6 +47,8 @@ def test_restart_says_which_node_has_the_checkpoint_and_goes_there(tmp_path, clu
     stop(renamed)
     third = cluster.watch(cluster.submit(job))
     assert "bring that node back, or pass --fresh" in third.event("finished")["error"]
+    # So that the runs cannot be mixed up when that node is back.
+    assert "/run2-" in cluster.watch(cluster.submit(job, "--fresh")).event("checkpoint")["path"]
 
 
 def test_new_coordinator_finds_the_checkpoint_on_any_of_the_first_nodes(tmp_path):

@@ -162,19 +162,31 @@ TEST_F(Wire, Worker_TrainerIgnoresSigterm_IsKilled) {
 
 TEST_F(Wire, Link_StepsWhileTheCoordinatorIsAway_AreAllRecorded) {
   const auto control = Impersonate();
-  for (int64_t step = 1; step <= 300; ++step) {
+  for (int64_t step = 1; step <= 600; ++step) {
     if (step == 100) StopCoordinator();
-    if (step == 200) StartCoordinator();
+    if (step == 500) StartCoordinator();
     v1::Event event;
     event.mutable_step()->set_generation(1);
     event.mutable_step()->set_step(step);
+    // More than one message could hold.
+    if (step >= 100 && step < 500)
+      (*event.mutable_step()->mutable_metrics())[std::string(200'000, 'm')] = 1;
     control->ReportStep(event);
   }
-  control->Await([](const v1::TrainerOrders& orders) { return orders.recorded_step() == 300; });
+  control->Await([](const v1::TrainerOrders& orders) { return orders.recorded_step() == 600; });
   v1::ReadEventsRequest request;
   request.set_job(job_);
-  const auto page = Call(&v1::JobService::Stub::ReadEvents, request);
-  EXPECT_EQ(std::ranges::count_if(page.events(), &v1::Event::has_step), 300);
+  std::vector<int64_t> steps;
+  while (steps.empty() || steps.back() < 600) {
+    for (const auto page = Call(&v1::JobService::Stub::ReadEvents, request);
+         const v1::Event& event : page.events()) {
+      request.set_since(event.seq());
+      if (!event.has_step()) continue;
+      // The oldest have been dropped by now, but each had its number.
+      steps.push_back(event.step().step());
+      ASSERT_EQ(event.seq(), 1 + event.step().step());
+    }
+  }
   EXPECT_EQ(Status().generation(), 1);
 }
 

@@ -15,8 +15,9 @@ constexpr char kWayOut[] = "; pass --fresh to start over beside it, or set anoth
 absl::StatusOr<int64_t> ChooseRun(const checkpoint::Store& store, const v1::Restore& order) {
   if (order.run() != 0) return order.run();
   ASSIGN_OR_RETURN(const auto entries, store.List());
-  if (entries.empty()) return 1;
-  return entries.back().name.run + (order.fresh() ? 1 : 0);
+  const int64_t newest = entries.empty() ? 0 : entries.back().name.run;
+  return order.fresh() ? std::max(newest, order.runs_elsewhere()) + 1
+                       : std::max<int64_t>(newest, 1);
 }
 
 absl::Status CheckSameJob(Facts job, Facts saved, const std::string& dir, v1::Restored& report) {
@@ -73,8 +74,16 @@ absl::StatusOr<Restoration> FindCheckpoint(const v1::Restore& order, const Facts
   Restoration restoration;
   if (!order.expected().empty()) {
     ASSIGN_OR_RETURN(const std::vector<checkpoint::FolderName> folders, store.Folders());
+    ASSIGN_OR_RETURN(const auto marked, store.List());
+    const auto expected =
+        checkpoint::FolderName::Parse(order.expected()).value_or(checkpoint::FolderName());
+    // It may have been pruned in favour of later ones that the coordinator does not know.
+    const auto is_later = [&](const checkpoint::Store::Entry& entry) {
+      return entry.name.run == expected.run && entry.name.step > expected.step;
+    };
     restoration.lacking =
-        std::ranges::count(folders, order.expected(), &checkpoint::FolderName::ToString) == 0;
+        std::ranges::count(folders, order.expected(), &checkpoint::FolderName::ToString) == 0 &&
+        std::ranges::none_of(marked, is_later);
     if (restoration.lacking) return restoration;
   }
   // Its owner may have died between the commit and the mark. If it is missing, that shows below.

@@ -23,9 +23,9 @@ namespace {
 // wait grows with the age of the generation, so that a recovery shows at once.
 constexpr absl::Duration kShortestStepDelay = absl::Milliseconds(20);
 constexpr absl::Duration kLongestStepDelay = absl::Milliseconds(250);
-// Bounds the memory and the first message after a very long absence of the coordinator.
+// Bounds the memory in a very long absence of the coordinator.
 constexpr size_t kStepsKept = 200'000;
-constexpr size_t kLogBytesPerMessage = 4 << 20;
+constexpr size_t kBytesPerMessage = 4 << 20;
 constexpr size_t kMessageBytes = 4 << 10;
 constexpr size_t kTracebackBytes = 32 << 10;
 constexpr absl::Duration kFailureTimeout = absl::Seconds(5);
@@ -172,12 +172,18 @@ class GrpcControl final : public engine::Control {
       steps_sent_ = 0;
       sequence_sent_ = 0;
     }
-    if (orders_->leads() || status_.phase() != v1::PHASE_TRAINING) {
-      while (steps_sent_ < steps_.size()) *request.add_steps() = steps_[steps_sent_++];
+    const bool reports = orders_->leads() || status_.phase() != v1::PHASE_TRAINING;
+    for (size_t bytes = 0; reports && steps_sent_ < steps_.size(); ++steps_sent_) {
+      // What follows must not overtake the steps.
+      if (bytes > kBytesPerMessage) {
+        conversation_.Poke();
+        return request;
+      }
+      bytes += (*request.add_steps() = steps_[steps_sent_]).ByteSizeLong();
     }
     size_t bytes = 0;
     for (auto log = logs_.begin();
-         orders_->leads() && log != logs_.end() && bytes < kLogBytesPerMessage; ++log) {
+         orders_->leads() && log != logs_.end() && bytes < kBytesPerMessage; ++log) {
       bytes += (*request.add_logs() = *log).ByteSizeLong();
     }
     if (std::exchange(sequence_sent_, status_.sequence()) != status_.sequence()) {

@@ -58,6 +58,7 @@ absl::StatusOr<std::string> Create(const fs::path& root, std::vector<std::string
     return BadInput("give --host for each name or address by which the coordinator is reached");
   hosts.insert(hosts.end(), {"localhost", "127.0.0.1"});
   std::vector<std::string> names;
+  names.reserve(kListedRoles.size() + 1);
   for (const Role role : kListedRoles) names.emplace_back(NameOf(role));
   ASSIGN_OR_RETURN(const std::vector<TlsFiles> files, MakeCertificates(hosts, names));
   names.insert(names.begin(), kCoordinator);

@@ -143,7 +143,7 @@ def s3_request(variables, path):
 
 
 class Relay(contextlib.AbstractContextManager):
-    """Passes connections on to a port on loopback, for as long as `passes(data, is_answer)` says so."""
+    """Passes connections on to a port on loopback, while `passes(data, is_answer)` says so."""
 
     def __init__(self, port):
         self.passes = lambda data, is_answer: True

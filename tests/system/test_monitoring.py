@@ -94,7 +94,8 @@ def test_tensorboard_reads_the_figures_of_a_resumed_run(tmp_path):
 import json, sys
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 events = EventAccumulator(sys.argv[1]).Reload()
-print(json.dumps({t: [(e.step, e.value) for e in events.Scalars(t)] for t in events.Tags()["scalars"]}))
+tags = events.Tags()["scalars"]
+print(json.dumps({tag: [(e.step, e.value) for e in events.Scalars(tag)] for tag in tags}))
 """
     scalars = json.loads(call(service("python"), "-I", "-c", read, tmp_path / "board"))
     assert [step for step, _ in scalars["train/loss"]] == list(range(1, 31))

@@ -169,7 +169,12 @@ def test_bash_completes_commands_flags_and_jobs(tmp_path, cluster):
     cluster.submit(command_job(tmp_path, "true", name="nightly $(run)"))
 
     def complete(*words):
-        script = 'source <(lockstep completion bash); COMP_WORDS=("$0" "$@"); COMP_CWORD=$#; _lockstep; printf "%s\\n" "${COMPREPLY[@]}"'
+        script = """
+            source <(lockstep completion bash)
+            COMP_WORDS=("$0" "$@") COMP_CWORD=$#
+            _lockstep
+            printf '%s\\n' "${COMPREPLY[@]}"
+        """
         env = environment(
             LOCKSTEP_COORDINATOR=cluster.address, PATH=f"{BUILD}/bin:{os.environ['PATH']}"
         )
@@ -188,6 +193,7 @@ def test_doctor_checks_the_node_and_the_way_back_to_it(cluster):
             c["check"]: c["state"] for c in json.loads(result.stdout)["checks"]
         }
 
+    assert call(BUILD / "bin/lockstep-trainer", "describe", env=environment()).split()[2] == "0"
     status, states = doctor("--coordinator", cluster.address)
     assert status == 0
     assert list(states) == [

@@ -51,8 +51,8 @@ int Main(const std::vector<std::string_view>& arguments) {
     return status.ok() ? 0 : 1;
   }
   if (arguments.size() == 1 && arguments[0] == "describe") {
-    std::cout << TORCH_VERSION << ' ' << collective::HasNccl() << ' ' << torch::cuda::device_count()
-              << '\n';
+    std::cout << TORCH_VERSION << ' ' << collective::HasNccl() << ' '
+              << static_cast<int>(torch::cuda::device_count()) << '\n';
     return 0;
   }
   const bool asked = arguments.size() == 1 && (arguments[0] == "--help" || arguments[0] == "-h");

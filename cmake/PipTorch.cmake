@@ -22,6 +22,15 @@ if(EXISTS ${pip_torch}/lib/libtorch_cuda.so)
   file(GLOB cuda_headers ${pip_packages}/nvidia/*/include)
   # NVIDIA's packages lack the compiler's crt/ headers, and Triton brings them.
   list(APPEND headers ${cuda_headers} ${pip_packages}/triton/backends/nvidia/include)
+  # pyproject.toml asks for this one, so it is in the environment in which pip builds.
+  execute_process(COMMAND ${Python3_EXECUTABLE} -c "import sys; print(*sys.path, sep=';', end='')"
+                  OUTPUT_VARIABLE build_packages)
+  find_path(CCCL_INCLUDE_DIR nv/target HINTS ${cuda_headers} ${build_packages}
+            PATH_SUFFIXES nvidia/cu13/include)
+  if(NOT CCCL_INCLUDE_DIR)
+    message(FATAL_ERROR "CUDA's headers need <nv/target>. Run: pip install nvidia-cuda-cccl")
+  endif()
+  list(APPEND headers ${CCCL_INCLUDE_DIR})
   file(GLOB cuda_runtime ${pip_packages}/nvidia/*/lib/libcudart.so.*)
   set(LOCKSTEP_HAS_NCCL ON)
   # ProcessGroupNCCL's options embed a struct of NCCL's, so no other nccl.h may come first.

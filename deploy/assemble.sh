@@ -14,8 +14,12 @@ source "$root/tools/toolchain.sh"
   die "usage: assemble.sh coordinator|worker-cpu|worker-cuda FOLDER"
 kind=$1 folder=$(realpath -m "$2")
 [[ ! -e $folder || -z $(ls -A "$folder") ]] || die "$folder is not empty"
-export LOCKSTEP_TOOLCHAIN=cpu
-[[ $kind != worker-cuda ]] || LOCKSTEP_TOOLCHAIN=cuda
+LOCKSTEP_TOOLCHAIN=$(choose_toolchain)
+export LOCKSTEP_TOOLCHAIN
+# A coordinator can come from either toolchain. The usual build folder keeps the one that it has.
+if [[ $kind == worker-* && $kind != "worker-$LOCKSTEP_TOOLCHAIN" ]]; then
+  export LOCKSTEP_TOOLCHAIN=${kind#worker-} LOCKSTEP_BUILD_DIR=build-$kind
+fi
 build_dir=$(cd "$root" && realpath -m "${LOCKSTEP_BUILD_DIR:-build}")
 "$root/dev" build
 activate "$LOCKSTEP_TOOLCHAIN"

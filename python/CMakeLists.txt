@@ -16,6 +16,10 @@ file(CONFIGURE OUTPUT ${package}/_build.py
      CONTENT "VERSION = \"@PROJECT_VERSION@\"\nTORCH_VERSION = \"@Torch_VERSION@\"\n")
 
 Python3_add_library(lockstep_python MODULE WITH_SOABI native/module.cc)
+# Debian's pyconfig.h includes another, from a folder that a compiler with its own sysroot lacks.
+if(Python3_INCLUDE_DIRS MATCHES "^/usr/include/")
+  target_compile_options(lockstep_python PRIVATE -idirafter/usr/include)
+endif()
 target_link_libraries(lockstep_python PRIVATE lockstep lockstep_common ${TORCH_PYTHON_LIBRARY})
 target_compile_options(lockstep_python PRIVATE -idirafter${PYBIND11_INCLUDE_DIR})
 set_target_properties(lockstep_python PROPERTIES

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 from harness import write_job
 from programs import ROOT, Events
+from services import s3_server
 
 pytestmark = pytest.mark.slow
 
@@ -66,9 +67,10 @@ def build(folder, *what):
     return dist
 
 
-def train(prefix, folder, *arguments):
+def train(prefix, folder, *arguments, **variables):
     folder.mkdir(exist_ok=True)
     env = {"PATH": "/usr/bin:/bin", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+    env |= variables
     events = Events.parse(
         call(prefix / "bin/lockstep", "run", "--json", *arguments, cwd=folder, env=env).splitlines()
     )
@@ -78,6 +80,13 @@ def train(prefix, folder, *arguments):
 
 def check_every_kind_of_job(prefix, folder):
     assert train(prefix, folder, "-w2", write_job(folder / "built-in")).finished["step"] == 20
+    with s3_server(folder / "s3") as storage:
+        remote = write_job(folder / "remote", checkpoint={"dir": "s3://bucket/job"})
+        assert (
+            train(prefix, folder, "-w1", remote, **storage)
+            .finished["checkpoint"]
+            .startswith("s3://")
+        )
     for script in ("textbook_run.py", "textbook_ddp.py"):
         shutil.copy(ROOT / "examples" / script, folder)
         train(prefix, folder, "--nproc-per-node=2", script, 1, f"{script}.pt")

@@ -123,7 +123,9 @@ class Session {
     spec.mutable_workers()->set_max(1 + static_cast<int>(choose_.Below(3)));
     spec.mutable_checkpoint()->set_dir(absl::StrCat("/out", choose_.Below(3)));
     choose_.Disturb(request, 2);
-    if (cluster_->Submit(absl::StrCat("job", submitted_), request, now_).ok()) ++submitted_;
+    // A repeated request is answered with the id of the job that it made before.
+    const std::string id = absl::StrCat("job", submitted_);
+    if (cluster_->Submit(id, request, now_).value_or("") == id) ++submitted_;
   }
 
   void AsWorker() {

@@ -7,6 +7,7 @@ symbols are renamed too, which auditwheel does not do: libtorch exports an old P
 other package may bring its own gRPC or Abseil into the process.
 """
 
+import json
 import re
 import shutil
 import struct
@@ -76,6 +77,20 @@ def use_additions(file: Path, additions: set[str]) -> None:
             file.write_bytes(data)
 
 
+def copy_licences(libraries: set[Path], target: Path) -> None:
+    """Of those that came from conda packages, whose licences are in the package cache."""
+    for prefix in {library.parents[1] for library in libraries}:
+        for path in prefix.glob("conda-meta/*.json"):
+            record = json.loads(path.read_text())
+            if libraries.isdisjoint(prefix / file for file in record["files"]):
+                continue
+            texts = Path(record["extracted_package_dir"], "info/licenses")
+            if texts.is_dir():
+                shutil.copytree(texts, target / record["name"])
+            else:
+                print(f"the licence of {record['name']} is not in {texts}", file=sys.stderr)
+
+
 def bundle(package: Path, scripts: Path, site_packages: Path) -> None:
     own = [*scripts.iterdir(), *package.rglob("*.so")]
     sources = {file: file for file in own}
@@ -97,6 +112,8 @@ def bundle(package: Path, scripts: Path, site_packages: Path) -> None:
             if (copy := package / "lib" / private_name(name)) not in sources:
                 sources[shutil.copyfile(source, copy)] = source
                 queue.append(copy)
+
+    copy_licences(set(sources.values()) - set(own), package / "lib/licences")
 
     additions = defined(package / "lib" / ADDITIONS)
     symbols: set[str] = set()

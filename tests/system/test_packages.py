@@ -100,6 +100,7 @@ def test_wheel(tmp_path):
     (wheel,) = build(tmp_path, "wheel", venv / "bin/python").glob("*.whl")
     call(venv / "bin/pip", "install", wheel)
     check_every_kind_of_job(venv, tmp_path)
+    assert list(venv.glob("lib/*/site-packages/lockstep/lib/licences/libgrpc/LICENSE*"))
 
     (tmp_path / "resnet18.py").write_text(RESNET)
     expected = train(venv, tmp_path / "calm", tmp_path / "resnet18.py")

@@ -28,17 +28,26 @@ check() {
 buf_lint() { "$linters/buf" lint proto && "$linters/buf" format --diff --exit-code proto; }
 buf_format() { "$linters/buf" format --write proto; }
 
-# A source that this toolchain does not compile, such as the NCCL backend without CUDA, is left to
-# the other toolchain's lint.
+# Prints the translation unit that holds each source: itself, or its target's in a unity build. One that
+# this toolchain does not compile, such as the NCCL backend without CUDA, is left to the other's lint.
+units_of() {
+  local file unities
+  mapfile -t unities < <(sed -n 's/.*"file": "\(.*unity_0_cxx.cxx\)".*/\1/p' "$build_dir/compile_commands.json")
+  for file in "$@"; do
+    if grep -qF "\"$root/$file\"" "$build_dir/compile_commands.json"; then
+      echo "$root/$file"
+    else
+      grep -lF "\"$root/$file\"" /dev/null "${unities[@]}" || true
+    fi
+  done | sort -ru
+}
+
 clang_tidy() {
-  local file
-  # Clang cannot read GCC's precompiled headers, and without them a missing include shows.
+  # Clang cannot read GCC's precompiled headers.
   mkdir -p "$build_dir/tidy"
   sed -E 's/ -include [^ ]*cmake_pch[^ ]*//' "$build_dir/compile_commands.json" >"$build_dir/tidy/compile_commands.json"
-  for file in "$@"; do
-    if grep -qF "\"$root/$file\"" "$build_dir/compile_commands.json"; then printf '%s\0' "$file"; fi
-  done | xargs -0 --no-run-if-empty -n 1 -P "$(nproc)" \
-    "$linters/clang-tidy" -p "$build_dir/tidy" --quiet --extra-arg=-fno-caret-diagnostics \
+  units_of "$@" | xargs -d '\n' --no-run-if-empty -n 1 -P "$(nproc)" \
+    "$linters/clang-tidy" -p "$build_dir/tidy" --config-file "$root/.clang-tidy" --quiet --extra-arg=-fno-caret-diagnostics \
     --extra-arg="--gcc-install-dir=$(dirname "$(g++ -print-libgcc-file-name)")" \
     --extra-arg="--sysroot=$(g++ -print-sysroot)" --extra-arg="-idirafter$CONDA_PREFIX/include"
 }

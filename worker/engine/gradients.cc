@@ -22,7 +22,7 @@ namespace {
 constexpr int64_t kFirstBucketBytes = 1 << 20;
 constexpr int64_t kBucketBytes = 25 << 20;
 // In elements. Keeps every gradient aligned for vector loads.
-constexpr int64_t kAlignment = 16;
+constexpr int64_t kAlignedElements = 16;
 
 int64_t RealSize(const at::Tensor& tensor) {
   return tensor.numel() * (tensor.is_complex() ? 2 : 1);
@@ -82,7 +82,8 @@ Gradients::Gradients(std::vector<at::Tensor> parameters, c10::Device device, Sto
     Bucket& bucket = buckets_[entry->second];
     places_[index] = {.bucket = entry->second, .offset = bucket.size};
     bucket.parameters.push_back(index);
-    bucket.size += (RealSize(parameter) + kAlignment - 1) / kAlignment * kAlignment;
+    bucket.size +=
+        (RealSize(parameter) + kAlignedElements - 1) / kAlignedElements * kAlignedElements;
     if (bucket.size * static_cast<int64_t>(c10::elementSize(type)) >=
         (entry->second == 0 ? kFirstBucketBytes : kBucketBytes)) {
       filling.erase(entry);

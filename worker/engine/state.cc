@@ -49,7 +49,7 @@ std::shared_ptr<char> MapBlock(size_t bytes) {
   return {static_cast<char*>(block), [bytes](char* mapped) { munmap(mapped, bytes); }};
 }
 
-size_t PaddedBytes(const at::Tensor& tensor) {
+size_t BytesInSnapshot(const at::Tensor& tensor) {
   constexpr size_t kAlignment = 64;
   return ((tensor.numel() * tensor.element_size() / kAlignment) + 1) * kAlignment;
 }
@@ -116,13 +116,13 @@ checkpoint::Snapshot State::TakeSnapshot() const {
   const c10::NoGradGuard no_grad;
   const Tensors tensors = Stored();
   size_t bytes = 1;
-  for (const auto& [name, file] : request_.files()) bytes += PaddedBytes(file);
+  for (const auto& [name, file] : request_.files()) bytes += BytesInSnapshot(file);
   for (const auto& [part, state] : tensors) {
-    for (const auto& [name, tensor] : state) bytes += PaddedBytes(tensor);
+    for (const auto& [name, tensor] : state) bytes += BytesInSnapshot(tensor);
   }
   const std::shared_ptr<char> block = MapBlock(bytes);
   auto copy = [next = block.get()](const at::Tensor& tensor) mutable {
-    char* place = std::exchange(next, next + PaddedBytes(tensor));
+    char* place = std::exchange(next, next + BytesInSnapshot(tensor));
     return BytesOf(at::from_blob(place, tensor.sizes(), tensor.scalar_type()).copy_(tensor));
   };
 

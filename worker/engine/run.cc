@@ -36,28 +36,28 @@ engine::LossOf OnBatches(LossFunction loss) {
   };
 }
 
-struct Values final : Stateful {
-  StateDict state_dict() const override {
-    StateDict state;
-    for (const auto& [name, value] : numbers) {
-      if (name != ValidUtf8(name))
-        engine::Refuse("the name of the value " + name + " is not UTF-8");
-      state[name] = at::scalar_tensor(value, at::kDouble);
-    }
-    return state;
-  }
-
-  void load_state_dict(const StateDict& state) override {
-    std::erase_if(numbers, [&](const auto& entry) { return !state.contains(entry.first); });
-    for (const auto& [name, value] : state) numbers[name] = value.item<double>();
-  }
-
-  std::map<std::string, double> numbers;
-};
-
 }  // namespace
 
 struct Run::Parts {
+  struct Values final : Stateful {
+    StateDict state_dict() const override {
+      StateDict state;
+      for (const auto& [name, value] : numbers) {
+        if (name != ValidUtf8(name))
+          engine::Refuse("the name of the value " + name + " is not UTF-8");
+        state[name] = at::scalar_tensor(value, at::kDouble);
+      }
+      return state;
+    }
+
+    void load_state_dict(const StateDict& state) override {
+      std::erase_if(numbers, [&](const auto& entry) { return !state.contains(entry.first); });
+      for (const auto& [name, value] : state) numbers[name] = value.item<double>();
+    }
+
+    std::map<std::string, double> numbers;
+  };
+
   Parts(torch::nn::Module& module, Stateful& optimizer, const Dataset& data,
         const RunOptions& options)
       : model(module),

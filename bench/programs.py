@@ -14,8 +14,8 @@ from typing import Any, Self, TypeVar
 
 ROOT = Path(__file__).resolve().parents[1]
 BUILD = ROOT / os.environ.get("LOCKSTEP_BUILD_DIR", "build")
-# Only a hang takes this long.
-TIMEOUT = 120
+# Only a hang takes this long. On a slow, busy machine, each start of Python with PyTorch takes 10 s.
+TIMEOUT = 600
 
 Event = dict[str, Any]
 T = TypeVar("T")

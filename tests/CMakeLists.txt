@@ -70,7 +70,7 @@ foreach(file IN LISTS system_tests)
   string(REPLACE "test_" "system." name ${stem})
   add_test(NAME ${name} COMMAND Python3::Interpreter -m pytest -m "not slow" ${file}
            WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
-  set_tests_properties(${name} PROPERTIES LABELS system TIMEOUT 900 COST 100
+  set_tests_properties(${name} PROPERTIES LABELS system TIMEOUT 1200 COST 100
                        ENVIRONMENT LOCKSTEP_BUILD_DIR=${PROJECT_BINARY_DIR}
                        ENVIRONMENT_MODIFICATION PYTHONPATH=path_list_prepend:${PROJECT_BINARY_DIR}/python)
 endforeach()

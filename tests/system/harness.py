@@ -16,7 +16,7 @@ def lockstep(*arguments, check=True, cwd=None, env=None):
         [BUILD / "bin/lockstep", *map(str, arguments)],
         capture_output=True,
         text=True,
-        timeout=5 * TIMEOUT,
+        timeout=TIMEOUT,
         cwd=cwd,
         env=env or environment(),
         check=False,
@@ -33,9 +33,9 @@ def refusal(*arguments, statuses=(1, 2), **options):
     return line
 
 
-def until(condition, patience=1):
+def until(condition):
     """Polls for what no program announces."""
-    deadline = time.monotonic() + patience * TIMEOUT
+    deadline = time.monotonic() + TIMEOUT
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.02)

@@ -30,7 +30,7 @@ def installed(name):
 def call(*command, **options):
     """What it prints; it must succeed."""
     result = subprocess.run(
-        command, capture_output=True, text=True, timeout=5 * TIMEOUT, check=False, **options
+        command, capture_output=True, text=True, timeout=TIMEOUT, check=False, **options
     )
     assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-4000:]
     return result.stdout

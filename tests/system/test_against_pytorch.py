@@ -61,7 +61,7 @@ def folder(tmp_path_factory):
     (path / "cases.json").write_text(json.dumps({k: COMMON | v for k, v in CASES.items()}))
     env = environment(PYTHONPATH=str(ROOT / "bench"), GLOO_SOCKET_IFNAME="lo")
     command = [sys.executable, ddp_reference.__file__, path]
-    subprocess.run(command, env=env, check=True, timeout=3 * TIMEOUT)
+    subprocess.run(command, env=env, check=True, timeout=TIMEOUT)
     return path
 
 

@@ -45,7 +45,7 @@ def disturb(folder, cluster, *recipe, python=sys.executable):
     )
     expected = run(write_job("undisturbed", *recipe), 1)
 
-    until(lambda: cluster.status("job")["generation"] == 1, patience=3)
+    until(lambda: cluster.status("job")["generation"] == 1)
     cluster.cli("scale", "job", "--min", 1)
     (folder / "disturbed/may-die").touch()
 
@@ -54,7 +54,7 @@ def disturb(folder, cluster, *recipe, python=sys.executable):
         assert status["state"] == "running", status
         return status["generation"] == 2 and "waiting for a seat" in str(status["trainers"])
 
-    until(joiner_waits, patience=3)
+    until(joiner_waits)
     (folder / "disturbed/joiner-ready").touch()
     assert watch.wait() == 0
     events = watch.events()

@@ -11,7 +11,7 @@ from programs import BUILD, ROOT, TIMEOUT, Events, environment
 
 def call(*command, **options):
     return subprocess.run(
-        command, capture_output=True, text=True, timeout=5 * TIMEOUT, check=False, **options
+        command, capture_output=True, text=True, timeout=TIMEOUT, check=False, **options
     )
 
 

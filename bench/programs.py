@@ -14,7 +14,7 @@ from typing import Any, Self, TypeVar
 
 ROOT = Path(__file__).resolve().parents[1]
 BUILD = ROOT / os.environ.get("LOCKSTEP_BUILD_DIR", "build")
-# Only a hang takes this long. On a slow, busy machine, each start of Python with PyTorch takes 10 s.
+# Only a hang takes this long. On a slow, busy machine, PyTorch needs 10 s to start.
 TIMEOUT = 600
 
 Event = dict[str, Any]

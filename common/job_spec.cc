@@ -23,7 +23,6 @@ namespace {
 
 using Names = std::initializer_list<std::string_view>;
 
-constexpr int64_t kMaxTrainers = 65536;
 constexpr int kHighestPriority = 100;
 // As JSON it must still fit into one environment variable.
 constexpr size_t kMaxSpecBytes = 64 << 10;
@@ -272,7 +271,7 @@ void CompleteWorkers(v1::WorkersSpec& workers, int64_t useful, Checks& check) {
   if (!workers.has_max()) {
     workers.set_max(std::max(workers.min(), static_cast<int32_t>(std::min(useful, kMaxTrainers))));
   }
-  if (!workers.has_hang_timeout()) workers.set_hang_timeout(30);
+  if (!workers.has_hang_timeout()) workers.set_hang_timeout(kDefaultHangTimeout);
   check.Between("workers.min", workers.min(), 1, kMaxTrainers);
   check.Between("workers.max", workers.max(), 1, kMaxTrainers);
   check.That(workers.max() >= workers.min(), "workers.max", "is ", workers.max(),
@@ -283,6 +282,10 @@ void CompleteWorkers(v1::WorkersSpec& workers, int64_t useful, Checks& check) {
   check.Between("workers.max_restarts", workers.max_restarts(), 0);
   check.Between("workers.spares", workers.spares(), 0, kMaxTrainers);
   check.NotNegative("workers.hang_timeout", workers.hang_timeout());
+  check.That(!workers.has_connect_timeout() ||
+                 (workers.connect_timeout() > 0 && workers.connect_timeout() <= 86'400),
+             "workers.connect_timeout", "is ", workers.connect_timeout(),
+             ", but must be above 0 and at most 86400");
   check.NotNegative("workers.grace", workers.grace());
 }
 

@@ -35,5 +35,9 @@ inline constexpr char kLabelRule[] =
 
 // What workers.max_restarts is when it is not given, unless the job restarts as a group.
 inline constexpr int kDefaultMaxRestarts = 5;
+// In seconds.
+inline constexpr double kDefaultHangTimeout = 30;
+
+inline constexpr int64_t kMaxTrainers = 65536;
 
 }  // namespace lockstep

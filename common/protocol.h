@@ -14,6 +14,9 @@ namespace lockstep {
 // Raised when workers, trainers and the coordinator of different builds can no longer talk.
 inline constexpr int kProtocolVersion = 1;
 inline constexpr char kProtocolHeader[] = "lockstep-protocol";
+// Raised when trainers of different builds can no longer share a process group: when a collective,
+// a bucket's layout or the state transfer changes. The first release has version 0.
+inline constexpr int kExchangeVersion = 1;
 
 inline constexpr int kDefaultPort = 7411;
 inline constexpr char kDefaultCoordinator[] = "127.0.0.1:7411";

@@ -2,6 +2,7 @@ add_library(lockstep_decisions STATIC
   decisions/chart.cc
   decisions/cluster.cc
   decisions/evaluations.cc
+  decisions/exchange_version.cc
   decisions/gang.cc
   decisions/job.cc
   decisions/job_queue.cc

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "common/job_spec.h"
+#include "common/kernel_facts.h"
 #include "common/messages.h"
 #include "common/protocol.h"
 #include "common/status.h"
@@ -177,6 +178,7 @@ bool Job::AgreesWithDefinition(Trainer& trainer, const v1::Definition& definitio
       return false;
     }
     *record_.mutable_definition() = definition;
+    record_.set_exchange_version(definition.exchange_version());
     // For the built-in trainer, `submit` has said so.
     if (const std::optional<BatchSizes> sizes = Sizes();
         sizes && !record_.spec().command().empty() && !record_.spec().workers().take_all()) {
@@ -189,9 +191,24 @@ bool Job::AgreesWithDefinition(Trainer& trainer, const v1::Definition& definitio
     facts["recut"] = of.recut() ? "true" : "false";
     return facts;
   };
-  const std::string differences =
-      DescribeDifferences(facts_of(definition), facts_of(record_.definition()));
-  if (differences.empty()) return true;
+  Facts offered = facts_of(definition);
+  Facts known = facts_of(record_.definition());
+  const int version = definition.exchange_version();
+  if (version != record_.definition().exchange_version()) {
+    // Releases differ in which settings of the kernels they pin, and in when they recut.
+    std::erase_if(offered, [&](const auto& fact) { return IsUnrecorded(fact.first, known); });
+    std::erase_if(known, [&](const auto& fact) { return IsUnrecorded(fact.first, offered); });
+    offered["recut"] = known["recut"];
+  }
+  const std::string differences = DescribeDifferences(offered, known);
+  if (differences.empty()) {
+    trainer.record.set_exchange_version(version);
+    if (version > record_.definition().exchange_version() &&
+        definition.ByteSizeLong() <= kDefinitionBytes) {
+      *record_.mutable_definition() = definition;
+    }
+    return true;
+  }
   RemoveUnfit(trainer, absl::StrCat(trainer.Name(), " differs from the job: ", differences), now);
   return false;
 }
@@ -243,6 +260,7 @@ void Job::Advance(const Nodes& nodes, absl::Time now) {
   if (!finished()) DropHung(now);
   if (finished()) return;
   ChooseLeavers(nodes);
+  ChooseExchangeVersion(now);
   keeper_ready_ = !lacking_.empty() && std::ranges::any_of(nodes, [&](const auto& entry) {
     return entry.second.name == ledger_.expected().node() && entry.second.ready();
   });

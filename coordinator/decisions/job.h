@@ -14,6 +14,7 @@
 #include "common/batch_sizes.h"
 #include "common/text.h"
 #include "coordinator/decisions/evaluations.h"
+#include "coordinator/decisions/exchange_version.h"
 #include "coordinator/decisions/gang.h"
 #include "coordinator/decisions/journal.h"
 #include "coordinator/decisions/ledger.h"
@@ -183,6 +184,7 @@ class Job {
   // job_roster.cc
   TrainerRecord& Place(const Offer& offer, int slot, int rank, absl::Time now);
   void DropSilent(const Nodes& nodes, absl::Time now);
+  absl::Duration ConnectTimeout(absl::Duration hang_timeout) const;
   void DropHung(absl::Time now);
   void ChooseLeavers(const Nodes& nodes);
   void Unseat(Trainer& trainer, const std::string& reason);
@@ -197,6 +199,7 @@ class Job {
 
   // job_regroup.cc
   void Halt(v1::Halt urgency, const std::string& reason);
+  void ChooseExchangeVersion(absl::Time now);
   void WatchGeneration(absl::Time now);
   void PassBarrier(const std::vector<Trainer*>& members, absl::Time now);
   void Regroup(absl::Time now);
@@ -249,6 +252,7 @@ class Job {
 
   // Pacing, which a restart may forget.
   absl::Time place_after_ = absl::InfinitePast();
+  ExchangeVersionChooser version_chooser_{timeouts_.downgrade};
   int failed_starts_ = 0;
   int aged_to_ = 0;
   absl::Time aged_until_ = absl::InfinitePast();

@@ -3,6 +3,9 @@
 // A generation ends with a halt. Once every member has halted or is gone, the furthest state is
 // known for certain, and the next generation starts from it. If nobody holds a state, one trainer
 // restores it from a checkpoint, or offers the initial one, and is then the furthest holder.
+//
+// A generation's members all have one exchange version. During a rolling upgrade the job trains on
+// the version that most of its trainers have, and passes to another through a checkpoint.
 
 #include <algorithm>
 
@@ -40,6 +43,21 @@ void Job::Halt(v1::Halt urgency, const std::string& reason) {
   }
 }
 
+void Job::ChooseExchangeVersion(absl::Time now) {
+  const std::vector<Trainer*> staying =
+      Live([](const Trainer& trainer) { return !trainer.leaving; });
+  if (!lacking_.empty()) version_chooser_.FollowNode(ledger_.expected().node());
+  record_.set_exchange_version(version_chooser_.Choose(staying, record_, now));
+  for (const Trainer* trainer : staying) {
+    if (IsCompatible(*trainer, record_) || trainer->record.member()) continue;
+    WarnOnce(absl::StrCat("node ", trainer->record.node(), " has a Lockstep of exchange version ",
+                          trainer->record.exchange_version(), ", but the job trains with version ",
+                          record_.exchange_version(),
+                          "; its trainers wait until most have that version"),
+             now);
+  }
+}
+
 void Job::WatchGeneration(absl::Time now) {
   const std::vector<Trainer*> members = Members();
   for (const Trainer* member : members) {
@@ -48,11 +66,15 @@ void Job::WatchGeneration(absl::Time now) {
                              !member->status.group_error().empty())) {
       Halt(v1::HALT_NOW, "");
     }
+    if (!IsCompatible(*member, record_)) {
+      Halt(v1::HALT_AT_BOUNDARY,
+           absl::StrCat("the job passed to exchange version ", record_.exchange_version()));
+    }
   }
   if (record_.stopping()) Halt(v1::HALT_AT_BOUNDARY, "");
   const bool joiner_ready = AnyLive([&](const Trainer& trainer) {
     return !trainer.record.member() && !trainer.leaving && trainer.halted() &&
-           trainer.status.epoch() == record_.epoch();
+           IsCompatible(trainer, record_) && trainer.status.epoch() == record_.epoch();
   });
   if (joiner_ready && std::ssize(members) < SeatsToFill()) Halt(v1::HALT_AT_BOUNDARY, "");
   if (record_.generation().halt() == v1::HALT_UNSPECIFIED) PassBarrier(members, now);
@@ -117,8 +139,20 @@ void Job::Regroup(absl::Time now) {
     if (Secure(*source)) Finish(v1::JOB_STATE_CANCELLED, "", now);
     return;
   }
+  if (!IsCompatible(*source, record_)) {
+    // With these holders gone, a trainer of the job's version restores the checkpoint.
+    if (!Secure(*source)) return;
+    for (Trainer* holder : Live([&](const Trainer& trainer) {
+           return trainer.holds_state() && !IsCompatible(trainer, record_);
+         })) {
+      Remove(*holder, "");
+    }
+    return;
+  }
   if (ResolveGroupFailure(now)) return;
 
+  const int incompatible = std::ssize(Live(
+      [&](const Trainer& trainer) { return !trainer.leaving && !IsCompatible(trainer, record_); }));
   const std::vector<Trainer*> chosen = ChooseMembers(*source);
   const int needed = record_.spec().workers().min();
   if (std::ssize(chosen) < needed) {
@@ -130,9 +164,12 @@ void Job::Regroup(absl::Time now) {
     }
     waiting_for_ =
         absl::StrCat("trainers: ", Live(IsHalted).size(), " ready, and workers.min is ", needed);
+    if (incompatible > 0) {
+      absl::StrAppend(&waiting_for_, ", but ", incompatible, " run another version of Lockstep");
+    }
     return;
   }
-  const auto missing = std::min(Headcount(), SeatsToFill()) - std::ssize(chosen);
+  const auto missing = std::min(Headcount() - incompatible, SeatsToFill()) - std::ssize(chosen);
   // Starting with the first trainer to be ready would only be followed by a regroup for each other.
   if (!record_.restorer().empty() && now < last_call_ends_ && missing > 0) {
     waiting_for_ = absl::StrCat(missing, " more trainers to start");
@@ -177,7 +214,8 @@ std::vector<Trainer*> Job::ChooseMembers(Trainer& source) {
   for (Trainer* trainer : Live(IsHalted)) {
     if (trainer->status.epoch() > epoch) {
       Remove(*trainer, "");  // A loop cannot go back to an earlier epoch; a new process can.
-    } else if (trainer->status.epoch() == epoch && !trainer->leaving) {
+    } else if (trainer->status.epoch() == epoch && !trainer->leaving &&
+               IsCompatible(*trainer, record_)) {
       chosen.push_back(trainer);
     }
   }

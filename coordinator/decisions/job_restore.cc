@@ -45,8 +45,9 @@ void Job::Restore(absl::Time now) {
     }
   }
   const std::string& keeper = ledger_.expected().node();
-  std::vector<Trainer*> starting =
-      Live([](const Trainer& trainer) { return trainer.status.phase() == v1::PHASE_STARTING; });
+  std::vector<Trainer*> starting = Live([&](const Trainer& trainer) {
+    return trainer.status.phase() == v1::PHASE_STARTING && IsCompatible(trainer, record_);
+  });
   const auto on_keeper = [&](const Trainer* trainer) { return trainer->record.node() == keeper; };
   std::ranges::stable_partition(starting, on_keeper);
   if (!starting.empty() && (lacking_.empty() || Seeking() || on_keeper(starting[0]))) {

@@ -13,6 +13,8 @@
 namespace lockstep::coordinator {
 namespace {
 
+constexpr absl::Duration kConnectTimePerMember = absl::Milliseconds(250);
+
 // The first replacement starts at once. Each further one that fails before it has a seat doubles
 // the wait.
 absl::Duration RestartDelay(int failed_starts) {
@@ -196,9 +198,17 @@ void Job::DropSilent(const Nodes& nodes, absl::Time now) {
   }
 }
 
+absl::Duration Job::ConnectTimeout(absl::Duration hang_timeout) const {
+  const v1::WorkersSpec& workers = record_.spec().workers();
+  return workers.has_connect_timeout()
+             ? absl::Seconds(workers.connect_timeout())
+             : hang_timeout + kConnectTimePerMember * record_.generation().world_size();
+}
+
 void Job::DropHung(absl::Time now) {
-  const absl::Duration timeout = absl::Seconds(record_.spec().workers().hang_timeout());
-  if (timeout == absl::ZeroDuration() || record_.loop_finished()) return;
+  if (record_.loop_finished()) return;
+  const double limit = record_.spec().workers().hang_timeout();
+  const absl::Duration timeout = limit > 0 ? absl::Seconds(limit) : absl::InfiniteDuration();
   const std::vector<Trainer*> members = Members();
   // Without a holder among the members, the job itself waits for those that were dropped.
   const bool someone_waits =
@@ -209,10 +219,11 @@ void Job::DropHung(absl::Time now) {
   for (Trainer* trainer :
        Live([](const Trainer& candidate) { return candidate.record.generation() > 0; })) {
     const Vitals& vitals = trainer->vitals;
-    if (vitals.waiting() || vitals.standstill() <= vitals.Allowance(timeout) *
-                                                       (someone_waits ? 1 : Vitals::kLeniency)) {
-      continue;
-    }
+    const bool hangs = vitals.waiting()
+                           ? vitals.ignoring_halt() > std::max(timeout, timeouts_.halt)
+                           : vitals.standstill() > vitals.Allowance(timeout) *
+                                                       (someone_waits ? 1 : Vitals::kLeniency);
+    if (!hangs) continue;
     const absl::Duration standstill = absl::Trunc(vitals.standstill(), absl::Milliseconds(100));
     RemoveFailed(*trainer,
                  absl::StrCat(trainer->Name(), " hung for ", absl::FormatDuration(standstill),
@@ -224,6 +235,7 @@ void Job::DropHung(absl::Time now) {
   const auto in_collective = [](const Trainer* member) { return member->vitals.in_collective(); };
   const auto is_stuck = [&](const Trainer* member) {
     const Vitals& vitals = member->vitals;
+    if (vitals.forming()) return vitals.standstill() > ConnectTimeout(timeout);
     return vitals.waiting() && !member->status.awaits_save() &&
            vitals.standstill() > (vitals.in_collective() ? vitals.Allowance(timeout) : timeout);
   };

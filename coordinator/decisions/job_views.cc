@@ -7,6 +7,7 @@
 #include <absl/strings/str_join.h>
 #include <google/protobuf/util/json_util.h>
 
+#include "common/job_spec.h"
 #include "common/protocol.h"
 #include "coordinator/decisions/job.h"
 
@@ -82,6 +83,8 @@ std::optional<v1::TrainerOrders> Job::OrdersFor(const std::string& trainer_id) c
     if (generation.has_source_rank()) seat.set_source_rank(generation.source_rank());
     seat.set_receives(trainer.record.receives());
     seat.set_check_links(generation.check_links());
+    seat.set_connect_timeout_ms(absl::ToInt64Milliseconds(ConnectTimeout(
+        absl::Seconds(std::max(record_.spec().workers().hang_timeout(), kDefaultHangTimeout)))));
     orders.set_barriers_passed(record_.barriers_passed());
     // After a `break` on some members, the others must not wait for them in a collective.
     if (record_.loop_finished()) orders.set_halt(v1::HALT_NOW);

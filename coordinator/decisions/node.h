@@ -13,10 +13,15 @@ struct Timeouts {
   absl::Duration heartbeat = absl::Seconds(3);
   // How long the last holder may be silent before the job goes back to a checkpoint.
   absl::Duration holder_grace = absl::Seconds(10);
+  // The least time that a trainer in a collective gets to obey a halt. A check of the links, which
+  // cannot be interrupted, fits into it.
+  absl::Duration halt = absl::Seconds(10);
   // How long a start waits for the rest of the placed trainers, once the state is restored.
   absl::Duration last_call = absl::Seconds(30);
   // How long a job keeps off a node on which its trainer could not work, the first time.
   absl::Duration shun = absl::Seconds(60);
+  // How long most trainers must have an older exchange version before a job goes back to that.
+  absl::Duration downgrade = absl::Seconds(60);
   // A silent node is forgotten after this long, with its trainers.
   absl::Duration forget = absl::Minutes(10);
   // A waiting job gains one level of priority in this time. See scheduler.h.

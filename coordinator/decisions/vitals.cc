@@ -16,6 +16,12 @@ void Vitals::Follow(const v1::Pulse& pulse, bool undisturbed, absl::Time now) {
   }
   pulse_ = pulse;
   heard_at_ = now;
+  if (undisturbed) undisturbed_at_ = now;
+}
+
+absl::Duration Vitals::ignoring_halt() const {
+  return in_collective() ? heard_at_ - std::max(advanced_at_, undisturbed_at_)
+                         : absl::ZeroDuration();
 }
 
 bool Vitals::in_step() const {
@@ -23,7 +29,7 @@ bool Vitals::in_step() const {
 }
 
 bool Vitals::in_collective() const {
-  return pulse_.activity() == v1::ACTIVITY_REDUCING || pulse_.activity() == v1::ACTIVITY_FORMING ||
+  return pulse_.activity() == v1::ACTIVITY_REDUCING || forming() ||
          pulse_.activity() == v1::ACTIVITY_TRANSFERRING;
 }
 

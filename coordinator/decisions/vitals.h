@@ -18,11 +18,15 @@ class Vitals {
 
   // How long it is known not to have advanced. Silence adds nothing to that.
   absl::Duration standstill() const { return heard_at_ - advanced_at_; }
+  // How much of that it has spent in a collective which it was told to abandon. No peer can hold it
+  // up there, so it is stuck by itself, as in a call to its GPU.
+  absl::Duration ignoring_halt() const;
   // How long it may stand still, given the job's hang timeout.
   absl::Duration Allowance(absl::Duration timeout) const;
 
   // Whether its next advance is up to its peers; or to them or the coordinator.
   bool in_collective() const;
+  bool forming() const { return pulse_.activity() == v1::ACTIVITY_FORMING; }
   bool waiting() const { return in_collective() || pulse_.activity() == v1::ACTIVITY_WAITING; }
   // "the forward pass"
   std::string_view activity() const;
@@ -37,6 +41,7 @@ class Vitals {
   v1::Pulse pulse_;
   absl::Time advanced_at_;
   absl::Time heard_at_;
+  absl::Time undisturbed_at_;
   // The least allowances, from how long its steps have been seen to take.
   absl::Duration learnt_for_work_;
   absl::Duration learnt_for_waits_;

@@ -32,7 +32,7 @@ void Script::DrainNode(const std::string& name) {
   Heartbeats();
 }
 
-void Script::Submit(int min, int max) {
+void Script::Submit(int min, int max, std::optional<double> connect_timeout) {
   v1::SubmitJobRequest request;
   v1::JobSpec& spec = *request.mutable_spec();
   spec.set_name("test");
@@ -40,6 +40,7 @@ void Script::Submit(int min, int max) {
   spec.set_recovery("in_place");
   spec.mutable_workers()->set_min(min);
   spec.mutable_workers()->set_max(max);
+  if (connect_timeout) spec.mutable_workers()->set_connect_timeout(*connect_timeout);
   spec.mutable_checkpoint()->set_dir("/out");
   spec.mutable_checkpoint()->set_keep(2);
   CHECK_OK(cluster_->Submit(kJob, request, now_));
@@ -79,13 +80,11 @@ void Script::RestartCoordinator() {
 void Script::Send(const std::string& id, const std::vector<v1::Event>& steps) {
   v1::AttachTrainerRequest request;
   request.set_trainer(id);
+  *request.mutable_definition() = definitions_[id];
   request.mutable_definition()->set_total_steps(100);
   *request.mutable_status() = trainers_.at(id);
   request.mutable_steps()->Assign(steps.begin(), steps.end());
-  if (blocked_.contains(id)) {
-    request.mutable_pulse()->set_activity(v1::ACTIVITY_REDUCING);
-    request.mutable_pulse()->set_beats(1);
-  }
+  *request.mutable_pulse() = pulses_[id];
   job().OnRequest(request, now_);
 }
 
@@ -95,6 +94,12 @@ void Script::Report(int trainer, const std::function<void(v1::TrainerStatus&)>& 
   status.set_sequence(status.sequence() + 1);
   Send(Id(trainer));
   Advance();
+}
+
+void Script::Begin(int trainer, v1::Activity activity) {
+  v1::Pulse& pulse = pulses_[Id(trainer)];
+  pulse.set_activity(activity);
+  pulse.set_beats(pulse.beats() + 1);
 }
 
 void Script::Arrive(int trainer) {

@@ -3,6 +3,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <set>
 #include <string>
 #include <vector>
@@ -22,7 +23,7 @@ class Script {
 
   void AddNode(const std::string& name, int slots, const std::string& device = "cpu");
   void DrainNode(const std::string& name);
-  void Submit(int min, int max);
+  void Submit(int min, int max, std::optional<double> connect_timeout = std::nullopt);
   // Time passes. Everyone who is not silent sends heartbeats.
   void Pass(absl::Duration time);
   void Silence(int trainer) { silent_.insert(Id(trainer)); }
@@ -45,7 +46,11 @@ class Script {
                    double first_time = 0);
   void ReachEnd(int trainer, int64_t step);
   // From now on its pulse says that it waits for its peers.
-  void BlockInCollective(int trainer) { blocked_.insert(Id(trainer)); }
+  void BlockInCollective(int trainer) { Begin(trainer, v1::ACTIVITY_REDUCING); }
+  // Its pulse advances once, to this activity.
+  void Begin(int trainer, v1::Activity activity);
+  // What it says of itself from now on.
+  v1::Definition& DefinitionOf(int trainer) { return definitions_[Id(trainer)]; }
   // The owner writes a checkpoint under its lease; and does the marking and pruning it is told to.
   void WriteCheckpoint(int trainer, int64_t step, const std::string& error = "");
   void TidyUp(int trainer);
@@ -68,7 +73,8 @@ class Script {
   std::map<std::string, v1::AttachWorkerRequest> workers_;
   std::map<std::string, v1::TrainerStatus> trainers_;
   std::set<std::string> silent_;
-  std::set<std::string> blocked_;
+  std::map<std::string, v1::Pulse> pulses_;
+  std::map<std::string, v1::Definition> definitions_;
   JobRecord stored_record_;
   ProgressRecord stored_progress_;
   std::vector<v1::Event> events_;

@@ -9,7 +9,8 @@
 
 namespace lockstep::simulation {
 
-ModelTrainer::ModelTrainer(World& world, std::string id) : world_(world), id_(std::move(id)) {
+ModelTrainer::ModelTrainer(World& world, std::string id, int exchange_version)
+    : world_(world), id_(std::move(id)), exchange_version_(exchange_version) {
   state_.bits = world.random();
   Go(Place::kStarting, v1::PHASE_STARTING, v1::ACTIVITY_WAITING);
 }
@@ -23,6 +24,7 @@ v1::AttachTrainerRequest ModelTrainer::Compose() {
   request.mutable_definition()->set_total_steps(kTotalSteps);
   request.mutable_definition()->set_micro_batches(3);
   request.mutable_definition()->set_global_batch(3);
+  request.mutable_definition()->set_exchange_version(exchange_version_);
   *request.mutable_status() = status_;
   *request.mutable_pulse() = pulse_;
   if (seat_.rank() == 0 || status_.phase() != v1::PHASE_TRAINING) {
@@ -160,10 +162,15 @@ void ModelTrainer::TakeSeat() {
   world_.Require(
       world_.groups[seat_.generation()].rounds[-1].arrived.emplace(seat_.rank(), state_).second,
       "two trainers have one rank");
+  std::optional<int>& version = world_.groups[seat_.generation()].exchange_version;
+  world_.Require(version.value_or(exchange_version_) == exchange_version_,
+                 "a group mixes two exchange versions");
+  version = exchange_version_;
   Go(Place::kJoining, v1::PHASE_JOINING, v1::ACTIVITY_FORMING);
 }
 
 bool ModelTrainer::Completed(int64_t round) {
+  if (sticks_) return false;
   ModelGroup& group = world_.groups[seat_.generation()];
   if (orders_.halt() == v1::HALT_NOW || orders_.seat().generation() > seat_.generation()) {
     LeaveSeat(/*abort=*/true);

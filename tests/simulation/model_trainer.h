@@ -14,7 +14,7 @@ namespace lockstep::simulation {
 // block, so that anything can happen between two of them. It checks invariants 1 to 3 as it goes.
 class ModelTrainer {
  public:
-  ModelTrainer(World& world, std::string id);
+  ModelTrainer(World& world, std::string id, int exchange_version);
 
   // The training thread and the saver each make a move, if they can.
   void Move();
@@ -24,6 +24,8 @@ class ModelTrainer {
   void Die();
   // Its training thread stops for good in its next step's body.
   void Hang() { hangs_ = true; }
+  // It stops for good in its next collective, as in a call to a failed GPU, and obeys no halt.
+  void Stick() { sticks_ = true; }
 
   bool exited() const { return orders_.dismissed() || place_ == Place::kExited; }
   // Whether its status has changed since the last Compose().
@@ -68,6 +70,7 @@ class ModelTrainer {
 
   World& world_;
   const std::string id_;
+  const int exchange_version_;
   v1::TrainerOrders orders_;
   v1::TrainerStatus status_;
   v1::Pulse pulse_;
@@ -82,6 +85,7 @@ class ModelTrainer {
   bool seated_ = false;
   bool halt_agreed_ = false;
   bool hangs_ = false;
+  bool sticks_ = false;
   std::vector<int64_t> share_;
 
   std::string used_lease_;

@@ -22,6 +22,7 @@ constexpr absl::Duration kTick = absl::Milliseconds(100);
 constexpr int kTicksPerHeartbeat = 4;
 constexpr int kFaultyTicks = 300;
 constexpr int kTicksToRecover = 6000;
+constexpr int kTickOfLastUpgrade = 1500;
 constexpr int kNodes = 3;
 
 struct Child {
@@ -34,6 +35,7 @@ struct Child {
 
 struct ModelWorker {
   std::string id;
+  int exchange_version = 0;
   std::map<std::string, Child> children;
   // Every trainer that it has ever started.
   std::set<std::string> started;
@@ -71,6 +73,7 @@ class Simulation {
       world_.faulty = tick_ < kFaultyTicks;
       if (world_.faulty && world_.OneIn(ticks_per_fault_)) InjectFault();
       if (!world_.faulty && tick_ % 10 == 0) Reopen();
+      if (upgrades_ && tick_ == kTickOfLastUpgrade) FinishUpgrade();
       for (int node = 0; node < kNodes; ++node) MoveWorker(node);
       while (!network_.empty() && network_.begin()->first <= tick_) {
         network_.extract(network_.begin()).mapped()();
@@ -119,6 +122,7 @@ class Simulation {
     for (auto& [id, child] : worker.children) End(child, SIGKILL, node);
     if (cluster_ != nullptr && world_.OneIn(2)) cluster_->OnWorkerDisconnect(worker.id);
     worker = {.id = absl::StrCat("worker", ++workers_started_),
+              .exchange_version = upgrades_ ? world_.Below(2) : 0,
               .frozen_until = tick_ + world_.Below(40)};
   }
 
@@ -155,6 +159,10 @@ class Simulation {
          [&] {
            if (child != nullptr) child->trainer->Hang();
          }},
+        {"stick " + who,
+         [&] {
+           if (child != nullptr) child->trainer->Stick();
+         }},
         {"break the stream of " + who, [&] { job().OnDisconnect(who); }},
         {"kill " + NameOf(node), [&] { ReplaceWorker(node); }},
         {"freeze " + NameOf(node), [&] { worker.frozen_until = until; }},
@@ -172,6 +180,14 @@ class Simulation {
   void Reopen() {
     for (const auto status = cluster_->Describe(); const v1::NodeStatus& node : status.nodes()) {
       cluster_->Drain(node.name(), /*undo=*/true).IgnoreError();
+    }
+  }
+
+  // Until then, a job may have too few trainers of either version.
+  void FinishUpgrade() {
+    for (int node = 0; node < kNodes; ++node) {
+      if (workers_[node].exchange_version == 0) ReplaceWorker(node);
+      workers_[node].exchange_version = 1;
     }
   }
 
@@ -223,7 +239,8 @@ class Simulation {
       assigned.insert(assignment.trainer());
       if (!worker.started.insert(assignment.trainer()).second) continue;
       Child& child = worker.children[assignment.trainer()];
-      child.trainer = std::make_unique<ModelTrainer>(world_, assignment.trainer());
+      child.trainer =
+          std::make_unique<ModelTrainer>(world_, assignment.trainer(), worker.exchange_version);
       child.process.set_trainer(assignment.trainer());
       child.frozen_until = tick_ + world_.Below(8);
     }
@@ -335,6 +352,8 @@ class Simulation {
 
   World world_;
   const bool trace_;
+  // Whether each new worker has either of two exchange versions.
+  const bool upgrades_ = world_.OneIn(4);
   int64_t tick_ = 0;
   int ticks_per_fault_ = 1;
   std::multimap<int64_t, std::function<void()>> network_;

@@ -37,6 +37,7 @@ struct ModelGroup {
 
   // By step; -1 is the forming of the group, with the transfer.
   std::map<int64_t, Round> rounds;
+  std::optional<int> exchange_version;
   // A member has died or aborted. The others may or may not notice.
   bool broken = false;
 };

@@ -27,7 +27,7 @@ namespace {
 constexpr absl::Duration kStepTime = absl::Milliseconds(250);
 // What a replacement takes to start, at the least.
 constexpr absl::Duration kStartTime = absl::Seconds(4);
-// ProcessGroupNCCL has one root for so many ranks. Each publishes an id, and all read them all.
+// The NCCL backend has one root for so many ranks. Each publishes an id, and all read them all.
 constexpr int kRanksPerRoot = 128;
 constexpr size_t kNcclIdBytes = 128;
 constexpr size_t kVoteEntryBytes = 32;

@@ -14,6 +14,8 @@ from typing import Any, Self, TypeVar
 
 ROOT = Path(__file__).resolve().parents[1]
 BUILD = ROOT / os.environ.get("LOCKSTEP_BUILD_DIR", "build")
+# In a trainer's LD_PRELOAD, it makes a CPU take the GPU's path, over a stand-in for NCCL.
+NCCL_STAND_IN = BUILD / "lib/libnccl_preload.so"
 # Only a hang takes this long. On a slow, busy machine, PyTorch needs 10 s to start.
 TIMEOUT = 600
 

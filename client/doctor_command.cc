@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <iostream>
 
+#include <absl/strings/ascii.h>
 #include <absl/strings/str_split.h>
 #include <nlohmann/json.hpp>
 
@@ -57,8 +58,8 @@ void CheckDevices(const std::string& device, Findings& findings) {
       RunToEnd({SiblingProgram(kBuiltinTrainer), "describe"});
   const std::string text = described.value_or("");
   const std::vector<std::string> words =
-      absl::StrSplit(text, absl::ByAnyChar(" \n"), absl::SkipEmpty());
-  if (words.size() != 3) {
+      absl::StrSplit(absl::StripAsciiWhitespace(text), absl::MaxSplits(' ', 3));
+  if (words.size() != 4) {
     findings.push_back(
         {"pytorch", "failed",
          absl::StrCat(kBuiltinTrainer, " does not run: ", described.status().message())});
@@ -70,10 +71,9 @@ void CheckDevices(const std::string& device, Findings& findings) {
       {"pytorch", blind ? "failed" : "ok",
        words[0] + (blind ? " sees no GPU; install a CUDA build that this driver supports" : "")});
   if (words[1] == "1") {
-    findings.push_back({"nccl", "ok", "built in"});
+    findings.push_back({"nccl", "ok", words[3]});
   } else {
-    findings.push_back(
-        {"nccl", gpus > 0 ? "failed" : "skipped", "this build has none, and GPUs need it"});
+    findings.push_back({"nccl", gpus > 0 ? "failed" : "skipped", words[3]});
   }
 }
 

@@ -5,6 +5,7 @@ add_library(lockstep_common STATIC
   credentials.cc
   devices.cc
   files.cc
+  gpu_driver.cc
   hash.cc
   job_spec.cc
   messages.cc

@@ -1,6 +1,5 @@
 #include "common/devices.h"
 
-#include <dlfcn.h>
 #include <sched.h>
 
 #include <algorithm>
@@ -12,6 +11,7 @@
 #include <absl/strings/str_split.h>
 
 #include "common/files.h"
+#include "common/gpu_driver.h"
 #include "common/status.h"
 
 namespace lockstep {
@@ -19,20 +19,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Asks the driver itself, which honours CUDA_VISIBLE_DEVICES and containers as a trainer will. It
-// is loaded at run time so that one build serves machines with and without it.
-int CountGpus() {
-  void* driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL);
-  if (driver == nullptr) return 0;
-  const auto init = reinterpret_cast<int (*)(unsigned)>(dlsym(driver, "cuInit"));
-  const auto get_count = reinterpret_cast<int (*)(int*)>(dlsym(driver, "cuDeviceGetCount"));
-  int count = 0;
-  if (init == nullptr || get_count == nullptr || init(0) != 0 || get_count(&count) != 0) return 0;
-  return count;
-}
-
-std::vector<std::string> FindGpus() {
-  const int count = CountGpus();
+absl::StatusOr<std::vector<std::string>> FindGpus() {
+  ASSIGN_OR_RETURN(const int count, CountGpus());
   std::vector<std::string> gpus;
   if (const char* visible = std::getenv("CUDA_VISIBLE_DEVICES")) {
     gpus = absl::StrSplit(visible, ',', absl::SkipWhitespace());
@@ -84,7 +72,9 @@ std::optional<double> CpuQuota(const fs::path& root) {
 
 absl::StatusOr<Devices> FindDevices(const std::string& wanted) {
   Devices devices;
-  if (wanted != "cpu") devices.gpus = FindGpus();
+  if (wanted != "cpu") {
+    ASSIGN_OR_RETURN(devices.gpus, FindGpus());
+  }
   if (wanted == "cuda" && devices.gpus.empty()) {
     return absl::FailedPreconditionError(
         "no GPU is visible; check nvidia-smi and CUDA_VISIBLE_DEVICES, or pass --device cpu");

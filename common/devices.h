@@ -22,7 +22,8 @@ struct Devices {
   int DefaultSlots() const { return gpus.empty() ? usable_cores : static_cast<int>(gpus.size()); }
 };
 
-// `wanted` is "auto", "cpu" (GPUs are not looked for) or "cuda" (there must be one).
+// `wanted` is "auto", "cpu" (GPUs are not looked for) or "cuda" (there must be one). GPUs that are
+// there but cannot be used are an error even with "auto".
 absl::StatusOr<Devices> FindDevices(const std::string& wanted);
 
 // The tightest CPU quota, in cores, on this process's cgroup and its ancestors, in cgroup v1 or v2.

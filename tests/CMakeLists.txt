@@ -28,12 +28,15 @@ function(lockstep_add_gtest name)
 endfunction()
 
 lockstep_add_gtest(coordinator_tests LABEL coordinator LIBRARIES lockstep_server
-  SOURCES coordinator/cluster_test.cc coordinator/edges_test.cc coordinator/history_test.cc
-          coordinator/pool.cc coordinator/scheduler_test.cc coordinator/script.cc)
+  SOURCES coordinator/cluster_test.cc coordinator/edges_test.cc coordinator/group_test.cc
+          coordinator/history_test.cc coordinator/pool.cc coordinator/scheduler_test.cc coordinator/script.cc)
 lockstep_add_gtest(simulation_tests LABEL simulation LIBRARIES lockstep_decisions
   SOURCES simulation/model_trainer.cc simulation/simulation.cc simulation/simulation_test.cc)
 target_compile_options(simulation_tests PRIVATE -O1)
 lockstep_add_gtest(daemon_tests LABEL daemon LIBRARIES lockstep_daemon SOURCES unit/daemon_test.cc)
+add_library(broken_driver SHARED programs/broken_driver.cc)
+set_target_properties(broken_driver PROPERTIES
+  OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/broken_driver)
 lockstep_add_gtest(wire_tests LABEL wire LIBRARIES lockstep_daemon lockstep_link lockstep_server
   SOURCES unit/wire_test.cc)
 lockstep_add_gtest(unit_tests LABEL unit LIBRARIES lockstep_client
@@ -45,9 +48,20 @@ lockstep_add_gtest(property_tests LABEL property LIBRARIES fuzz_targets SOURCES 
 add_executable(fuzzer EXCLUDE_FROM_ALL fuzz/fuzzer.cc)
 target_link_libraries(fuzzer PRIVATE fuzz_targets)
 target_link_options(fuzzer PRIVATE -fsanitize=fuzzer)
-lockstep_add_gtest(engine_tests LABEL engine LIBRARIES lockstep
-  SOURCES engine/dealing_test.cc engine/group_test.cc engine/reducer_test.cc engine/shared_memory_test.cc)
+
+add_library(nccl_stand_in SHARED nccl/stand_in.cc)
+target_link_libraries(nccl_stand_in PRIVATE torch)
+target_compile_options(nccl_stand_in PRIVATE -O1)
+add_library(nccl_preload SHARED nccl/preload.cc)
+target_link_libraries(nccl_preload PRIVATE nccl_stand_in lockstep absl::statusor)
+
+lockstep_add_gtest(engine_tests LABEL engine LIBRARIES lockstep nccl_stand_in
+  SOURCES engine/dealing_test.cc engine/group_test.cc engine/nccl_test.cc engine/reducer_test.cc
+          engine/restore_test.cc engine/shared_memory_test.cc)
 lockstep_add_gtest(gpu_tests LABEL gpu LIBRARIES lockstep SOURCES engine/gpu_test.cc)
+if(TARGET torch_cuda)
+  target_sources(gpu_tests PRIVATE engine/nccl_header_test.cc)
+endif()
 
 # It comes before liblockstep in both probes, so that the functions which it interposes are called.
 add_library(probe_faults SHARED programs/probe_faults.cc)

@@ -5,19 +5,28 @@ target_link_libraries(lockstep_link PUBLIC lockstep_common PRIVATE lockstep_deci
 # The engine, the collectives and the link. Users link them as the one library `lockstep`.
 add_library(lockstep SHARED
   collective/c10d.cc
+  collective/cuda.cc
   collective/gloo.cc
   collective/group.cc
   collective/host_memory.cc
   collective/host_sum.cc
   collective/hosts.cc
   collective/links.cc
+  collective/nccl.cc
+  collective/nccl_api.cc
   collective/shared_memory.cc
+  collective/store.cc
   collective/vote.cc
+  engine/autograd_graph.cc
   engine/buffers.cc
   engine/dealer.cc
   engine/definition.cc
   engine/evaluator.cc
+  engine/forward.cc
+  engine/gradient_order.cc
   engine/gradients.cc
+  engine/host_norm.cc
+  engine/kernel_settings.cc
   engine/loop.cc
   engine/member.cc
   engine/module.cc
@@ -31,6 +40,7 @@ add_library(lockstep SHARED
   engine/sampler.cc
   engine/save_request.cc
   engine/saver.cc
+  engine/snapshot.cc
   engine/state.cc
   engine/stepper.cc
   engine/tally.cc
@@ -48,14 +58,6 @@ target_precompile_headers(lockstep PRIVATE ${LOCKSTEP_COMMON_HEADERS} <ATen/core
 set_source_files_properties(collective/gloo.cc PROPERTIES
   INCLUDE_DIRECTORIES ${CMAKE_CURRENT_SOURCE_DIR}/collective/gloo_declarations)
 set_source_files_properties(collective/host_sum.cc PROPERTIES COMPILE_OPTIONS -fopenmp-simd)
-
-if(LOCKSTEP_HAS_NCCL)
-  target_sources(lockstep PRIVATE collective/nccl.cc)
-  target_include_directories(lockstep SYSTEM BEFORE PRIVATE ${NCCL_INCLUDE_DIR})
-  target_link_libraries(lockstep PRIVATE ${TORCH_LIBRARIES})
-else()
-  target_sources(lockstep PRIVATE collective/nccl_absent.cc)
-endif()
 
 add_library(lockstep_daemon STATIC
   daemon/code_copy.cc

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import dataclasses
+import itertools
 import multiprocessing
 import os
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+import types
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
@@ -15,6 +16,13 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, default_collate
 
 from . import _native, _random
+from ._feeding import Feed
+
+# CUDA and PyTorch say these when a forked process touches its parent's GPU.
+_CUDA_IN_FORK = ("CUDA in forked subprocess", "CUDA error: initialization error")
+_NEEDS_NO_WORKERS = (
+    "the data set uses the GPU, which the forked processes that load it cannot; pass num_workers=0"
+)
 
 
 class Samples(Protocol):
@@ -45,26 +53,25 @@ def order_for_engine(order: Order) -> Callable[[int, int, int, int], list[int]]:
     return call
 
 
-def to_device(batch: object, device: torch.device) -> object:
-    if isinstance(batch, torch.Tensor):
-        return batch.to(device, non_blocking=True)
-    if callable(move := getattr(batch, "to", None)):
-        result = move(device)
-        return batch if result is None else result
-    if isinstance(batch, Mapping):
-        mapping = copy.copy(batch) if isinstance(batch, MutableMapping) else {}
-        for key, value in batch.items():
-            mapping[key] = to_device(value, device)
-        return mapping
-    if isinstance(batch, list | tuple):
-        items = [to_device(item, device) for item in batch]
-        return getattr(batch, "_make", type(batch))(items)
-    if dataclasses.is_dataclass(batch):
-        moved = copy.copy(batch)
-        for field in dataclasses.fields(batch):
-            object.__setattr__(moved, field.name, to_device(getattr(batch, field.name), device))
-        return moved
-    return batch
+def _is_on_gpu(data: object, depth: int = 4) -> bool:
+    """Looks where data sets keep tensors: in attributes, and at the start of containers."""
+    if isinstance(data, torch.Tensor):
+        return not data.is_cpu
+    if depth == 0 or isinstance(data, type | types.ModuleType):
+        return False
+    parts: Iterable[object] = getattr(data, "__dict__", {}).values()
+    if isinstance(data, dict | list | tuple):
+        parts = itertools.islice(data.values() if isinstance(data, dict) else data, 16)
+    return any(_is_on_gpu(part, depth - 1) for part in parts)
+
+
+def _explaining_forks(batches: Iterator[tuple[Any, int]]) -> Iterator[tuple[Any, int]]:
+    try:
+        yield from batches
+    except RuntimeError as error:
+        if any(sign in str(error) for sign in _CUDA_IN_FORK):
+            _native.refuse(_NEEDS_NO_WORKERS)
+        raise
 
 
 def open_sockets() -> dict[int, str]:
@@ -84,6 +91,8 @@ class _Batches(Dataset[tuple[object, int]]):
     dataset: Any
     collate: Collate
     users_sockets: set[str]
+    # The trainer's, unless other processes do the loading.
+    device: torch.device | None
 
     def __getitem__(self, picks: _native.Picks) -> tuple[object, int]:
         dataset, (indices, seeds) = self.dataset, picks
@@ -92,11 +101,11 @@ class _Batches(Dataset[tuple[object, int]]):
             indices = [dataset.indices[index] for index in indices]
             dataset = dataset.dataset
         if callable(get_all := getattr(dataset, "__getitems__", None)):
-            _random.seed_all(seeds[0])
+            _random.seed_all(seeds[0], self.device)
             return self.collate(get_all(indices)), len(indices)
         samples = []
         for index, seed in zip(indices, seeds, strict=True):
-            _random.seed_all(seed)
+            _random.seed_all(seed, self.device)
             samples.append(dataset[index])
         return self.collate(samples), len(indices)
 
@@ -146,8 +155,12 @@ class Loader:
             )
         if workers is not None and workers < 0:
             _native.refuse(f"num_workers is {workers}, but must be 0 or more")
-        self._batches = _Batches(dataset, collate or default_collate, users_sockets)
-        self._workers = min(2, len(os.sched_getaffinity(0))) if workers is None else workers
+        if workers is None:
+            workers = 0 if _is_on_gpu(dataset) else min(2, len(os.sched_getaffinity(0)))
+        self._batches = _Batches(
+            dataset, collate or default_collate, users_sockets, None if workers else device
+        )
+        self._workers = workers
         self._device = device
         self._size = len(self._batches.dataset)
         self._plan = _Plan()
@@ -160,7 +173,7 @@ class Loader:
         """Lets the next plan see the data set as it is by then, which a worker's copy would not."""
         self._loader = None
 
-    def open(self, plan: Callable[[], _native.Picks | None]) -> Iterator[tuple[Any, int]]:
+    def open(self, plan: Callable[[], _native.Picks | None]) -> Feed:
         if (size := len(self._batches.dataset)) != self._size:
             _native.refuse(
                 f"the data set's length has changed from {self._size} to {size}; "
@@ -170,9 +183,7 @@ class Loader:
         batches = (
             self._in_workers() if self._workers else map(self._batches.__getitem__, self._plan)
         )
-        if self._device.type == "cpu":
-            return batches
-        return ((to_device(batch, self._device), samples) for batch, samples in batches)
+        return Feed(batches, self._device, loads_ahead=self._workers > 0)
 
     def _in_workers(self) -> Iterator[tuple[Any, int]]:
         if self._loader is None:
@@ -189,4 +200,4 @@ class Loader:
                 generator=torch.Generator(),
                 persistent_workers=True,
             )
-        return iter(self._loader)
+        return _explaining_forks(iter(self._loader))

@@ -48,14 +48,15 @@ def for_engine(function: LossFunction) -> Callable[[Any], _native.LossFields]:
         _random.follow_torch()
         loss: object = function(batch)
         if isinstance(loss, Tensor):
-            return loss, None, {}, {}
+            return loss, None, None, {}, {}
         if not isinstance(loss, Loss) or not isinstance(loss.value, Tensor):
             given = type(loss.value if isinstance(loss, Loss) else loss).__name__
             _native.refuse(f"the loss function gave a {given}; give a tensor, alone or in a Loss")
-        weight = None if loss.weight is None else float(loss.weight)
+        weight = loss.weight
         return (
             loss.value,
-            weight,
+            None if weight is None or isinstance(weight, Tensor) else float(weight),
+            weight if isinstance(weight, Tensor) else None,
             _tensors("metrics", loss.metrics),
             _tensors("predictions", loss.predictions),
         )

@@ -1,13 +1,12 @@
 """An nn.Module as the engine sees it."""
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from . import _native
+from . import _compiling, _native
 
 # By class name, since importing each would be slow.
 _WRAPPED = "Lockstep reduces the gradients itself; give the Run the plain model"
@@ -75,9 +74,7 @@ class Model:
         return undo
 
     def compiles(self) -> bool:
-        """It may be the loss function that is compiled, so this asks the compiler."""
-        dynamo = sys.modules.get("torch._dynamo.utils")
-        return dynamo is not None and dynamo.counters["stats"]["unique_graphs"] > 0
+        return _compiling.has_compiled()
 
     def restore_sparse_gradients(self) -> None:
         """They are reduced as dense ones, which SparseAdam would not take."""

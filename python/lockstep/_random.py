@@ -19,9 +19,11 @@ def follow_torch() -> None:
     _seed_others(torch.initial_seed())
 
 
-def seed_all(seed: int) -> None:
-    """Leaves a GPU's generator alone, as a forked process must."""
+def seed_all(seed: int, device: torch.device | None = None) -> None:
+    """Without `device` it leaves a GPU's generator alone, as a forked process must."""
     torch.default_generator.manual_seed(seed)
+    if device is not None and device.type == "cuda":
+        torch.cuda.manual_seed(seed)
     _seed_others(seed)
 
 

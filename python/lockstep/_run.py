@@ -14,7 +14,7 @@ from typing import Any, Generic, SupportsFloat, TypeAlias, TypeVar
 
 import torch
 
-from . import _leaving, _loading, _loss, _model, _native, _process, _random, _state
+from . import _compiling, _leaving, _loading, _loss, _model, _native, _process, _random, _state
 from ._loss import LossFunction, Scores
 
 _T = TypeVar("_T")
@@ -102,7 +102,7 @@ class Run:
         num_workers: int | None = None,
         bf16: bool = False,
         bf16_gradients: bool = False,
-        recut: bool = True,
+        recut: bool | None = None,
         reproducible: bool = False,
         state: Mapping[str, _state.Stateful] | None = None,
         definition: Mapping[str, object] | None = None,
@@ -121,11 +121,13 @@ class Run:
                 of one step's positions, and may draw from the global generators.
             epoch_size: The positions in an epoch of that order. Default: the data set's length.
             collate_fn: As for DataLoader.
-            num_workers: Processes that load ahead, or 0. Default: 2, or 1 on one core.
+            num_workers: Processes that load ahead, or 0. Default: 2, 1 on one core, and 0 for
+                a data set that holds tensors on the GPU.
             bf16: Runs the loss function under bfloat16 autocast.
             bf16_gradients: Sends float32 gradients over NCCL and Gloo as bfloat16.
             recut: Cuts a step into smaller micro-batches where the trainers could not share the
-                given ones evenly. A reproducible job is never recut.
+                given ones evenly. A reproducible job is never recut. Default: true, but false on
+                GPUs for a compiled model with several micro-batches, whose shapes then stay static.
             reproducible: Makes the result the same bit for bit on any number of trainers.
             state: Is registered, by name.
             definition: Whatever else decides the result. A trainer or a checkpoint that differs in
@@ -150,6 +152,12 @@ class Run:
         for name, thing in (state or {}).items():
             if isinstance(thing, torch.optim.Optimizer):
                 facts |= _state.Optimizer(thing, model).describe(f"optimizer {name}")
+        on_nccl = _native.uses_nccl()
+        self._overlaps = on_nccl and _native.has_worker() and not reproducible
+        if recut is None:
+            # Without a recut, a step of one micro-batch could not be shared at all.
+            is_cut = micro_batch not in (None, global_batch)
+            recut = not (on_nccl and is_cut and _compiling.is_compiled(model))
         options = _native.Options(
             global_batch=_whole("global_batch", global_batch),
             micro_batch=None if micro_batch is None else _whole("micro_batch", micro_batch),
@@ -281,6 +289,8 @@ class Run:
 
     def _steps(self, loss: LossFunction) -> Iterator[Step]:
         self._where.has_stepped = False
+        if self._overlaps:
+            loss = _compiling.graphs_split_by_bucket()(loss)
         try:
             self._loop.open_steps(_loss.for_engine(loss))
             while (step := self._loop.next_step()) is not None:

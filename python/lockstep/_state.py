@@ -12,7 +12,8 @@ from . import _native, _tree
 from ._model import plain_name
 
 # These choose how an update is computed, not which.
-_NO_SETTINGS = {"params", "param_names", "initial_lr", "foreach", "fused", "capturable"}
+_IMPLEMENTATIONS = ("foreach", "fused", "capturable")
+_NO_SETTINGS = {"params", "param_names", "initial_lr", *_IMPLEMENTATIONS}
 
 
 class Stateful(Protocol):
@@ -33,7 +34,7 @@ class Part:
         self.state_dict()  # What cannot be saved is refused before any training.
 
     def state_dict(self) -> dict[str, Tensor]:
-        return _tree.encode(self._thing.state_dict(), self._name)
+        return _tree.encode(self._thing.state_dict(), self._name, self._device)
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
         self._thing.load_state_dict(_tree.decode(state, self._device, self._thing.state_dict))
@@ -45,7 +46,7 @@ class Values:
         self._device, self._on_load = device, on_load
 
     def state_dict(self) -> dict[str, Tensor]:
-        return _tree.encode(self.values, "values") if self.values else {}
+        return _tree.encode(self.values, "values", self._device) if self.values else {}
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
         values = _tree.decode(state, self._device, lambda: self.values) if state else {}
@@ -104,18 +105,24 @@ class Optimizer:
         return [[self._names[parameter] for parameter in group] for group in groups]
 
     def state_dict(self) -> dict[str, Any]:
-        return {**self._optimizer.state_dict(), "group_members": self._group_members()}
+        state = {**self._optimizer.state_dict(), "group_members": self._group_members()}
+        return state if all(p.is_cpu for p in self._names) else state | {"on_gpu": True}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        members = state.pop("group_members")
+        members, from_gpu = state.pop("group_members"), state.pop("on_gpu", False)
+        # The state may come from another kind of device, whose implementation would not work here.
+        for saved, own in zip(state["param_groups"], self._optimizer.param_groups, strict=False):
+            saved.update({key: own[key] for key in _IMPLEMENTATIONS if key in own})
         if members != self._group_members():
             self._optimizer.param_groups[:] = [
                 {"params": [self._parameters[name] for name in group]} for group in members
             ]
         self._optimizer.load_state_dict(state)
-        # That casts most tensors to the parameter's type and device, whatever they had been.
+        # That casts most tensors to the parameter's type and device, whatever they had been. Its
+        # choice of device stands for a CPU job's, and for a step count, which follows `fused`.
         for index, name in enumerate(name for group in members for name in group):
             for key, value in state.get("state", {}).get(index, {}).items():
                 slots = self._optimizer.state[self._parameters[name]]
                 if isinstance(value, Tensor | str) and type(slots.get(key)) is type(value):
-                    slots[key] = value
+                    moves = isinstance(value, Tensor) and (key == "step" or not from_gpu)
+                    slots[key] = value.to(slots[key].device) if moves else value

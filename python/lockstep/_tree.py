@@ -6,6 +6,7 @@ that begins with its kind. Reading builds nothing but those kinds, whatever it i
 """
 
 import collections
+import functools
 import inspect
 import json
 from collections.abc import Callable, Mapping
@@ -19,6 +20,8 @@ from . import _native
 from ._loss import Scores
 
 STRUCTURE = "_structure"
+# Where a tensor was. A job on CPUs cannot say where it would be in a job on GPUs.
+_ON_GPU, _KEPT_ON_HOST, _FROM_CPU_JOB = True, None, False
 _SEQUENCES: dict[str, type[Any]] = {"list": list, "tuple": tuple, "size": torch.Size}
 _SETS: dict[str, type[Any]] = {"set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, type[Any]] = {
@@ -32,8 +35,9 @@ _KINDS[Scores] = "dict"
 
 
 class _Encoder:
-    def __init__(self, owner: str) -> None:
+    def __init__(self, owner: str, device: torch.device) -> None:
         self.owner = owner
+        self.device = device
         self.tensors: dict[str, Tensor] = {}
 
     def add(self, tensor: Tensor, path: tuple[object, ...]) -> str:
@@ -73,7 +77,8 @@ class _Encoder:
             strides = (
                 None if value.is_contiguous() else torch.empty_like(value, device="meta").stride()
             )
-            return ["tensor", self.add(value, path), not value.is_cpu, strides]
+            on_host = _FROM_CPU_JOB if self.device.type == "cpu" else _KEPT_ON_HOST
+            return ["tensor", self.add(value, path), on_host if value.is_cpu else _ON_GPU, strides]
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
             return [
                 "array",
@@ -136,8 +141,10 @@ class _Decoder:
                 return torch.sparse_coo_tensor(
                     indices, values, shape, check_invariants=True
                 ).coalesce()
-            case ["tensor", name, on_device, strides]:
-                return self.tensor(name, on_device, strides)
+            case ["tensor", name, place, strides]:
+                if place is _FROM_CPU_JOB and self.device.type != "cpu":
+                    place = isinstance(mine := _optional(own), Tensor) and not mine.is_cpu
+                return self.tensor(name, place is _ON_GPU, strides)
             case ["array", name, scalar]:
                 array = self.tensors[name].cpu().clone().numpy()
                 return array[()] if scalar else array
@@ -159,9 +166,9 @@ def _optional(get: Callable[[], Any]) -> Any:  # noqa: ANN401
         return None
 
 
-def encode(tree: object, owner: str) -> dict[str, Tensor]:
+def encode(tree: object, owner: str, device: torch.device) -> dict[str, Tensor]:
     """The tensors are the tree's own, not copies. `owner` names the tree in an error."""
-    encoder = _Encoder(owner)
+    encoder = _Encoder(owner, device)
     text = json.dumps(encoder.encode(tree, ()), separators=(",", ":"))
     return encoder.tensors | {
         STRUCTURE: torch.frombuffer(bytearray(text, "ascii"), dtype=torch.uint8)
@@ -169,5 +176,6 @@ def encode(tree: object, owner: str) -> dict[str, Tensor]:
 
 
 def decode(tensors: Mapping[str, Tensor], device: torch.device, own: Callable[[], object]) -> Any:  # noqa: ANN401
-    """`own` gives the receiver's tree, from which any functions are taken."""
-    return _Decoder(tensors, device).decode(json.loads(bytes(tensors[STRUCTURE].tolist())), own)
+    """`own` gives the receiver's tree, which has any functions, and shows what belongs on a GPU."""
+    structure = json.loads(bytes(tensors[STRUCTURE].tolist()))
+    return _Decoder(tensors, device).decode(structure, functools.cache(own))

@@ -11,9 +11,9 @@
 
 #include <torch/csrc/utils/pybind.h>
 
+#include "worker/engine/forward.h"
 #include "worker/engine/model.h"
 #include "worker/engine/source.h"
-#include "worker/engine/stepper.h"
 
 // The engine's interfaces, over the Python objects that _native.pyi describes. The engine runs
 // without the GIL, so each of these takes it for as long as it is in Python.
@@ -91,6 +91,7 @@ class Feed final : public engine::Feed {
     auto [batch, samples] = batches_.Call<std::pair<py::object, int64_t>>("__next__");
     return {Held(std::move(batch)), samples};
   }
+  void Prefetch() override { batches_.Call<void>("prefetch"); }
 
  private:
   Held batches_;
@@ -120,9 +121,13 @@ class Source final : public engine::Source {
 
 inline engine::LossOf AsLoss(py::object function) {
   return [held = Held(std::move(function))](const std::any& batch) {
-    using Fields = std::tuple<at::Tensor, std::optional<double>, StateDict, StateDict>;
-    return std::apply([](auto&&... fields) { return Loss{std::move(fields)...}; },
-                      held.Call<Fields>("__call__", *std::any_cast<const Held&>(batch)));
+    using Fields = std::tuple<at::Tensor, std::optional<double>, std::optional<at::Tensor>,
+                              StateDict, StateDict>;
+    auto [value, weight, tensor_weight, metrics, predictions] =
+        held.Call<Fields>("__call__", *std::any_cast<const Held&>(batch));
+    return engine::LossResult{
+        {std::move(value), weight, std::move(metrics), std::move(predictions)},
+        std::move(tensor_weight).value_or(at::Tensor())};
   };
 }
 

@@ -132,6 +132,7 @@ void BindLoop(py::module_& module) {
 void BindProcess(py::module_& module) {
   const py::call_guard<py::gil_scoped_release> released;
   module.def("device", [] { return device().str(); }, released);
+  module.def("uses_nccl", [] { return engine::BackendOfThisTrainer().uses_streams; }, released);
   module.def("has_worker", engine::HasWorker);
   module.def("once_per_node", once_per_node, released);
   module.def("refuse", engine::Refuse, released);

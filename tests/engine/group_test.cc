@@ -11,6 +11,7 @@
 
 #include "tests/support/groups.h"
 #include "tests/support/matchers.h"
+#include "tests/support/states.h"
 #include "worker/collective/vote.h"
 #include "worker/engine/transfer.h"
 
@@ -152,39 +153,16 @@ TEST(Vote, AllSucceed_EveryRoundPasses) {
   });
 }
 
-class Tensors final : public Stateful {
- public:
-  // Several chunks, with boundaries inside tensors, and every awkward kind of tensor.
-  explicit Tensors(double value)
-      : state_{{"big", at::arange(2'500'001, at::kFloat).add(value)},
-               {"count", at::full({}, value, at::kLong)},
-               {"empty", at::zeros({0, 3})},
-               {"flags", at::full({3}, value > 0, at::kBool)},
-               {"strided", at::arange(12, at::kBFloat16).add(value).view({3, 4}).t()}} {}
-
-  StateDict state_dict() const override { return state_; }
-  void load_state_dict(const StateDict& state) override { copy_state(state, state_); }
-
-  bool operator==(const Tensors& other) const {
-    return std::ranges::all_of(state_, [&](const auto& entry) {
-      return entry.second.equal(other.state_.at(entry.first));
-    });
-  }
-
- private:
-  StateDict state_;
-};
-
 TEST(Transfer, EachRole_EndsWithTheRightState) {
   using engine::TransferRole;
   const std::vector roles{TransferRole::kReceiveInPlace, TransferRole::kSend,
-                          TransferRole::kReceiveStaged, TransferRole::kRelay};
+                          TransferRole::kReceiveStaged, TransferRole::kStandBy};
   test::WithGlooGroups(4, [&](Group& group) {
-    Tensors tensors(group.rank());
+    test::AwkwardState tensors(group.rank());
     engine::State state;
     state.Add("model", tensors);
-    ASSERT_THAT(engine::TransferState(state, roles[group.rank()], group, 1, c10::kCPU), IsOk());
-    EXPECT_TRUE(tensors == Tensors(group.rank() == 3 ? 3 : 1));
+    ASSERT_THAT(engine::TransferState(state, roles[group.rank()], group, 1), IsOk());
+    EXPECT_TRUE(tensors == test::AwkwardState(group.rank() == 3 ? 3 : 1));
   });
 }
 
@@ -215,15 +193,15 @@ TEST(Transfer, DamagedOnTheWay_StagedReceiverKeepsItsOwnState) {
     }};
   };
   test::WithGroups(2, kind, [](Group& group) {
-    Tensors tensors(group.rank());
+    test::AwkwardState tensors(group.rank());
     engine::State state;
     state.Add("model", tensors);
     const auto role =
         group.rank() == 0 ? engine::TransferRole::kSend : engine::TransferRole::kReceiveStaged;
-    const absl::Status status = engine::TransferState(state, role, group, 0, c10::kCPU).status();
+    const absl::Status status = engine::TransferState(state, role, group, 0).status();
     EXPECT_EQ(status.code(),
               group.rank() == 0 ? absl::StatusCode::kOk : absl::StatusCode::kDataLoss);
-    EXPECT_TRUE(tensors == Tensors(group.rank()));
+    EXPECT_TRUE(tensors == test::AwkwardState(group.rank()));
   });
 }
 

@@ -12,6 +12,7 @@
 #include "tests/support/groups.h"
 #include "tests/support/matchers.h"
 #include "worker/engine/buffers.h"
+#include "worker/engine/gradient_order.h"
 
 namespace lockstep::engine {
 namespace {
@@ -40,9 +41,13 @@ class ObservedBackend final : public Backend {
   absl::Notification& completed_;
 };
 
-// The backward pass is held up halfway until an all-reduce has finished. That can only happen if
-// the first bucket was sent from within the pass.
-TEST(OverlappingReducer, FirstBucket_IsReducedBeforeBackwardEnds) {
+// Runs one backward pass on each of two trainers, and holds it up at the tensor that `forward`
+// passes to its argument, until an all-reduce has finished. That can only happen if a bucket was
+// sent from within the pass. The buckets follow the order that an earlier pass has shown.
+using Forward = std::function<at::Tensor(const std::vector<at::Tensor>& parameters,
+                                         const std::function<at::Tensor(at::Tensor)>& hold_up,
+                                         bool warming_up)>;
+void ExpectOverlap(const std::vector<at::Tensor>& initial, const Forward& forward) {
   std::array<absl::Notification, 2> completed;
   const auto kind = [&](int rank) {
     return collective::BackendKind{.connect = [&, rank](auto&&... setup) {
@@ -50,30 +55,76 @@ TEST(OverlappingReducer, FirstBucket_IsReducedBeforeBackwardEnds) {
                                                completed[rank]);
     }};
   };
+  const auto copy = [&] {
+    std::vector<at::Tensor> parameters = initial;
+    for (at::Tensor& parameter : parameters) parameter = parameter.clone().requires_grad_();
+    return parameters;
+  };
+  const std::vector<at::Tensor> plain = copy();
+  forward(plain, std::identity(), false).mul(3).backward();
+
   test::WithGroups(2, kind, [&](Group& group) {
-    const at::Tensor early = at::ones({1, 600}).requires_grad_();
-    const at::Tensor late = at::ones({600, 600}).requires_grad_();  // Over 1 MiB, so a bucket.
-    Tally tally({}, 2, 2, 0, c10::kCPU);
-    Gradients gradients({early, late}, c10::kCPU, {.flat = true, .tail_size = tally.size()});
-    ASSERT_EQ(gradients.bucket_count(), 2);
+    const std::vector<at::Tensor> parameters = copy();
+    Tally tally({}, std::ssize(parameters), 2, 0, c10::kCPU);
+    Gradients gradients(parameters, c10::kCPU, {.flat = true, .tail_size = tally.size()});
+    gradients.Backward(forward(parameters, std::identity(), true), 1);
+    GradientOrder order(parameters);
+    order.Learn(gradients.Arrivals());
+    gradients.Fit({.flat = true, .tail_size = tally.size(), .order = order.Sort(parameters)});
+    gradients.Clear();
 
     bool overlapped = false;
-    const at::Tensor hidden = early.mul(group.rank() + 1);
-    hidden.register_hook([&](const at::Tensor& /*gradient*/) {
-      EXPECT_FALSE(early.grad().defined());
-      overlapped = completed[group.rank()].WaitForNotificationWithTimeout(absl::Seconds(60));
-    });
+    const auto hold_up = [&](at::Tensor tensor) {
+      tensor.register_hook([&](const at::Tensor& /*gradient*/) {
+        overlapped = completed[group.rank()].WaitForNotificationWithTimeout(absl::Seconds(60));
+      });
+      return tensor;
+    };
     const Deal deal = Deal::Even(2, 2);
     const auto reducer = MakeOverlappingReducer({gradients, tally, group, deal});
-    reducer->Backward(group.rank(), hidden.mm(late).sum(), 1);
+    reducer->Backward(group.rank(), forward(parameters, hold_up, false), group.rank() + 1);
     reducer->EndMicroBatch(group.rank());
     ASSERT_THAT(reducer->Finish(), IsOk());
 
     EXPECT_TRUE(overlapped);
-    gradients.Publish(tally.Read(gradients.tail()).used, 1);
-    EXPECT_TRUE(late.grad().equal(at::full({600, 600}, 3.0)));
-    EXPECT_TRUE(early.grad().equal(at::full({1, 600}, 1800.0)));
+    tally.Download(gradients.tail());
+    gradients.Publish(tally.Read().used, 1);
+    for (size_t i = 0; i < plain.size(); ++i) {
+      ASSERT_EQ(parameters[i].grad().defined(), plain[i].grad().defined());
+      EXPECT_TRUE(!plain[i].grad().defined() || parameters[i].grad().equal(plain[i].grad()));
+    }
   });
+}
+
+// It has over 1 MiB, which fills a first bucket.
+at::Tensor Large() { return at::ones({600, 600}); }
+at::Tensor Small(at::ScalarType type = at::kFloat) { return at::ones({1, 600}, type); }
+
+TEST(OverlappingReducer, FirstBucket_IsReducedBeforeBackwardEnds) {
+  ExpectOverlap({Small(), Large()}, [](const auto& p, const auto& hold_up, bool /*warming_up*/) {
+    return hold_up(p[0].mul(2)).mm(p[1]).sum();
+  });
+}
+
+TEST(OverlappingReducer, ParametersRegisteredInAnotherOrder_StillOverlap) {
+  ExpectOverlap({Large(), Small()}, [](const auto& p, const auto& hold_up, bool /*warming_up*/) {
+    return hold_up(p[1].mul(2)).mm(p[0]).sum();
+  });
+}
+
+TEST(OverlappingReducer, AnotherTypeAtBothEndsOfTheModel_StillOverlaps) {
+  ExpectOverlap({Small(at::kDouble), Large(), Small(at::kDouble)},
+                [](const auto& p, const auto& hold_up, bool /*warming_up*/) {
+                  return hold_up(p[0].to(at::kFloat)).mm(p[1]).mul(p[2]).sum();
+                });
+}
+
+TEST(OverlappingReducer, ParameterThatThisStepLeavesOut_StillOverlaps) {
+  ExpectOverlap({Small(), Large(), Small()},
+                [](const auto& p, const auto& hold_up, bool warming_up) {
+                  const at::Tensor output = hold_up(p[0].mul(2)).mm(p[1]);
+                  return (warming_up ? output.mul(p[2]) : output).sum();
+                });
 }
 
 // Micro-batch j's gradient is a fixed random vector. Returns the sum that all get.
@@ -94,7 +145,8 @@ at::Tensor Reduce(std::string_view hosts, const Deal& deal, decltype(&MakeTreeRe
       reducer->EndMicroBatch(index);
     }
     ASSERT_THAT(reducer->Finish(), IsOk());
-    const Totals totals = tally.Read(gradients.tail());
+    tally.Download(gradients.tail());
+    const Totals totals = tally.Read();
     EXPECT_EQ(totals.weight,
               5'000'001.0 * deal.micro_batches());  // More than float32 holds exactly.
     EXPECT_TRUE(totals.halt);
@@ -162,6 +214,19 @@ TEST(Gradients, AutogradGivesTwoParametersOneMemory_EachIsScaledOnce) {
   gradients.Publish({true, true}, 0.5);
   EXPECT_TRUE(left.grad().equal(at::full({2, 3}, 5.0)));
   EXPECT_TRUE(right.grad().equal(at::full({3, 2}, 5.0)));
+}
+
+TEST(Gradients, AnyTypeAndSize_NormIsThatOfAllElements) {
+  for (const bool flat : {false, true}) {
+    std::vector<at::Tensor> parameters;
+    for (const auto type : {at::kFloat, at::kDouble, at::kBFloat16, at::kHalf}) {
+      parameters.push_back(at::ones({100}, type).requires_grad_());
+    }
+    Gradients gradients(parameters, c10::kCPU, {.flat = flat, .tail_size = 1});
+    for (const at::Tensor& parameter : parameters) gradients.Backward(parameter.sum(), 2);
+    gradients.SealRest();
+    EXPECT_EQ(gradients.SquaredNorm().item<float>(), 4 * 100 * 2 * 2);
+  }
 }
 
 TEST(Buffers, PackedAndSummedWithZeros_KeepEveryBit) {

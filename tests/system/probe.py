@@ -10,7 +10,8 @@ Its settings are RunOptions' fields, and:
   quiet                 notes nothing about steps
   faults                a list, of which each is carried out by the first trainer to qualify:
     at        forward, backward, reducing, summing, body, waiting, forming, transferring,
-              saving, evaluation, before_steps, after_steps or after_loop
+              saving, evaluation, before_steps, after_steps or after_loop; or one of the
+              events in tests/nccl/stand_in.h
     do        kill, throw, wait until the file go-on exists, or for `seconds` (default: for
               good) freeze or sleep
     file      part of the path that is being saved
@@ -26,7 +27,7 @@ import json
 import sys
 
 import numpy as np
-from programs import BUILD, ROOT
+from programs import BUILD, NCCL_STAND_IN, ROOT
 
 IGNORED = -100
 END = 2**31 - 1
@@ -47,12 +48,17 @@ def make_data(samples, tokens=2):
     return inputs, random.integers(0, 3, (samples, tokens))
 
 
-def write_job(folder, data, job=(), language="c++", **settings):
+def write_job(folder, data, job=(), language="c++", nccl=False, **settings):
+    """With `nccl`, its trainers take the GPU's path over the stand-in for NCCL."""
     folder.mkdir(exist_ok=True)
     np.save(folder / "x.npy", data[0])
     np.save(folder / "y.npy", data[1])
     (folder / "probe.json").write_text(json.dumps(settings))
-    keys = {"command": COMMANDS[language], "working_dir": ".", "checkpoint": {"dir": "out"}}
+    command = COMMANDS[language]
+    if nccl:
+        preload = f"LD_PRELOAD={BUILD}/lib/libprobe_faults.so {NCCL_STAND_IN}"
+        command = ["env", preload, *(command if language == "c++" else command[2:])]
+    keys = {"command": command, "working_dir": ".", "checkpoint": {"dir": "out"}}
     (folder / "job.yaml").write_text(json.dumps(keys | dict(job)))
     return folder / "job.yaml"
 

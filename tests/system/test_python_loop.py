@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 import lockstep
-from lockstep import _loading
+from lockstep import _feeding
 
 POINTS = torch.randn(24, 4, generator=torch.Generator().manual_seed(0))
 DATA = TensorDataset(POINTS, POINTS.sum(1, keepdim=True))
@@ -432,6 +432,51 @@ def test_every_tensor_of_a_batch_reaches_the_device():
 
     pair = collections.namedtuple("Pair", "left right")
     batch = collections.UserDict(a=[POINTS, "text"], b=pair(POINTS, (Frame(POINTS),)))
-    moved = _loading.to_device(batch, torch.device("meta"))
+    moved, _ = next(_feeding.Feed(iter([(batch, 1)]), torch.device("meta"), loads_ahead=False))
     assert (type(moved), moved["a"][1]) == (collections.UserDict, "text")
     assert all(t.is_meta for t in (moved["a"][0], moved["b"].left, moved["b"].right[0].pixels))
+
+
+@pytest.mark.parametrize("loads_ahead", [False, True])
+def test_prefetching_changes_neither_the_batches_nor_when_an_error_shows(loads_ahead):
+    taken = []
+
+    def batches():
+        for number in (1, 2):
+            taken.append(number)
+            yield number, 1
+        raise OSError("the disk is gone")
+
+    feed = _feeding.Feed(batches(), torch.device("cpu"), loads_ahead)
+    for number in (1, 2):
+        feed.prefetch()
+        assert (number in taken) == loads_ahead
+        assert next(feed) == (number, 1)
+    feed.prefetch()
+    with pytest.raises(OSError, match="disk"):
+        next(feed)
+
+
+def test_data_on_a_device_is_loaded_in_the_trainer():
+    data = Subset(TensorDataset(POINTS.to("meta")), range(8))
+    model = nn.Linear(4, 1)
+    run, _ = start(model, data, num_workers=None, collate_fn=lambda _: os.getpid())
+    loaders = set()
+
+    def loss(pid):
+        loaders.add(pid)
+        return model(POINTS).sum()
+
+    assert len(list(run.steps(loss, max_steps=2))) == 2
+    assert loaders == {os.getpid()}
+
+
+def test_data_that_reaches_for_the_gpu_in_a_fork_is_told_the_way_out():
+    def collate(_):
+        # This makes PyTorch act as in a process that was forked after CUDA had started.
+        torch.cuda._is_in_bad_fork = lambda: True
+        torch.cuda.init()
+
+    run, loss = start(num_workers=1, collate_fn=collate)
+    with pytest.raises(lockstep.Error, match="pass num_workers=0"):
+        list(run.steps(loss, max_steps=1))

@@ -9,14 +9,17 @@ import pytest
 import torch
 from safetensors.torch import load, save
 
-from lockstep import _tree
+from lockstep import _state, _tree
 
 CPU = torch.device("cpu")
+# It stands for a GPU: PyTorch refuses to mix its tensors with the CPU's.
+META = torch.device("meta")
 
 
 def through_a_file(tree, own=None):
     tensors = {
-        name: tensor.contiguous().clone() for name, tensor in _tree.encode(tree, "tree").items()
+        name: tensor.contiguous().clone()
+        for name, tensor in _tree.encode(tree, "tree", CPU).items()
     }
     return _tree.decode(load(save(tensors)), CPU, lambda: own)
 
@@ -63,3 +66,50 @@ def test_unknown_kind_is_not_built(node):
     text = torch.tensor(list(json.dumps(node).encode()), dtype=torch.uint8)
     with pytest.raises(ValueError, match="no known kind"):
         _tree.decode({_tree.STRUCTURE: text}, CPU, lambda: None)
+
+
+def adam_on(device, kind=torch.optim.Adam):
+    model = torch.nn.Linear(2, 2, device=device)
+    optimizer = kind(model.parameters())
+
+    def step():
+        model(torch.ones(2, device=device)).sum().backward()
+        optimizer.step()
+
+    return optimizer, step, _state.Part("optimizer", _state.Optimizer(optimizer, model), device)
+
+
+def test_optimizer_that_was_saved_on_a_cpu_goes_on_on_another_device():
+    _, step, saved = adam_on(CPU)
+    step()
+    optimizer, step, restored = adam_on(META)
+    restored.load_state_dict(saved.state_dict())
+    for slots in optimizer.state.values():
+        assert (slots["exp_avg"].device, slots["step"].item()) == (META, 1)
+    step()
+
+
+def test_what_an_optimizer_keeps_on_the_host_stays_there_on_a_joiner():
+    _, step, sent = adam_on(META, torch.optim.NAdam)
+    step()
+    optimizer, _, received = adam_on(META, torch.optim.NAdam)
+    received.load_state_dict(sent.state_dict())
+    assert [slots["mu_product"].device for slots in optimizer.state.values()] == [CPU, CPU]
+
+
+def test_optimizer_that_only_a_gpu_can_run_goes_on_on_a_cpu():
+    optimizer, step, saved = adam_on(CPU)
+    step()
+    optimizer.param_groups[0]["capturable"] = True
+    optimizer, step, restored = adam_on(CPU)
+    restored.load_state_dict(saved.state_dict())
+    step()
+    assert [slots["step"].item() for slots in optimizer.state.values()] == [2, 2]
+
+
+@pytest.mark.parametrize(("saved_on", "expected"), [(CPU, META), (META, CPU)])
+def test_host_tensor_follows_the_receivers_own_only_from_a_cpu_job(saved_on, expected):
+    saved = _tree.encode({"average": torch.ones(2), "count": torch.ones(())}, "tree", saved_on)
+    own = {"average": torch.ones(2, device=META), "count": torch.ones(())}
+    back = _tree.decode(saved, META, lambda: own)
+    assert (back["average"].device, back["count"].device) == (expected, CPU)

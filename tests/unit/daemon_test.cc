@@ -1,9 +1,12 @@
 #include <sys/wait.h>
 
+#include <cstdlib>
+
 #include "common/address.h"
 #include "common/code.h"
 #include "common/devices.h"
 #include "common/files.h"
+#include "common/gpu_driver.h"
 #include "common/process.h"
 #include "common/text.h"
 #include "tests/support/matchers.h"
@@ -47,6 +50,17 @@ TEST_F(Cgroups, Version1_MountedAtTheContainersOwnGroup) {
   EXPECT_EQ(CpuQuota(root_.path()), std::nullopt);
   Put("sys/fs/cgroup/cpu/cpu.cfs_quota_us", "200000\n");
   EXPECT_EQ(CpuQuota(root_.path()), 2);
+}
+
+TEST(Gpus, NodeHasADeviceButNoneCanBeUsed_IsAnErrorUnlessAllAreHidden) {
+  const test::TemporaryFolder dev;
+  setenv("CUDA_VISIBLE_DEVICES", "999", 1);
+  ASSERT_THAT(WriteFile(dev.path() / "nvidiactl", ""), IsOk());
+  EXPECT_EQ(CountGpus(dev.path()).value(), 0);
+  ASSERT_THAT(WriteFile(dev.path() / "nvidia3", ""), IsOk());
+  EXPECT_THAT(CountGpus(dev.path()), FailsWith("GPUs cannot be used"));
+  setenv("CUDA_VISIBLE_DEVICES", "", 1);
+  EXPECT_EQ(CountGpus(dev.path()).value(), 0);
 }
 
 TEST(Slots, WholeCores_AreDividedAndPinned) {

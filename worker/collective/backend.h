@@ -13,7 +13,7 @@
 
 namespace lockstep::collective {
 
-// A vector that lies in several flat tensors of one type.
+// A vector that lies in several dense tensors of one type, each in the order of its memory.
 using Pieces = std::vector<at::Tensor>;
 
 // The order in which a sum's terms are added. They are numbered from 0, rank by rank.
@@ -85,6 +85,8 @@ class Backend {
 
   virtual ~Backend() = default;
 
+  // Returns whether it is connected, and has queued all that was started. Start() needs that.
+  virtual bool Ready() { return true; }
   // May call `wake`, once and from any thread, when the operation is worth polling.
   virtual Poll Start(const Operation& operation, const std::function<void()>& wake) = 0;
   // Releases whatever is in flight, here and as far as possible on the peers.
@@ -103,6 +105,10 @@ struct BackendKind {
   absl::Duration poll_interval = absl::InfiniteDuration();
   // An operation may complete over garbage when some member aborts, so the members must vote.
   bool needs_vote = false;
+  // It works as NCCL does on a GPU. The host runs ahead, so each wait for a value costs time. Two
+  // ranks connect when they first send to each other. An abort takes a while, and once it has
+  // returned nothing writes to the operations' tensors any more.
+  bool uses_streams = false;
 };
 
 BackendKind Gloo();
@@ -110,10 +116,5 @@ BackendKind Gloo();
 // Members on one host add through a file without a name in `folder`, and `between_hosts` does the
 // rest.
 BackendKind WithSharedMemory(BackendKind between_hosts, std::string folder = "/dev/shm");
-
-bool HasNccl();
-// These two throw in a build without CUDA. Nccl() sets environment variables, so call it early.
-BackendKind Nccl(c10::Device gpu);
-std::string GpuModel(c10::Device gpu);
 
 }  // namespace lockstep::collective

@@ -19,11 +19,13 @@ void Check(const absl::Status& status) {
 
 class StoreAdapter final : public c10d::Store {
  public:
-  explicit StoreAdapter(std::shared_ptr<collective::Store> store)
-      : c10d::Store(absl::ToChronoMilliseconds(kConnectTimeout)), store_(std::move(store)) {}
+  StoreAdapter(std::shared_ptr<collective::Store> store, absl::Duration timeout)
+      : c10d::Store(absl::ToChronoMilliseconds(timeout)),
+        store_(std::move(store)),
+        connect_timeout_(timeout) {}
 
   c10::intrusive_ptr<c10d::Store> clone() override {
-    return c10::make_intrusive<StoreAdapter>(store_);
+    return c10::make_intrusive<StoreAdapter>(store_, connect_timeout_);
   }
 
   void set(const std::string& key, const std::vector<uint8_t>& value) override {
@@ -33,7 +35,7 @@ class StoreAdapter final : public c10d::Store {
   std::vector<uint8_t> get(const std::string& key) override { return multiGet({key}).at(0); }
 
   std::vector<std::vector<uint8_t>> multiGet(const std::vector<std::string>& keys) override {
-    const auto found = store_->Get(keys, kConnectTimeout);
+    const auto found = store_->Get(keys, connect_timeout_);
     Check(found.status());
     std::vector<std::vector<uint8_t>> values;
     for (const std::string& value : *found) values.emplace_back(value.begin(), value.end());
@@ -55,11 +57,11 @@ class StoreAdapter final : public c10d::Store {
   void wait(const std::vector<std::string>& keys) override { multiGet(keys); }
   void wait(const std::vector<std::string>& keys,
             const std::chrono::milliseconds& timeout) override {
-    Check(store_->Get(keys, timeout == kNoTimeout ? kConnectTimeout : absl::FromChrono(timeout))
+    Check(store_->Get(keys, timeout == kNoTimeout ? connect_timeout_ : absl::FromChrono(timeout))
               .status());
   }
 
-  // Neither backend calls these, and a store is dropped whole with its generation.
+  // Gloo never calls these, and a store is dropped whole with its generation.
   bool deleteKey(const std::string& /*key*/) override {
     throw std::logic_error("Lockstep's store cannot delete keys");
   }
@@ -67,12 +69,13 @@ class StoreAdapter final : public c10d::Store {
 
  private:
   std::shared_ptr<collective::Store> store_;
+  absl::Duration connect_timeout_;
 };
 
 }  // namespace
 
-c10::intrusive_ptr<c10d::Store> AsC10dStore(std::shared_ptr<Store> store) {
-  return c10::make_intrusive<StoreAdapter>(std::move(store));
+c10::intrusive_ptr<c10d::Store> AsC10dStore(std::shared_ptr<Store> store, absl::Duration timeout) {
+  return c10::make_intrusive<StoreAdapter>(std::move(store), timeout);
 }
 
 // PyTorch 2.14 renames the two `_base` collectives, and only the old names exist in every version.

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <exception>
+#include <stdexcept>
 #include <string>
 #include <string_view>
 
+#include <absl/status/statusor.h>
 #include <c10/util/Exception.h>
 
 #include "common/text.h"
@@ -16,6 +18,17 @@ inline std::string Summary(const std::exception& error) {
   const std::string_view text =
       torch_error != nullptr ? torch_error->what_without_backtrace() : error.what();
   return ValidUtf8(text.substr(0, text.find('\n')));
+}
+
+// A backend reports failure by throwing.
+inline void OrThrow(const absl::Status& status) {
+  if (!status.ok()) throw std::runtime_error(std::string(status.message()));
+}
+
+template <typename Value>
+Value OrThrow(absl::StatusOr<Value> result) {
+  OrThrow(result.status());
+  return *std::move(result);
 }
 
 }  // namespace lockstep::collective

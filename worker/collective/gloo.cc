@@ -42,10 +42,10 @@ c10::intrusive_ptr<Options> MakeOptions(const std::string& address,
 class GlooBackend final : public Backend {
  public:
   GlooBackend(std::shared_ptr<Store> store, const Membership& self) {
-    const auto timeout = absl::ToChronoMilliseconds(kConnectTimeout);
+    const auto timeout = absl::ToChronoMilliseconds(self.connect_timeout);
     const auto options = MakeOptions(self.address, timeout);
-    group_ = c10::make_intrusive<c10d::ProcessGroupGloo>(AsC10dStore(std::move(store)), self.rank,
-                                                         self.size, options);
+    group_ = c10::make_intrusive<c10d::ProcessGroupGloo>(
+        AsC10dStore(std::move(store), self.connect_timeout), self.rank, self.size, options);
     // Some collectives take the group's timeout instead of their own.
     group_->setTimeout(kStepTimeout);
   }

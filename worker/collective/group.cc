@@ -1,19 +1,21 @@
 #include "worker/collective/group.h"
 
+#include <algorithm>
 #include <deque>
 #include <exception>
+#include <iterator>
 #include <optional>
 #include <thread>
 #include <utility>
 
+#include <ATen/record_function.h>
 #include <absl/base/no_destructor.h>
 #include <absl/synchronization/mutex.h>
-#include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 
 #include "common/status.h"
 #include "worker/collective/errors.h"
+#include "worker/collective/streams.h"
 #include "worker/collective/vote.h"
 
 namespace lockstep::collective {
@@ -48,11 +50,8 @@ class Group::Driver : public std::enable_shared_from_this<Driver> {
     std::optional<c10::StreamGuard> stream;
     std::unique_ptr<Backend> backend;
     try {
-      if (!kind_.device.is_cpu()) {
-        // On the default stream, an operation would wait for the rest of the backward pass.
-        stream.emplace(
-            c10::impl::VirtualGuardImpl(kind_.device.type()).getStreamFromGlobalPool(kind_.device));
-      }
+      // With a high priority, a bucket's kernel does not queue behind the backward pass.
+      if (!kind_.device.is_cpu()) stream.emplace(SideStream(kind_.device, /*high_priority=*/true));
       const absl::Status connected =
           kind_.needs_vote ? vote_.Connect(*store_, self) : absl::OkStatus();
       if (connected.ok()) backend = kind_.connect(store_, self);
@@ -71,26 +70,31 @@ class Group::Driver : public std::enable_shared_from_this<Driver> {
     }
     backend.reset();
     in_flight_.clear();
+    unstarted_.clear();
   }
 
   void Enqueue(Operation operation) {
-    Request request{.operation = std::move(operation)};
-    if (!kind_.device.is_cpu()) {
-      request.ready = std::make_unique<c10::Event>(kind_.device.type());
-      request.ready->record(
-          c10::impl::VirtualGuardImpl(kind_.device.type()).getStream(kind_.device));
-    }
+    Request request{.operation = std::move(operation),
+                    .ready = RecordEvent(CurrentStream(kind_.device))};
     const absl::MutexLock lock(mutex_);
     queue_.push_back(std::move(request));
+    settled_ = false;
+  }
+
+  absl::Status Fence() {
+    const c10::Stream stream = CurrentStream(kind_.device);
+    const absl::MutexLock lock(mutex_);
+    RETURN_IF_ERROR(Await(kind_.device.is_cpu() ? Goal::kCompleted : Goal::kQueued));
+    QueueBehind(queued_, stream);
+    return absl::OkStatus();
   }
 
   absl::Status Wait() {
+    std::shared_ptr<c10::Event> callers_work = RecordEvent(CurrentStream(kind_.device));
     const absl::MutexLock lock(mutex_);
-    waiting_ = true;
-    const auto over = [this]()
-                          ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return !waiting_ || !status_.ok(); };
-    mutex_.Await(absl::Condition(&over));
-    return waiting_ ? status_ : absl::OkStatus();
+    if (settled_) return absl::OkStatus();
+    callers_work_ = std::move(callers_work);
+    return Await(Goal::kConfirmed);
   }
 
   absl::Status status() {
@@ -114,12 +118,26 @@ class Group::Driver : public std::enable_shared_from_this<Driver> {
   }
 
  private:
+  // How far the caller waits for the started operations to come.
+  enum class Goal : uint8_t { kNone, kQueued, kCompleted, kConfirmed };
+
   struct Request {
     Operation operation;
     // Marks the point on the caller's stream after which the tensors may be used.
-    std::unique_ptr<c10::Event> ready;
+    std::shared_ptr<c10::Event> ready;
     Backend::Poll poll;
   };
+
+  absl::Status Await(Goal goal) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    goal_ = goal;
+    const auto over = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+      return goal_ == Goal::kNone || !status_.ok();
+    };
+    mutex_.Await(absl::Condition(&over));
+    if (goal_ != Goal::kNone) return status_;
+    settled_ = goal == Goal::kCompleted && !kind_.needs_vote;
+    return absl::OkStatus();
+  }
 
   void Expose(Backend* backend) {
     const absl::MutexLock lock(mutex_);
@@ -133,44 +151,70 @@ class Group::Driver : public std::enable_shared_from_this<Driver> {
       const absl::MutexLock lock(driver->mutex_);
       driver->woken_ = true;
     };
-    const auto has_work = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
-      return !status_.ok() || woken_ || !queue_.empty() || (waiting_ && in_flight_.empty());
+    // The goal that has been looked at, and not reached yet.
+    Goal goal = Goal::kNone;
+    const auto has_news = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+      return !status_.ok() || woken_ || !queue_.empty() || goal_ != goal;
     };
-    while (true) {
-      std::deque<Request> requests;
-      bool waiting = false;
+    for (bool busy = true;;) {
+      std::shared_ptr<c10::Event> callers_work;
       {
         const absl::MutexLock lock(mutex_);
-        mutex_.AwaitWithTimeout(absl::Condition(&has_work), in_flight_.empty()
-                                                                ? absl::InfiniteDuration()
-                                                                : kind_.poll_interval);
+        mutex_.AwaitWithTimeout(absl::Condition(&has_news),
+                                busy ? kind_.poll_interval : absl::InfiniteDuration());
         RETURN_IF_ERROR(status_);
-        requests.swap(queue_);
-        waiting = waiting_;
+        std::ranges::move(queue_, std::back_inserter(unstarted_));
+        queue_.clear();
+        goal = goal_;
+        callers_work = callers_work_;
         woken_ = false;
       }
-      for (Request& next : requests) {
-        Request& request = in_flight_.emplace_back(std::move(next));
-        if (request.ready != nullptr) {
-          request.ready->block(
-              c10::impl::VirtualGuardImpl(kind_.device.type()).getStream(kind_.device));
-        }
-        request.poll = backend.Start(request.operation, wake);
+      const bool queued = Advance(backend, wake);
+      const bool completed = queued && in_flight_.empty();
+      if (goal == Goal::kQueued && queued) {
+        RETURN_IF_ERROR(Reach(goal, RecordEvent(CurrentStream(kind_.device))));
+      } else if (goal == Goal::kCompleted && completed) {
+        RETURN_IF_ERROR(Reach(goal));
+      } else if (goal == Goal::kConfirmed && completed &&
+                 (callers_work == nullptr || callers_work->query())) {
+        if (kind_.needs_vote) RETURN_IF_ERROR(vote_.Cast());
+        RETURN_IF_ERROR(Reach(goal));
       }
-      while (!in_flight_.empty() && in_flight_.front().poll()) in_flight_.pop_front();
-      if (!waiting || !in_flight_.empty()) continue;
-      if (kind_.needs_vote) RETURN_IF_ERROR(vote_.Cast());
-      const absl::MutexLock lock(mutex_);
-      RETURN_IF_ERROR(status_);
-      waiting_ = false;
+      busy = !completed || goal != Goal::kNone;
+      if (busy && kind_.needs_vote) RETURN_IF_ERROR(vote_.CheckNeighbours());
     }
+  }
+
+  // Starts what the backend will take, and drops what is complete. Returns whether all is queued.
+  bool Advance(Backend& backend, const std::function<void()>& wake) {
+    while (backend.Ready()) {
+      if (unstarted_.empty()) {
+        while (!in_flight_.empty() && in_flight_.front().poll()) in_flight_.pop_front();
+        return true;
+      }
+      Request& request = in_flight_.emplace_back(std::move(unstarted_.front()));
+      unstarted_.pop_front();
+      QueueBehind(request.ready, CurrentStream(kind_.device));
+      request.poll = backend.Start(request.operation, wake);
+    }
+    return false;
+  }
+
+  // Lets the caller go on, and clears `goal`.
+  absl::Status Reach(Goal& goal, std::shared_ptr<c10::Event> queued = nullptr) {
+    const absl::MutexLock lock(mutex_);
+    RETURN_IF_ERROR(status_);
+    goal = goal_ = Goal::kNone;
+    queued_ = std::move(queued);
+    return absl::OkStatus();
   }
 
   const BackendKind kind_;
   const std::shared_ptr<Store> store_;
   Vote vote_;
-  // Changed only by the thread, and read by others only while it sleeps on the mutex. It keeps the
-  // tensors alive for as long as the backend may touch them.
+  // These two are the thread's own. They keep the tensors alive for as long as the backend may
+  // touch them.
+  std::deque<Request> unstarted_;
   std::deque<Request> in_flight_;
 
   absl::Mutex mutex_;
@@ -178,14 +222,20 @@ class Group::Driver : public std::enable_shared_from_this<Driver> {
   Backend* backend_ ABSL_GUARDED_BY(mutex_) = nullptr;
   Connection connection_ ABSL_GUARDED_BY(mutex_);
   std::deque<Request> queue_ ABSL_GUARDED_BY(mutex_);
-  bool waiting_ ABSL_GUARDED_BY(mutex_) = false;
+  Goal goal_ ABSL_GUARDED_BY(mutex_) = Goal::kNone;
+  // The end of the caller's stream at its Wait(), and of the backend's stream at a Fence().
+  std::shared_ptr<c10::Event> callers_work_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<c10::Event> queued_ ABSL_GUARDED_BY(mutex_);
+  // A Fence() has left nothing for Wait() to do.
+  bool settled_ ABSL_GUARDED_BY(mutex_) = false;
   bool woken_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 Group::Group(const BackendKind& kind, std::shared_ptr<Store> store, const Membership& self)
     : rank_(self.rank),
       size_(self.size),
-      on_cpu_(kind.device.is_cpu()),
+      device_(kind.device),
+      uses_streams_(kind.uses_streams),
       driver_(std::make_shared<Driver>(kind, std::move(store))) {
   if (size_ == 1) return;
   CountThreads(+1);
@@ -207,10 +257,17 @@ void Group::Start(Operation operation) {
 }
 
 Connection Group::connection() const {
-  return size_ > 1 ? driver_->connection() : Connection{.shares_memory = on_cpu_};
+  return size_ > 1 ? driver_->connection() : Connection{.shares_memory = !uses_streams_};
 }
 
-absl::Status Group::Wait() { return size_ > 1 ? driver_->Wait() : status(); }
+absl::Status Group::Fence() { return size_ > 1 ? driver_->Fence() : status(); }
+
+absl::Status Group::Wait() {
+  RECORD_USER_SCOPE("lockstep::wait");
+  if (size_ > 1) return driver_->Wait();
+  if (!device_.is_cpu()) CurrentStream(device_).synchronize();
+  return status();
+}
 
 absl::Status Group::status() const { return driver_->status(); }
 

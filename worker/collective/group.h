@@ -24,14 +24,27 @@ class Group {
 
   int rank() const { return rank_; }
   int size() const { return size_; }
+  c10::Device device() const { return device_; }
+  // See BackendKind.
+  bool uses_streams() const { return uses_streams_; }
   // Known once the first Wait() has succeeded. A lone member on a CPU shares memory with itself.
   Connection connection() const;
 
   // Returns at once. The operation begins after the work that is queued on the caller's stream.
   void Start(Operation operation);
 
-  // Waits until every started operation has its true result. After an error the group is finished,
-  // and the backend may go on writing to those tensors: never use them again.
+  // Makes the caller's later work come after the started operations. For a GPU that orders its
+  // stream, and the host does not wait for the device. The results may be garbage until Wait() has
+  // succeeded.
+  absl::Status Fence();
+
+  // Waits until every started operation has its true result, and the work that is queued on the
+  // caller's stream is done. All members must call it equally often. A profile shows it as
+  // "lockstep::wait".
+  //
+  // After an error from either call the group is finished, and the backend may go on writing to the
+  // operations' tensors. If it uses streams, that ends with the clean-up. Otherwise never use them
+  // again.
   absl::Status Wait();
 
   // The error that finished the group, if any.
@@ -49,7 +62,8 @@ class Group {
 
   const int rank_;
   const int size_;
-  const bool on_cpu_;
+  const c10::Device device_;
+  const bool uses_streams_;
   const std::shared_ptr<Driver> driver_;
 };
 

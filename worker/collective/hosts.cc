@@ -97,7 +97,7 @@ absl::StatusOr<Hosts> Hosts::Find(Store& store, const Membership& self, const st
 
   std::vector<std::string> keys(self.size);
   for (int rank = 0; rank < self.size; ++rank) keys[rank] = HostKey(rank);
-  ASSIGN_OR_RETURN(const std::vector<std::string> entries, store.Get(keys, kConnectTimeout));
+  ASSIGN_OR_RETURN(const std::vector<std::string> entries, store.Get(keys, self.connect_timeout));
   std::vector<std::string> tokens;
   std::map<std::string, std::vector<int>> ranks_by_host;
   for (int rank = 0; const std::string& entry : entries) {
@@ -122,7 +122,7 @@ absl::StatusOr<Hosts> Hosts::Find(Store& store, const Membership& self, const st
   for (const auto& [host, ranks] : ranks_by_host) {
     if (ranks.size() > 1) keys.push_back(MemoryKey(ranks[0]));
   }
-  ASSIGN_OR_RETURN(const std::vector<std::string> answers, store.Get(keys, kConnectTimeout));
+  ASSIGN_OR_RETURN(const std::vector<std::string> answers, store.Get(keys, self.connect_timeout));
   for (size_t answer = 0; const auto& [host, ranks] : ranks_by_host) {
     const bool shares = ranks.size() > 1 && answers.at(answer++) == "yes";
     hosts.leaders_.insert(hosts.leaders_.end(), ranks.begin(),
@@ -139,8 +139,8 @@ absl::StatusOr<Hosts> Hosts::Find(Store& store, const Membership& self, const st
   return hosts;
 }
 
-absl::StatusOr<HostShare> Hosts::TakeShare() {
-  RETURN_IF_ERROR(share_.rank == 0 ? HandOut() : Receive());
+absl::StatusOr<HostShare> Hosts::TakeShare(absl::Duration timeout) {
+  RETURN_IF_ERROR(share_.rank == 0 ? HandOut() : Receive(timeout));
   return std::move(share_);
 }
 
@@ -162,10 +162,10 @@ absl::Status Hosts::HandOut() {
   return absl::OkStatus();
 }
 
-absl::Status Hosts::Receive() {
+absl::Status Hosts::Receive(absl::Duration timeout) {
   const Descriptor& leader = share_.lifelines.at(0);
   Envelope envelope;
-  if (!IsOwnUser(leader) || !AwaitReadable(leader.get(), kConnectTimeout) ||
+  if (!IsOwnUser(leader) || !AwaitReadable(leader.get(), timeout) ||
       recvmsg(leader.get(), &envelope.message, MSG_CMSG_CLOEXEC) != 1 ||
       CMSG_FIRSTHDR(&envelope.message) == nullptr) {
     return absl::UnavailableError("a peer on this host did not hand over the shared memory");

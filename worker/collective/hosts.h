@@ -37,11 +37,11 @@ class Hosts {
   const std::string& warning() const { return warning_; }
 
   // Call it once every member is known to have returned from Find().
-  absl::StatusOr<HostShare> TakeShare();
+  absl::StatusOr<HostShare> TakeShare(absl::Duration timeout);
 
  private:
   absl::Status HandOut();
-  absl::Status Receive();
+  absl::Status Receive(absl::Duration timeout);
 
   std::vector<int> leaders_;
   std::string warning_;

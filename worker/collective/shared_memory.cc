@@ -3,12 +3,12 @@
 
 #include <algorithm>
 #include <optional>
-#include <stdexcept>
 #include <utility>
 
 #include <absl/synchronization/notification.h>
 
 #include "worker/collective/backend.h"
+#include "worker/collective/errors.h"
 #include "worker/collective/host_sum.h"
 #include "worker/collective/hosts.h"
 
@@ -18,52 +18,23 @@ namespace {
 // How often a leader that waits for the other hosts looks after its own.
 constexpr absl::Duration kCheckInterval = absl::Milliseconds(2);
 
-template <typename Value>
-Value OrThrow(absl::StatusOr<Value> result) {
-  if (!result.ok()) throw std::runtime_error(std::string(result.status().message()));
-  return *std::move(result);
-}
-
-// Keeps the leaders' keys apart from those of the whole group.
-class LeadersStore final : public Store {
- public:
-  explicit LeadersStore(std::shared_ptr<Store> store) : store_(std::move(store)) {}
-
-  absl::Status Set(const std::string& key, const std::string& value) override {
-    return store_->Set(kPrefix + key, value);
-  }
-  absl::StatusOr<std::vector<std::string>> Get(const std::vector<std::string>& keys,
-                                               absl::Duration timeout) override {
-    std::vector<std::string> prefixed = keys;
-    for (std::string& key : prefixed) key.insert(0, kPrefix);
-    return store_->Get(prefixed, timeout);
-  }
-  absl::StatusOr<int64_t> Add(const std::string& key, int64_t amount) override {
-    return store_->Add(kPrefix + key, amount);
-  }
-  void Cancel() override { store_->Cancel(); }
-
- private:
-  static constexpr char kPrefix[] = "lockstep/leaders/";
-  const std::shared_ptr<Store> store_;
-};
-
 class SharedMemoryBackend final : public Backend {
  public:
   SharedMemoryBackend(const BackendKind& network, const std::string& folder,
                       const std::shared_ptr<Store>& store, const Membership& self) {
     Hosts hosts = OrThrow(Hosts::Find(*store, self, folder, HostMemory::BytesFor));
     everyone_ = network.connect(store, self);
-    HostShare share = OrThrow(hosts.TakeShare());
+    HostShare share = OrThrow(hosts.TakeShare(self.connect_timeout));
     if (share.size > 1) host_.emplace(std::move(share));
 
     const std::vector<int>& leaders = hosts.leaders();
     connection_ = {.shares_memory = leaders.size() == 1, .warning = hosts.warning()};
     const auto own = std::ranges::find(leaders, self.rank);
     if (own != leaders.end() && leaders.size() > 1 && std::ssize(leaders) < self.size) {
-      leaders_ = network.connect(std::make_shared<LeadersStore>(store),
-                                 {static_cast<int>(own - leaders.begin()),
-                                  static_cast<int>(leaders.size()), self.address});
+      leaders_ =
+          network.connect(WithPrefix("lockstep/leaders/", store),
+                          {static_cast<int>(own - leaders.begin()),
+                           static_cast<int>(leaders.size()), self.address, self.connect_timeout});
     }
   }
 

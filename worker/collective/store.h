@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -24,15 +25,17 @@ class Store {
   virtual void Cancel() = 0;
 };
 
+// A view of `store` whose keys cannot meet those under another prefix.
+std::shared_ptr<Store> WithPrefix(std::string prefix, std::shared_ptr<Store> store);
+
 // Who a trainer is within its generation.
 struct Membership {
   int rank = 0;
   int size = 1;
   // The IP address on which it listens for its peers.
   std::string address;
+  // How long it waits for them in each stage of connecting. A member's death ends the wait sooner.
+  absl::Duration connect_timeout = absl::Seconds(30);
 };
-
-// How long members wait for each other while a group forms. A member's death ends the wait sooner.
-inline constexpr absl::Duration kConnectTimeout = absl::Seconds(20);
 
 }  // namespace lockstep::collective

@@ -43,7 +43,7 @@ void Vote::Close() {
 }
 
 absl::Status Vote::Connect(Store& store, const Membership& self) {
-  const absl::Time deadline = absl::Now() + kConnectTimeout;
+  const absl::Time deadline = absl::Now() + self.connect_timeout;
   const int children = std::clamp(self.size - 1 - (self.rank * kFanOut), 0, kFanOut);
   // Keeps out a member of an older generation that dials a port which has been reused.
   const std::string password = RandomToken();
@@ -55,7 +55,7 @@ absl::Status Vote::Connect(Store& store, const Membership& self) {
   }
   if (self.rank > 0) {
     ASSIGN_OR_RETURN(const auto values,
-                     store.Get({KeyOf((self.rank - 1) / kFanOut)}, kConnectTimeout));
+                     store.Get({KeyOf((self.rank - 1) / kFanOut)}, self.connect_timeout));
     const std::pair<std::string, std::string> entry = absl::StrSplit(values.at(0), ' ');
     ASSIGN_OR_RETURN(const Address address, Address::Parse(entry.first));
     ASSIGN_OR_RETURN(parent_, StartConnecting(address));
@@ -83,6 +83,16 @@ absl::Status Vote::Cast() {
   // The result stands even if a child is no longer there to hear it.
   for (const Descriptor& child : children_) Send(child, kYes, never).IgnoreError();
   return absl::OkStatus();
+}
+
+absl::Status Vote::CheckNeighbours() const {
+  // poll() skips the root's invalid parent.
+  std::vector<pollfd> watched{{.fd = parent_.get(), .events = POLLRDHUP}};
+  for (const Descriptor& child : children_)
+    watched.push_back({.fd = child.get(), .events = POLLRDHUP});
+  return poll(watched.data(), watched.size(), 0) > 0
+             ? absl::UnavailableError("a peer left the vote")
+             : absl::OkStatus();
 }
 
 absl::Status Vote::Await(const Descriptor& socket, short events, absl::Time deadline) const {

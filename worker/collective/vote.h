@@ -28,6 +28,8 @@ class Vote {
 
   absl::Status Connect(Store& store, const Membership& self);
   absl::Status Cast();
+  // Fails if a neighbour has died or failed, which NCCL may never notice. It does not wait.
+  absl::Status CheckNeighbours() const;
   // Ends a Connect() or Cast(), now or later.
   void Cancel();
   void Close();

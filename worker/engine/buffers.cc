@@ -1,6 +1,7 @@
 #include "worker/engine/buffers.h"
 
 #include <algorithm>
+#include <map>
 #include <utility>
 
 #include <ATen/ops/_foreach_copy.h>
@@ -9,6 +10,7 @@
 #include <c10/core/GradMode.h>
 
 #include "worker/engine/runtime.h"
+#include "worker/engine/tensors.h"
 
 namespace lockstep::engine {
 namespace {
@@ -17,7 +19,7 @@ namespace {
 constexpr int64_t kAlignment = 16;
 
 int64_t PaddedBytes(const at::Tensor& tensor) {
-  return ((tensor.numel() * tensor.element_size()) + kAlignment - 1) / kAlignment * kAlignment;
+  return RoundUp(tensor.numel() * tensor.element_size(), kAlignment);
 }
 
 std::vector<at::Tensor> NonEmpty(std::vector<at::Tensor> tensors) {
@@ -25,9 +27,16 @@ std::vector<at::Tensor> NonEmpty(std::vector<at::Tensor> tensors) {
   return tensors;
 }
 
+// On a GPU a list is copied in a few launches only if all of it has one type.
 void CopyAll(const std::vector<at::Tensor>& targets, const std::vector<at::Tensor>& sources) {
   const c10::NoGradGuard no_grad;
-  if (!targets.empty()) at::_foreach_copy_(targets, sources);
+  std::map<at::ScalarType, std::pair<std::vector<at::Tensor>, std::vector<at::Tensor>>> by_type;
+  for (size_t i = 0; i < targets.size(); ++i) {
+    auto& [to, from] = by_type[targets[i].scalar_type()];
+    to.push_back(targets[i]);
+    from.push_back(sources[i]);
+  }
+  for (const auto& [type, lists] : by_type) at::_foreach_copy_(lists.first, lists.second);
 }
 
 }  // namespace

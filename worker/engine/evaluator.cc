@@ -10,6 +10,9 @@
 
 #include "common/messages.h"
 #include "common/scores.h"
+#include "worker/engine/buffers.h"
+#include "worker/engine/runtime.h"
+#include "worker/engine/tally.h"
 #include "worker/engine/tensors.h"
 
 namespace lockstep::engine {
@@ -73,13 +76,15 @@ std::vector<v1::BatchResult> Compute(const Evaluation& evaluation,
   std::vector<v1::BatchResult> results;
   std::vector<std::vector<std::string>> names;
   std::vector<at::Tensor> values;
+  std::map<size_t, at::Tensor> unread_weights;
   for (int64_t bytes = 0; const int64_t index : batches) {
     Beat(v1::ACTIVITY_EVALUATING);
     const Loaded input = feed->Next();
     SeedRandom(numerics.device,
                SeedFor(evaluation.seed, RandomUse::kEvaluation, evaluation.key.step(), index));
-    const Loss loss = Forward(evaluation.loss, input, numerics);
+    const LossResult loss = Forward(evaluation.loss, input, numerics);
     values.push_back(StackValues(loss, numerics.device));
+    if (loss.tensor_weight.defined()) unread_weights[results.size()] = loss.tensor_weight;
     v1::BatchResult& result = results.emplace_back();
     result.set_index(index);
     result.set_weight(loss.weight.value_or(0));
@@ -95,6 +100,9 @@ std::vector<v1::BatchResult> Compute(const Evaluation& evaluation,
   const float* value = host.const_data_ptr<float>();
   for (size_t i = 0; i < results.size(); ++i) {
     for (const std::string& name : names[i]) (*results[i].mutable_values())[name] = *value++;
+  }
+  for (const auto& [i, weight] : unread_weights) {
+    results[i].set_weight(CheckedWeight(weight.item<double>()));
   }
   return results;
 }

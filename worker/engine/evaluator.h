@@ -5,8 +5,8 @@
 
 #include "lockstep/run.h"
 #include "worker/engine/control.h"
+#include "worker/engine/forward.h"
 #include "worker/engine/model.h"
-#include "worker/engine/stepper.h"
 
 namespace lockstep::engine {
 

@@ -1,19 +1,28 @@
 #include "worker/engine/gradients.h"
 
+#include <algorithm>
 #include <map>
-#include <memory>
+#include <numeric>
 #include <utility>
 
+#include <ATen/ops/_foreach_copy.h>
+#include <ATen/ops/_foreach_mul.h>
+#include <ATen/ops/_foreach_zero.h>
+#include <ATen/ops/dot.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/full_like.h>
 #include <ATen/ops/linalg_vector_norm.h>
+#include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/view_as_real.h>
 #include <ATen/ops/zeros.h>
 #include <absl/cleanup/cleanup.h>
 #include <c10/util/strides.h>
-#include <torch/csrc/autograd/function.h>
-#include <torch/csrc/autograd/variable.h>
+
+#include "common/job_spec.h"
+#include "worker/collective/streams.h"
+#include "worker/engine/host_norm.h"
+#include "worker/engine/tensors.h"
 
 namespace lockstep::engine {
 namespace {
@@ -23,6 +32,8 @@ constexpr int64_t kFirstBucketBytes = 1 << 20;
 constexpr int64_t kBucketBytes = 25 << 20;
 // In elements. Keeps every gradient aligned for vector loads.
 constexpr int64_t kAlignedElements = 16;
+// The tail has a number for each trainer.
+constexpr int64_t kTailHeadroom = kMaxTrainers;
 
 int64_t RealSize(const at::Tensor& tensor) {
   return tensor.numel() * (tensor.is_complex() ? 2 : 1);
@@ -49,72 +60,80 @@ at::Tensor AsOwnBlock(const at::Tensor& gradient, const at::Tensor& parameter) {
   return fits ? gradient : NewGradient(parameter).copy_(gradient);
 }
 
-at::Tensor AsPiece(const at::Tensor& block) {
-  return (block.is_complex() ? at::view_as_real(block) : block).as_strided({RealSize(block)}, {1});
-}
-
-class Hook final : public torch::autograd::FunctionPostHook {
- public:
-  explicit Hook(std::function<void()> call) : call_(std::move(call)) {}
-
-  torch::autograd::variable_list operator()(
-      const torch::autograd::variable_list& outputs,
-      const torch::autograd::variable_list& /*inputs*/) override {
-    call_();
-    return outputs;
-  }
-
- private:
-  std::function<void()> call_;
-};
-
 }  // namespace
 
 Gradients::Gradients(std::vector<at::Tensor> parameters, c10::Device device, Storage storage)
-    : parameters_(std::move(parameters)), device_(device), places_(parameters_.size()) {
-  std::map<at::ScalarType, size_t> filling;
-  for (size_t index = parameters_.size(); index-- > 0;) {
-    const at::Tensor& parameter = parameters_[index];
-    // The backends add only real numbers.
-    const at::ScalarType type = c10::toRealValueType(parameter.scalar_type());
-    const auto [entry, is_new] = filling.try_emplace(type, buckets_.size());
-    if (is_new) buckets_.push_back({.type = type});
-    Bucket& bucket = buckets_[entry->second];
-    places_[index] = {.bucket = entry->second, .offset = bucket.size};
-    bucket.parameters.push_back(index);
-    bucket.size +=
-        (RealSize(parameter) + kAlignedElements - 1) / kAlignedElements * kAlignedElements;
-    if (bucket.size * static_cast<int64_t>(c10::elementSize(type)) >=
-        (entry->second == 0 ? kFirstBucketBytes : kBucketBytes)) {
-      filling.erase(entry);
-    }
+    : parameters_(std::move(parameters)),
+      device_(device),
+      places_(parameters_.size()),
+      hooks_(parameters_, [this](size_t index) { OnGradient(index); }) {
+  Fit(std::move(storage));
+}
 
-    // A parameter holds its accumulator weakly, so the hook lasts only while this does.
-    auto accumulator = torch::autograd::impl::grad_accumulator(parameter);
-    const uintptr_t key =
-        accumulator->add_post_hook(std::make_unique<Hook>([this, index] { OnGradient(index); }));
-    unhook_.emplace_back([accumulator, key] { accumulator->del_post_hook(key); });
+void Gradients::Fit(Storage storage) {
+  if (storage.order.empty()) {
+    storage.order.resize(parameters_.size());
+    std::iota(storage.order.rbegin(), storage.order.rend(), 0);
+  }
+  const bool stays = storage.flat && storage_.flat && storage.order == storage_.order &&
+                     buckets_.back().size + storage.tail_size <= last_bucket_.numel();
+  storage_ = std::move(storage);
+  if (stays) {
+    CutTail();
+  } else {
+    Reallocate();
+  }
+}
+
+void Gradients::FillBuckets() {
+  buckets_.clear();
+  const auto close = [&](Bucket& bucket) {
+    for (const size_t index : bucket.parameters) places_[index].bucket = buckets_.size();
+    buckets_.push_back(std::move(bucket));
+  };
+  std::map<at::ScalarType, size_t> last_of_type;
+  // The backends add only real numbers.
+  const auto type_of = [&](size_t index) {
+    return c10::toRealValueType(parameters_[index].scalar_type());
+  };
+  for (const size_t index : storage_.order) last_of_type[type_of(index)] = index;
+
+  std::map<at::ScalarType, Bucket> open;
+  for (const size_t index : storage_.order) {
+    const at::ScalarType type = type_of(index);
+    Bucket& bucket = open.try_emplace(type, Bucket{.type = type}).first->second;
+    places_[index].offset = bucket.size;
+    bucket.parameters.push_back(index);
+    bucket.size += RoundUp(RealSize(parameters_[index]), kAlignedElements);
+    const auto bytes = bucket.size * static_cast<int64_t>(c10::elementSize(type));
+    if (bytes >= (buckets_.empty() ? kFirstBucketBytes : kBucketBytes) ||
+        index == last_of_type[type]) {
+      close(bucket);
+      open.erase(type);
+    }
   }
   if (buckets_.empty() || buckets_.back().type != at::kFloat) {
     buckets_.push_back({.type = at::kFloat});
   }
-  Reallocate(storage);
 }
 
-Gradients::~Gradients() {
-  for (const auto& unhook : unhook_) unhook();
-}
-
-void Gradients::Reallocate(Storage storage) {
-  storage_ = {};
+void Gradients::Reallocate() {
+  // The old memory goes first, so that there is never twice as much.
+  for (Place& place : places_) place.gradient.reset();
+  last_bucket_.reset();
+  tail_.reset();
+  FillBuckets();
   Clear();
-  storage_ = storage;
-  if (!storage.flat) return;
-  for (Bucket& bucket : buckets_) {
-    const int64_t size = bucket.size + (&bucket == &buckets_.back() ? storage.tail_size : 0);
-    const at::Tensor whole = at::zeros({size}, at::TensorOptions(device_).dtype(bucket.type));
-    bucket.pieces = {whole};
-    bucket.values = {whole.narrow(0, 0, bucket.size)};
+  if (!storage_.flat) return;
+  norms_ = at::zeros({std::ssize(buckets_)}, at::TensorOptions(device_).dtype(at::kFloat));
+  for (int64_t number = 0; Bucket& bucket : buckets_) {
+    const bool last = &bucket == &buckets_.back();
+    const at::Tensor whole =
+        at::zeros({bucket.size + (last ? storage_.tail_size + kTailHeadroom : 0)},
+                  at::TensorOptions(device_).dtype(bucket.type));
+    if (last) last_bucket_ = whole;
+    bucket.pieces = bucket.values = {whole.narrow(0, 0, bucket.size)};
+    bucket.norm = norms_[number++];
     for (const size_t index : bucket.parameters) {
       const at::Tensor& parameter = parameters_[index];
       places_[index].gradient = whole.narrow(0, places_[index].offset, RealSize(parameter))
@@ -122,7 +141,17 @@ void Gradients::Reallocate(Storage storage) {
                                     .as_strided(parameter.sizes(), StridesFor(parameter));
     }
   }
-  tail_ = buckets_.back().pieces[0].narrow(0, buckets_.back().size, storage.tail_size);
+  CutTail();
+}
+
+void Gradients::Wipe() {
+  for (const Bucket& bucket : buckets_) bucket.values[0].zero_();
+}
+
+void Gradients::CutTail() {
+  Bucket& last = buckets_.back();
+  last.pieces = {last_bucket_.narrow(0, 0, last.size + storage_.tail_size)};
+  tail_ = last_bucket_.narrow(0, last.size, storage_.tail_size);
 }
 
 void Gradients::Hide() {
@@ -133,7 +162,6 @@ void Gradients::Clear() {
   Hide();
   used_.assign(parameters_.size(), false);
   sealed_ = 0;
-  squared_norm_ = at::zeros({}, at::TensorOptions(device_).dtype(at::kFloat));
   if (storage_.flat) return;
   for (Place& place : places_) place.gradient.reset();
   for (Bucket& bucket : buckets_) {
@@ -143,12 +171,27 @@ void Gradients::Clear() {
   tail_.reset();
 }
 
+std::vector<at::Tensor> Gradients::Arrivals() const {
+  std::vector<at::Tensor> reached;
+  reached.reserve(arrivals_.size());
+  for (const size_t index : arrivals_) reached.push_back(parameters_[index]);
+  return reached;
+}
+
 void Gradients::Backward(const at::Tensor& loss, double scale,
                          std::function<void(size_t)> on_complete) {
   if (!loss.requires_grad()) return;
   reached_.assign(parameters_.size(), false);
-  for (Bucket& bucket : buckets_) bucket.missing = bucket.parameters.size();
+  arrivals_.clear();
+  for (Bucket& bucket : buckets_) {
+    bucket.missing = bucket.parameters.size();
+    bucket.outside.clear();
+    bucket.streams.clear();
+  }
   on_complete_ = std::move(on_complete);
+  if (on_complete_) {
+    for (const size_t index : hooks_.Unreached(loss)) --buckets_[places_[index].bucket].missing;
+  }
   in_backward_ = true;
   // Between passes the sums are out of the program's reach, so that a loss function which calls
   // zero_grad() or backward() changes nothing.
@@ -157,12 +200,14 @@ void Gradients::Backward(const at::Tensor& loss, double scale,
     in_backward_ = false;
     Hide();
   };
-  // The scale is applied in float32, as a bfloat16 loss could not hold it exactly.
-  const at::Tensor wide = loss.scalar_type() == at::kDouble ? loss : loss.to(at::kFloat);
+  const at::Tensor wide = Widened(loss);
   wide.backward(at::full_like(wide, scale));
-  for (size_t index = 0; !storage_.flat && index < parameters_.size(); ++index) {
-    if (reached_[index])
-      places_[index].gradient = AsOwnBlock(parameters_[index].grad(), parameters_[index]);
+  if (storage_.flat) {
+    for (Bucket& bucket : buckets_) Gather(bucket);
+    return;
+  }
+  for (const size_t index : arrivals_) {
+    places_[index].gradient = AsOwnBlock(parameters_[index].grad(), parameters_[index]);
   }
 }
 
@@ -170,47 +215,86 @@ void Gradients::Backward(const at::Tensor& loss, double scale,
 void Gradients::OnGradient(size_t index) {
   if (!in_backward_) return;  // The user's own backward pass, in a step's body.
   Place& place = places_[index];
-  at::Tensor& gradient = parameters_[index].mutable_grad();
+  const at::Tensor& gradient = parameters_[index].grad();
   if (!gradient.defined()) return;
   TORCH_CHECK(place.bucket >= sealed_,
               "a parameter got a second gradient after its all-reduce had begun, as happens when "
               "backward passes are nested; use checkpoint(..., use_reentrant=False)");
-  if (storage_.flat && !gradient.is_same(place.gradient)) {
-    place.gradient.copy_(gradient.is_sparse() ? gradient.to_dense() : gradient);
-    gradient = place.gradient;
-  }
   used_[index] = true;
-  place.repeats = place.repeats || reached_[index];
+  if (reached_[index]) {
+    place.repeats = true;
+    std::erase(arrivals_, index);
+  }
   reached_[index] = true;
-  if (!on_complete_ || place.repeats) return;
-  --buckets_[place.bucket].missing;
-  while (sealed_ + 1 < buckets_.size() && buckets_[sealed_].missing == 0) {
+  arrivals_.push_back(index);
+  if (!storage_.flat) return;
+
+  Bucket& bucket = buckets_[place.bucket];
+  if (!gradient.is_same(place.gradient) &&
+      (!place.repeats || !std::ranges::count(bucket.outside, index))) {
+    bucket.outside.push_back(index);
+  }
+  if (const c10::Stream stream = collective::CurrentStream(device_);
+      !std::ranges::count(bucket.streams, stream)) {
+    bucket.streams.push_back(stream);
+  }
+  if (place.repeats) return;
+  // Gathering at once frees the gradients that autograd has made.
+  if (--bucket.missing == 0) Gather(bucket);
+  while (on_complete_ && sealed_ + 1 < buckets_.size() && buckets_[sealed_].missing == 0) {
     SealNext();
     on_complete_(sealed_ - 1);
   }
 }
 
+// Afterwards the current stream has waited for all that the pass has given the bucket so far.
+void Gradients::Gather(Bucket& bucket) {
+  const c10::Stream current = collective::CurrentStream(device_);
+  bool from_other_streams = false;
+  for (const c10::Stream stream : bucket.streams) {
+    if (stream == current) continue;
+    collective::QueueBehind(collective::RecordEvent(stream), current);
+    from_other_streams = true;
+  }
+  if (bucket.outside.empty()) return;
+  bucket.streams = {current};
+
+  std::vector<at::Tensor> targets;
+  std::vector<at::Tensor> sources;
+  for (const size_t index : std::exchange(bucket.outside, {})) {
+    targets.push_back(places_[index].gradient);
+    const at::Tensor made = std::exchange(parameters_[index].mutable_grad(), targets.back());
+    // Otherwise its own stream could reuse its memory while the copy still reads it.
+    if (from_other_streams && !made.is_sparse()) made.record_stream(current);
+    sources.push_back(made.is_sparse() ? made.to_dense() : made);
+  }
+  at::_foreach_copy_(targets, sources);
+}
+
 void Gradients::SealNext() {
   Bucket& bucket = buckets_[sealed_++];
+  if (storage_.flat && in_backward_) Gather(bucket);
+  std::vector<at::Tensor> unused;
   for (const size_t index : bucket.parameters) {
     at::Tensor& gradient = places_[index].gradient;
     if (!gradient.defined()) gradient = NewGradient(parameters_[index]);
-    if (!used_[index]) gradient.zero_();
-    if (!storage_.flat) bucket.values.push_back(AsPiece(gradient));
+    if (!used_[index]) unused.push_back(gradient);
+    if (storage_.flat) continue;
+    bucket.values.push_back(gradient.is_complex() ? at::view_as_real(gradient) : gradient);
   }
+  if (!unused.empty()) at::_foreach_zero_(unused);
+
   if (!storage_.flat) {
     bucket.pieces = bucket.values;
     if (sealed_ == buckets_.size()) {
-      tail_ = bucket.pieces.emplace_back(at::empty({storage_.tail_size}, squared_norm_.options()));
+      tail_ = bucket.pieces.emplace_back(at::empty({storage_.tail_size}, at::kFloat));
     }
-  }
-  for (const at::Tensor& values : bucket.values) {
-    if (bucket.type == at::kFloat) {
-      squared_norm_.add_(values.dot(values));
-    } else {
-      const at::Tensor wide = values.element_size() < 4 ? values.to(at::kFloat) : values;
-      squared_norm_.add_(at::linalg_vector_norm(wide).square());
-    }
+  } else if (const at::Tensor& values = bucket.values[0];
+             bucket.type == at::kFloat && bucket.size <= INT32_MAX) {
+    at::dot_out(bucket.norm, values, values);
+  } else {
+    const at::ScalarType wide = bucket.type == at::kDouble ? at::kDouble : at::kFloat;
+    bucket.norm.copy_(at::linalg_vector_norm(values, 2, std::nullopt, false, wide).square());
   }
 }
 
@@ -220,11 +304,18 @@ size_t Gradients::SealRest() {
   return first;
 }
 
+at::Tensor Gradients::SquaredNorm() const {
+  if (storage_.flat) return norms_.sum();
+  double sum = 0;
+  for (const Bucket& bucket : buckets_) {
+    for (const at::Tensor& values : bucket.values) sum += SquaredNormOnHost(values);
+  }
+  return at::scalar_tensor(sum, at::kDouble).to(at::kFloat);
+}
+
 void Gradients::Publish(const std::vector<bool>& used_anywhere, double scale) {
-  if (scale != 1) {
-    for (const Bucket& bucket : buckets_) {
-      for (const at::Tensor& values : bucket.values) values.mul_(scale);
-    }
+  for (const Bucket& bucket : buckets_) {
+    if (scale != 1 && !bucket.values.empty()) at::_foreach_mul_(bucket.values, scale);
   }
   for (size_t index = 0; index < parameters_.size(); ++index) {
     parameters_[index].mutable_grad() =

@@ -5,32 +5,33 @@
 #include <vector>
 
 #include <ATen/core/Tensor.h>
+#include <c10/core/Stream.h>
 
 #include "worker/collective/backend.h"
+#include "worker/engine/autograd_graph.h"
 
 namespace lockstep::engine {
 
 // A model's gradients, grouped into a few buckets that are reduced whole.
 //
-// Parameters fill the buckets in reverse order, which is roughly the order in which backward
-// reaches them. The last bucket ends in a tail of float32 for the caller's own values, which
-// thereby need no collective of their own.
+// A bucket holds parameters of one type, and the buckets are numbered in the order in which a
+// backward pass fills them. The last ends in a tail of float32 for the caller's own values, which
+// thereby need no collective of their own. The operators that this calls are for a whole bucket
+// each, so their number does not grow with that of the parameters.
 class Gradients {
  public:
   struct Storage {
-    bool operator==(const Storage&) const = default;
-
-    // NCCL and Gloo need a bucket in one piece. A hook then moves a parameter's first gradient
-    // there and makes .grad a view of that, so later ones accumulate in place and nothing has to be
-    // zeroed beforehand. Otherwise each gradient is a piece, and stays where autograd put it.
+    // NCCL and Gloo need a bucket in one piece. Its first gradients are then moved there together,
+    // and each .grad becomes a view of it, so that later ones accumulate in place and nothing has
+    // to be zeroed beforehand. Otherwise each gradient is a piece, and stays where autograd put it.
     bool flat = false;
     int64_t tail_size = 0;
+    // The parameters' indices, in the order in which their gradients are expected. Default: from
+    // the last to the first.
+    std::vector<size_t> order;
   };
 
   Gradients(std::vector<at::Tensor> parameters, c10::Device device, Storage storage);
-  Gradients(const Gradients&) = delete;
-  Gradients& operator=(const Gradients&) = delete;
-  ~Gradients();
 
   const std::vector<at::Tensor>& parameters() const { return parameters_; }
   const Storage& storage() const { return storage_; }
@@ -40,26 +41,35 @@ class Gradients {
   const at::Tensor& tail() const { return tail_; }
   // For each parameter, whether it has had a gradient since Clear().
   const std::vector<bool>& used() const { return used_; }
+  // The parameters that the last pass reached, in that order.
+  std::vector<at::Tensor> Arrivals() const;
 
   void Clear();
 
   // Adds the gradient of `loss` times `scale`. With `on_complete`, the buckets must be flat and
   // this is the last pass before Clear(): each bucket but the last is sealed and announced, in
   // order, as soon as the pass has filled it, and must not be touched by anyone else from then on.
+  // The stream that is current during that call has waited for all of the bucket's gradients.
   void Backward(const at::Tensor& loss, double scale,
                 std::function<void(size_t)> on_complete = nullptr);
 
   // Seals the remaining buckets, and returns the index of the first of them. Sealing gives unused
-  // parameters zeros, and adds to squared_norm().
+  // parameters zeros.
   size_t SealRest();
-  // Of the sealed buckets; a scalar on the device. It is finite only if every gradient is.
-  const at::Tensor& squared_norm() const { return squared_norm_; }
+  // Of all buckets as they were sealed; a float32 scalar on the device. It is finite only if every
+  // gradient is.
+  at::Tensor SquaredNorm() const;
 
   // After the reduction: scales the sums, and gives them to the parameters that anyone used.
   void Publish(const std::vector<bool>& used_anywhere, double scale);
 
+  // Changes the storage. If only the tail's size differs, as it does with the number of trainers,
+  // flat gradients keep their addresses, which a CUDA graph may have captured.
+  void Fit(Storage storage);
   // Moves to new memory, as it must when a failed collective may still write to the old.
-  void Reallocate(Storage storage);
+  void Reallocate();
+  // Zeroes flat buckets, in whose padding a failed collective may have left anything.
+  void Wipe();
 
  private:
   struct Place {
@@ -77,15 +87,24 @@ class Gradients {
     // If it is flat, and without the tail.
     int64_t size = 0;
     std::vector<size_t> parameters;
-    // Those that the current pass has yet to reach.
-    size_t missing = 0;
     collective::Pieces pieces;
     // The same without the tail.
     collective::Pieces values;
+    // If it is flat, its element of `norms_`.
+    at::Tensor norm;
+
+    // In the current pass: how many parameters have yet to be reached, those whose gradients are
+    // not in the bucket yet, and the streams that have added to any.
+    size_t missing = 0;
+    std::vector<size_t> outside;
+    std::vector<c10::Stream> streams;
   };
 
+  void FillBuckets();
+  void CutTail();
   void Hide();
   void OnGradient(size_t index);
+  void Gather(Bucket& bucket);
   void SealNext();
 
   const std::vector<at::Tensor> parameters_;
@@ -93,15 +112,24 @@ class Gradients {
   Storage storage_;
   std::vector<Bucket> buckets_;
   std::vector<Place> places_;
+  // If the buckets are flat: all the memory of the last one, and each one's squared norm.
+  at::Tensor last_bucket_;
+  at::Tensor norms_;
   at::Tensor tail_;
-  std::vector<std::function<void()>> unhook_;
 
   std::vector<bool> used_;
   std::vector<bool> reached_;
+  std::vector<size_t> arrivals_;
   size_t sealed_ = 0;
-  at::Tensor squared_norm_;
   bool in_backward_ = false;
   std::function<void(size_t)> on_complete_;
+
+  const GradientHooks hooks_;
 };
+
+// `loss` in a type that can hold its gradient's scale exactly, as bfloat16 could not.
+inline at::Tensor Widened(const at::Tensor& loss) {
+  return loss.scalar_type() == at::kDouble ? loss : loss.to(at::kFloat);
+}
 
 }  // namespace lockstep::engine

@@ -11,9 +11,11 @@
 #include "common/protocol.h"
 #include "common/steps.h"
 #include "lockstep/process.h"
+#include "worker/collective/cuda.h"
 #include "worker/collective/errors.h"
 #include "worker/engine/definition.h"
 #include "worker/engine/evaluator.h"
+#include "worker/engine/kernel_settings.h"
 
 namespace lockstep::engine {
 namespace {
@@ -28,19 +30,27 @@ constexpr size_t kLogBytes = 64 << 10;
 
 }  // namespace
 
+collective::BackendKind BackendOfThisTrainer() {
+  absl::StatusOr<collective::BackendKind> backend = collective::BackendFor(device());
+  if (!backend.ok()) Refuse(std::string(backend.status().message()));
+  return *std::move(backend);
+}
+
 Loop::Loop(Model& model, Stateful& optimizer, Stateful& values, Source& train,
            const RunOptions& options, Program program)
     : model_(model),
       train_(train),
       program_(std::move(program)),
       batching_(MakeBatching(options, train.size())),
-      numerics_{.device = device(),
+      backend_(BackendOfThisTrainer()),
+      numerics_{.device = backend_.device,
                 .bf16 = options.bf16,
                 .reproducible = options.reproducible,
-                .bf16_gradients = options.bf16_gradients},
-      backend_(numerics_.device.is_cpu() ? collective::WithSharedMemory(collective::Gloo())
-                                         : collective::Nccl(numerics_.device)),
-      facts_(PrepareProcess(numerics_.device, options.reproducible)) {
+                .bf16_gradients = options.bf16_gradients,
+                .uses_streams = backend_.uses_streams},
+      facts_(DescribeOptions(options, batching_)),
+      state_(model.parameters()) {
+  PrepareProcess(numerics_.device, options.reproducible);
   for (const auto& [name, tensor] : model_.state_dict()) {
     if (tensor.device() != numerics_.device) {
       Refuse(absl::StrCat("the model's ", name, " is on ", tensor.device().str(),
@@ -48,7 +58,6 @@ Loop::Loop(Model& model, Stateful& optimizer, Stateful& values, Source& train,
                           "; move the model to lockstep's device()"));
     }
   }
-  facts_.merge(DescribeOptions(options, batching_));
   state_.Add(checkpoint::kModelPart, model_);
   state_.Add(kOptimizerPart, optimizer);
   state_.Add(kValuesPart, values);
@@ -84,6 +93,10 @@ void Loop::Open(int64_t epochs, std::optional<int64_t> max_steps) {
   if (__builtin_mul_overflow(epochs, steps_per_epoch(), &total_steps_)) total_steps_ = INT64_MAX;
   total_steps_ = std::min(total_steps_, max_steps.value_or(total_steps_));
 
+  if (numerics_.reproducible) {
+    // The program may have changed these settings since it made the Run.
+    for (auto& [name, value] : DescribeKernels(numerics_.device)) facts_[name] = std::move(value);
+  }
   const Facts facts = Definition();
   v1::Definition definition;
   definition.mutable_facts()->insert(facts.begin(), facts.end());
@@ -91,10 +104,12 @@ void Loop::Open(int64_t epochs, std::optional<int64_t> max_steps) {
   definition.set_micro_batches(batching_.sizes().micro_batches);
   definition.set_global_batch(batching_.global_batch);
   definition.set_recut(batching_.recut);
+  definition.set_exchange_version(kExchangeVersion);
   absl::StatusOr<std::unique_ptr<Control>> control =
       HasWorker() ? Connect(definition) : CoordinateAlone(definition, program_);
   if (!control.ok()) Refuse(std::string(control.status().message()));
-  member_ = std::make_unique<Member>(*std::move(control), state_, backend_, facts);
+  member_ = std::make_unique<Member>(*std::move(control), state_, backend_, numerics_.reproducible,
+                                     facts);
 }
 
 std::optional<int64_t> Loop::NextEpoch() {
@@ -223,6 +238,7 @@ void Loop::Enter(v1::Section section, int64_t step) {
   here_.set_step(step);
   here_.set_call(0);
   log_calls_ = 0;
+  state_.AwaitSnapshot();
   Beat(section == v1::SECTION_STEP_BODY ? v1::ACTIVITY_STEP_BODY : v1::ACTIVITY_USER_CODE);
   if (section == v1::SECTION_STEP_BODY) {
     SeedRandom(numerics_.device, SeedFor(batching_.seed, RandomUse::kStepBody, step));
@@ -244,8 +260,8 @@ void Loop::OpenSteps(LossOf loss) {
   loss_ = std::move(loss);
   TakeUpRestored();
   if (stepper_ == nullptr) {
-    stepper_ =
-        std::make_unique<Stepper>(model_, train_, batching_, numerics_, loss_, here_.epoch());
+    stepper_ = std::make_unique<Stepper>(model_, train_, state_.gradient_order(), batching_,
+                                         numerics_, loss_, here_.epoch());
   }
   SendLogs();
   member_->EnterSteps();

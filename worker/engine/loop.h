@@ -16,6 +16,9 @@
 
 namespace lockstep::engine {
 
+// Refuses if this trainer's device has none.
+collective::BackendKind BackendOfThisTrainer();
+
 // The user's two nested loops, turned inside out: each Next... call does all that lies between two
 // runs of the user's code. State is sent, loaded and saved only in there.
 class Loop {
@@ -65,8 +68,8 @@ class Loop {
   Source& train_;
   const Program program_;
   const Batching batching_;
-  const Numerics numerics_;
   const collective::BackendKind backend_;
+  const Numerics numerics_;
   // What the options and the platform add to the definition.
   Facts facts_;
   State state_;

@@ -1,24 +1,56 @@
 #include "worker/engine/member.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <set>
 #include <utility>
 
+#include <ATen/DeviceAccelerator.h>
 #include <ATen/ops/zeros.h>
 #include <absl/debugging/leak_check.h>
 #include <absl/time/clock.h>
 
 #include "common/messages.h"
+#include "common/protocol.h"
 #include "common/status.h"
 #include "worker/engine/transfer.h"
 
 namespace lockstep::engine {
+namespace {
+
+constexpr absl::Duration kAbortPollInterval = absl::Milliseconds(10);
+
+// Makes NCCL set up, while the group forms, every connection that a step will use.
+absl::Status ConnectEagerly(collective::Group& group, bool all_to_all) {
+  using collective::Operation;
+  const auto zeros = [&](int64_t size) { return at::zeros({size}, group.device()); };
+  std::vector operations{Operation::AllReduce(zeros(1))};
+  if (all_to_all) {
+    const std::vector<int64_t> ones(group.size(), 1);
+    operations.push_back({.kind = Operation::Kind::kAllToAll,
+                          .output = zeros(group.size()),
+                          .input = zeros(group.size()),
+                          .output_sizes = ones,
+                          .input_sizes = ones});
+    operations.push_back(
+        {.kind = Operation::Kind::kAllGather, .output = zeros(group.size()), .input = zeros(1)});
+  }
+  for (Operation& operation : operations) {
+    Beat(v1::ACTIVITY_FORMING);
+    group.Start(std::move(operation));
+    RETURN_IF_ERROR(group.Wait());
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
 
 Member::Member(std::unique_ptr<Control> control, State& state, collective::BackendKind backend,
-               const Facts& definition)
+               bool reproducible, const Facts& definition)
     : control_(std::move(control)),
       state_(state),
       backend_(std::move(backend)),
+      reproducible_(reproducible),
       saver_(*control_, definition, [&state] {
         Beat(v1::ACTIVITY_COPYING);
         return state.TakeSnapshot();
@@ -32,7 +64,7 @@ Member::~Member() {
   group_.reset();
   // A thread that is still inside NCCL when the process exits can crash it. One that waits out a
   // timeout inside Gloo is harmless.
-  collective::Group::AwaitCleanUp(absl::Seconds(backend_.device.is_cpu() ? 1 : 60));
+  collective::Group::AwaitCleanUp(absl::Seconds(backend_.uses_streams ? 60 : 1));
   // The job waits for whatever the program does after its loop, so the heartbeat must go on.
   if (finished_) absl::IgnoreLeak(control_.release());
 }
@@ -117,15 +149,49 @@ bool Member::TakeSeat() {
   }
 }
 
-absl::Status Member::Join(const v1::Seat& seat) {
-  Report(v1::PHASE_JOINING);
+// Until its abort has returned, NCCL's kernels may write to the gradients, and a second
+// communicator on the same GPU could deadlock with it.
+absl::Status Member::AwaitOldGroup(absl::Duration limit) {
+  {
+    const absl::MutexLock lock(mutex_);
+    group_.reset();
+  }
+  if (!aborting_since_) aborting_since_ = absl::Now();
+  while (!collective::Group::AwaitCleanUp(kAbortPollInterval)) {
+    if (absl::Now() > *aborting_since_ + limit) {
+      ReportFailure(
+          {.message = absl::StrCat("NCCL did not abort within ", absl::FormatDuration(limit),
+                                   "; if it needs longer, raise workers.connect_timeout")});
+      std::_Exit(1);  // Destructors would wait for NCCL.
+    }
+    const absl::MutexLock lock(mutex_);
+    if (generation_ <= ended_generation_) return absl::CancelledError("the generation is over");
+  }
+  aborting_since_.reset();
+  return absl::OkStatus();
+}
+
+absl::Status Member::FormGroup(const v1::Seat& seat) {
   Beat(v1::ACTIVITY_FORMING);
-  const std::shared_ptr<collective::Store> store = control_->OpenStore(generation_);
-  const collective::Membership self{
+  // A coordinator of the first release seats trainers whatever their version. Under this prefix
+  // they never find each other.
+  const std::shared_ptr<collective::Store> store = collective::WithPrefix(
+      absl::StrCat("v", kExchangeVersion, "/"), control_->OpenStore(generation_));
+  collective::Membership self{
       .rank = seat.rank(), .size = seat.world_size(), .address = control_->address()};
+  if (seat.connect_timeout_ms() > 0) {
+    self.connect_timeout = absl::Milliseconds(seat.connect_timeout_ms());
+  }
   if (seat.check_links()) {
     ASSIGN_OR_RETURN(unreachable_, link_check_.Run(*store, self));
     if (!unreachable_.empty()) return absl::UnavailableError("a peer cannot be reached");
+  }
+  // The peers wait meanwhile, and must not give up first.
+  if (backend_.uses_streams) RETURN_IF_ERROR(AwaitOldGroup(self.connect_timeout / 2));
+  // NCCL allocates beside PyTorch's cache, which may have taken all memory while there was no
+  // group.
+  if (!std::exchange(left_room_for_nccl_, false) && self.size > 1 && !backend_.device.is_cpu()) {
+    at::accelerator::emptyCache();
   }
   auto group = std::make_unique<collective::Group>(backend_, store, self);
   {
@@ -134,21 +200,24 @@ absl::Status Member::Join(const v1::Seat& seat) {
     group_generation_ = generation_;
     if (generation_ <= ended_generation_) group_->Abort();
   }
-  // NCCL finishes connecting in its first collective.
-  if (!backend_.device.is_cpu()) {
-    group_->Start(collective::Operation::AllReduce(at::zeros({1}, backend_.device)));
-  }
   RETURN_IF_ERROR(group_->Wait());
+  if (backend_.uses_streams) RETURN_IF_ERROR(ConnectEagerly(*group_, /*all_to_all=*/reproducible_));
+  left_room_for_nccl_ = self.size > 1;
+  return absl::OkStatus();
+}
+
+absl::Status Member::Join(const v1::Seat& seat) {
+  Report(v1::PHASE_JOINING);
+  RETURN_IF_ERROR(FormGroup(seat));
   const absl::Time connected = absl::Now();
   int64_t transferred = 0;
   if (seat.has_source_rank()) {
     TransferRole role =
-        seat.source_rank() == seat.rank() ? TransferRole::kSend : TransferRole::kRelay;
+        seat.source_rank() == seat.rank() ? TransferRole::kSend : TransferRole::kStandBy;
     if (seat.receives()) {
       role = holds_state_ ? TransferRole::kReceiveStaged : TransferRole::kReceiveInPlace;
     }
-    ASSIGN_OR_RETURN(transferred,
-                     TransferState(state_, role, *group_, seat.source_rank(), backend_.device));
+    ASSIGN_OR_RETURN(transferred, TransferState(state_, role, *group_, seat.source_rank()));
   }
   control_->Update([&](v1::TrainerStatus& status) {
     status.set_transfer_bytes(transferred);

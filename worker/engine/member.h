@@ -23,7 +23,7 @@ class Member {
  public:
   // `state` must outlive the member.
   Member(std::unique_ptr<Control> control, State& state, collective::BackendKind backend,
-         const Facts& definition);
+         bool reproducible, const Facts& definition);
   ~Member();
 
   Control& control() { return *control_; }
@@ -73,10 +73,13 @@ class Member {
   // Like Control::Await, but saves the state meanwhile if told to.
   Control::Orders AwaitSaving(absl::FunctionRef<bool(const v1::TrainerOrders&)> wanted);
   absl::Status Join(const v1::Seat& seat);
+  absl::Status AwaitOldGroup(absl::Duration limit);
+  absl::Status FormGroup(const v1::Seat& seat);
 
   std::unique_ptr<Control> control_;
   State& state_;
   const collective::BackendKind backend_;
+  const bool reproducible_;
   Saver saver_;
 
   bool holds_state_ = false;
@@ -91,6 +94,10 @@ class Member {
   std::string group_error_;
   std::string state_hash_;
   int64_t abandoned_step_ = 0;
+  // Since when it has been waiting for an aborted group to end.
+  std::optional<absl::Time> aborting_since_;
+  // The last group had a communicator, whose memory the next can have.
+  bool left_room_for_nccl_ = false;
   collective::LinkCheck link_check_;
   std::vector<int> unreachable_;
 

@@ -14,7 +14,7 @@ class OverlappingReducer final : public Reducer {
   explicit OverlappingReducer(const Context& context) : context_(context) {}
 
   void Backward(int64_t micro_batch, const at::Tensor& loss, double scale) override {
-    if (context_.gradients.storage().flat &&
+    if (context_.gradients.storage().flat && context_.group.size() > 1 &&
         micro_batch + 1 == context_.deal.of(context_.group.rank()).end) {
       context_.gradients.Backward(loss, scale, [this](size_t bucket) { Send(bucket); });
     } else {
@@ -28,7 +28,7 @@ class OverlappingReducer final : public Reducer {
     const size_t first = context_.gradients.SealRest();
     context_.tally.Write(context_.gradients, context_.remarks);
     for (size_t bucket = first; bucket < context_.gradients.bucket_count(); ++bucket) Send(bucket);
-    RETURN_IF_ERROR(context_.group.Wait());
+    RETURN_IF_ERROR(context_.group.Fence());
     for (const auto& [values, on_wire] : narrowed_) values.copy_(on_wire);
     return absl::OkStatus();
   }

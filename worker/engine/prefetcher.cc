@@ -4,16 +4,13 @@
 #include <utility>
 
 #include <c10/core/StreamGuard.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include "worker/collective/streams.h"
 
 namespace lockstep::engine {
 namespace {
 
 constexpr size_t kDepth = 2;
-
-c10::Stream CurrentStream(c10::Device device) {
-  return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
-}
 
 }  // namespace
 
@@ -40,8 +37,7 @@ void Prefetcher::Run(const Plan& plan) {
       const std::optional<Picks> picks = plan();
       if (!picks) return;
       if (!device_.is_cpu() && !side_stream) {
-        static const c10::Stream stream =
-            c10::impl::VirtualGuardImpl(device_.type()).getStreamFromGlobalPool(device_);
+        static const c10::Stream stream = collective::SideStream(device_);
         side_stream.emplace(stream);
       }
       item = Load(*picks);
@@ -61,8 +57,7 @@ Prefetcher::Item Prefetcher::Load(const Picks& picks) const {
   for (at::Tensor& tensor : item.batch) {
     if (tensor.is_cpu()) tensor = tensor.pin_memory().to(device_, /*non_blocking=*/true);
   }
-  item.copied = std::make_unique<c10::Event>(device_.type());
-  item.copied->record(CurrentStream(device_));
+  item.copied = collective::RecordEvent(collective::CurrentStream(device_));
   return item;
 }
 
@@ -76,7 +71,7 @@ Loaded Prefetcher::Next() {
   }
   if (item.error) std::rethrow_exception(item.error);
   if (item.copied != nullptr) {
-    const c10::Stream stream = CurrentStream(device_);
+    const c10::Stream stream = collective::CurrentStream(device_);
     item.copied->block(stream);
     // Else the side stream could reuse a tensor's memory while this one still reads it.
     for (const at::Tensor& tensor : item.batch) tensor.record_stream(stream);

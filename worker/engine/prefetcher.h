@@ -30,7 +30,7 @@ class Prefetcher final : public Feed {
   struct Item {
     Batch batch;
     int64_t samples = 0;
-    std::unique_ptr<c10::Event> copied;
+    std::shared_ptr<c10::Event> copied;
     std::exception_ptr error;
   };
 

@@ -10,32 +10,38 @@
 #include <filesystem>
 #include <iostream>
 
-#include <ATen/Context.h>
 #include <absl/cleanup/cleanup.h>
 #include <absl/strings/str_cat.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 
 #include "common/files.h"
+#include "common/gpu_driver.h"
 #include "common/protocol.h"
-#include "worker/collective/backend.h"
+#include "common/status.h"
+#include "worker/collective/cuda.h"
 #include "worker/engine/control.h"
 #include "worker/engine/runtime.h"
 
 namespace lockstep {
 
+namespace {
+
+// Without a worker, a program takes the first GPU if its PyTorch can use one.
+absl::StatusOr<c10::Device> ChooseDevice() {
+  if (const char* slot = std::getenv(kDeviceVariable)) return c10::Device(slot);
+  if (!collective::HasCudaBuild()) return c10::kCPU;
+  ASSIGN_OR_RETURN(const int gpus, CountGpus());
+  return gpus > 0 ? c10::Device(c10::kCUDA, 0) : c10::kCPU;
+}
+
+}  // namespace
+
 c10::Device device() {
-  const char* name = std::getenv(kDeviceVariable);
-  if (name == nullptr) name = collective::HasNccl() && at::hasCUDA() ? "cuda:0" : "cpu";
-  const c10::Device slot(name);
-  if (slot.is_cpu()) return slot;
-  try {
-    static const c10::Device gpu = collective::Nccl(slot).device;
-    // So that "cuda" without an index means this GPU too.
-    c10::impl::VirtualGuardImpl(gpu.type()).setDevice(gpu);
-    return gpu;
-  } catch (const std::runtime_error& error) {
-    engine::Refuse(error.what());
-  }
+  const absl::StatusOr<c10::Device> chosen = ChooseDevice();
+  absl::Status status = chosen.status();
+  // Selecting it makes "cuda" without an index mean this GPU too.
+  if (status.ok() && !chosen->is_cpu()) status = collective::SelectGpu(*chosen);
+  if (!status.ok()) engine::Refuse(std::string(status.message()));
+  return *chosen;
 }
 
 void once_per_node(const std::function<void()>& prepare) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "common/kernel_facts.h"
 #include "common/protocol.h"
 #include "common/status.h"
 #include "worker/engine/saver.h"
@@ -31,6 +32,7 @@ absl::Status CheckSameJob(Facts job, Facts saved, const std::string& dir, v1::Re
   if (job["reproducible"] == "false" && saved["reproducible"] == "false") {
     saved["micro_batch"] = job["micro_batch"];
   }
+  std::erase_if(job, [&](const auto& fact) { return IsUnrecorded(fact.first, saved); });
   const std::string differences = DescribeDifferences(job, saved);
   if (differences.empty()) return absl::OkStatus();
   return BadInput(dir, " holds a checkpoint of a different job (here ", differences, ")", kWayOut);

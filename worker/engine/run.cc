@@ -32,7 +32,7 @@ auto Reporting(Code code) {
 
 engine::LossOf OnBatches(LossFunction loss) {
   return [loss = std::move(loss)](const std::any& batch) {
-    return loss(std::any_cast<const Batch&>(batch));
+    return engine::LossResult{loss(std::any_cast<const Batch&>(batch))};
   };
 }
 

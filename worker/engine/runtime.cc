@@ -11,12 +11,9 @@
 
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
-#include <ATen/Version.h>
 #include <ATen/autocast_mode.h>
-#include <torch/version.h>
 
 #include "lockstep/process.h"
-#include "worker/collective/backend.h"
 #include "worker/engine/control.h"
 
 namespace lockstep::engine {
@@ -49,7 +46,7 @@ Undo KeepRefusalsHere() {
   return [before = std::exchange(reports_refusals, false)] { reports_refusals = before; };
 }
 
-Facts PrepareProcess(c10::Device device, bool reproducible) {
+void PrepareProcess(c10::Device device, bool reproducible) {
   // A write to a dead peer must be an error, not this trainer's own death.
   (void)std::signal(SIGPIPE, SIG_IGN);
   if (device.is_cpu()) {
@@ -58,7 +55,7 @@ Facts PrepareProcess(c10::Device device, bool reproducible) {
     mallopt(M_MMAP_MAX, 0);
     mallopt(M_TRIM_THRESHOLD, INT_MAX);
   }
-  if (!reproducible) return {};
+  if (!reproducible) return;
 
   at::globalContext().setDeterministicAlgorithms(/*b=*/true, /*warn_only=*/false);
   at::globalContext().setDeterministicFillUninitializedMemory(false);
@@ -67,8 +64,6 @@ Facts PrepareProcess(c10::Device device, bool reproducible) {
   setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", 0);
   // CPU kernels split their sums among the threads, whose number would vary with the slot.
   at::set_num_threads(1);
-  return {{"pytorch", TORCH_VERSION},
-          {"processor", device.is_cpu() ? at::get_cpu_capability() : collective::GpuModel(device)}};
 }
 
 uint64_t SeedFor(int64_t seed, RandomUse use, int64_t major, int64_t minor) {

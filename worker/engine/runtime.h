@@ -14,9 +14,8 @@ namespace lockstep::engine {
 // Tells the coordinator that the job cannot go on, and throws lockstep::Error.
 [[noreturn]] void Refuse(const std::string& message);
 
-// Sets up the process for training. In reproducible mode it returns what the result's bits depend
-// on besides the job, which all trainers must then share.
-Facts PrepareProcess(c10::Device device, bool reproducible);
+// Sets up the process for training.
+void PrepareProcess(c10::Device device, bool reproducible);
 
 // The places in a job that draw random numbers. Each has a stream of its own.
 enum class RandomUse : uint8_t {

@@ -4,6 +4,9 @@
 #include <utility>
 
 #include <absl/algorithm/container.h>
+#include <absl/time/clock.h>
+
+#include "worker/collective/errors.h"
 
 namespace lockstep::engine {
 namespace {
@@ -13,6 +16,18 @@ namespace {
 // the save is put off.
 constexpr absl::Duration kPatience = absl::Seconds(1);
 
+absl::Status AwaitCopy(const Snapshot& snapshot) {
+  try {
+    // A blocking wait would spin on a core that the trainer needs.
+    while (snapshot.copied != nullptr && !snapshot.copied->query()) {
+      absl::SleepFor(absl::Milliseconds(1));
+    }
+  } catch (const c10::Error& error) {
+    return absl::InternalError("cannot copy the state from the GPU: " + collective::Summary(error));
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 Facts WithFacts(Facts definition, const google::protobuf::Map<std::string, std::string>& added) {
@@ -20,8 +35,7 @@ Facts WithFacts(Facts definition, const google::protobuf::Map<std::string, std::
   return definition;
 }
 
-Saver::Saver(Control& control, Facts definition,
-             std::function<checkpoint::Snapshot()> take_snapshot)
+Saver::Saver(Control& control, Facts definition, std::function<Snapshot()> take_snapshot)
     : control_(control),
       definition_(std::move(definition)),
       take_snapshot_(std::move(take_snapshot)),
@@ -101,9 +115,11 @@ void Saver::Perform(const Write& write) {
                                 .closed = write.position.closed(),
                                 .definition = WithFacts(definition_, write.orders.facts()),
                                 .tags = write.snapshot.tags};
-  const absl::Status outcome =
-      checkpoint::Store(write.orders.dir())
-          .Write(name, manifest, write.snapshot.parts, write.snapshot.extras);
+  absl::Status outcome = AwaitCopy(write.snapshot);
+  if (outcome.ok()) {
+    outcome = checkpoint::Store(write.orders.dir())
+                  .Write(name, manifest, write.snapshot.parts, write.snapshot.extras);
+  }
   control_.Update([&](v1::TrainerStatus& status) {
     v1::CheckpointRef& written = *status.mutable_checkpoints()->mutable_written();
     written.set_lease(name.lease);

@@ -11,6 +11,7 @@
 
 #include "checkpoint/store.h"
 #include "worker/engine/control.h"
+#include "worker/engine/snapshot.h"
 
 namespace lockstep::engine {
 
@@ -19,7 +20,7 @@ namespace lockstep::engine {
 class Saver {
  public:
   // `definition` goes into each manifest. `control` must outlive the saver.
-  Saver(Control& control, Facts definition, std::function<checkpoint::Snapshot()> take_snapshot);
+  Saver(Control& control, Facts definition, std::function<Snapshot()> take_snapshot);
   ~Saver();
 
   // Must see all orders. Thread-safe.
@@ -37,7 +38,7 @@ class Saver {
   struct Write {
     v1::CheckpointOrders orders;
     v1::Position position;
-    checkpoint::Snapshot snapshot;
+    Snapshot snapshot;
   };
 
   void Run();
@@ -46,7 +47,7 @@ class Saver {
 
   Control& control_;
   const Facts definition_;
-  const std::function<checkpoint::Snapshot()> take_snapshot_;
+  const std::function<Snapshot()> take_snapshot_;
 
   // The training thread's.
   std::string used_lease_;

@@ -32,6 +32,9 @@ class Feed {
   // The plan's next batch, on the device. Rethrows what planning or loading it threw. It may draw
   // from the global generators.
   virtual Loaded Next() = 0;
+  // The host is about to wait for the device, so the next batch should set out for it now. What
+  // that throws is kept for Next().
+  virtual void Prefetch() {}
 };
 
 class Source {

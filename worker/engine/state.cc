@@ -1,7 +1,5 @@
 #include "worker/engine/state.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <utility>
 
@@ -11,6 +9,7 @@
 #include <c10/core/GradMode.h>
 
 #include "common/hash.h"
+#include "worker/collective/streams.h"
 #include "worker/engine/tensors.h"
 #include "worker/torch_types.h"
 
@@ -36,23 +35,9 @@ void copy_state(const StateDict& source, const StateDict& target) {
 namespace engine {
 namespace {
 
-// No registered part can have this name.
+// No registered part can have these names.
 constexpr char kRequestPart[] = "-request";
-
-// Memory that goes back to the kernel when it is dropped, as malloc's would not. Most of a
-// snapshot's time would go into page faults, so it asks for huge pages.
-std::shared_ptr<char> MapBlock(size_t bytes) {
-  void* block = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  TORCH_CHECK(block != MAP_FAILED, "there is no memory for a snapshot of ", bytes, " bytes");
-  madvise(block, bytes, MADV_HUGEPAGE);
-  madvise(block, bytes, MADV_DONTFORK);
-  return {static_cast<char*>(block), [bytes](char* mapped) { munmap(mapped, bytes); }};
-}
-
-size_t BytesInSnapshot(const at::Tensor& tensor) {
-  constexpr size_t kAlignment = 64;
-  return ((tensor.numel() * tensor.element_size() / kAlignment) + 1) * kAlignment;
-}
+constexpr char kOrderPart[] = "-order";
 
 }  // namespace
 
@@ -69,8 +54,10 @@ State::Tensors ViewTensors(const checkpoint::Parts& parts) {
 }
 
 State::Tensors State::Collect() const {
+  AwaitSnapshot();
   Tensors tensors = Stored();
   tensors[kRequestPart] = request_.state_dict();
+  tensors[kOrderPart] = gradient_order_.state_dict();
   return tensors;
 }
 
@@ -82,12 +69,14 @@ State::Tensors State::Stored() const {
 }
 
 void State::Load(const Tensors& tensors) {
+  AwaitSnapshot();
   const auto load = [&](const std::string& name, Stateful& part) {
     const auto found = tensors.find(name);
     part.load_state_dict(found == tensors.end() ? StateDict() : found->second);
   };
   for (const auto& [name, part] : parts_) load(name, *part);
   load(kRequestPart, request_);
+  load(kOrderPart, gradient_order_);
 }
 
 Facts State::Describe() const {
@@ -112,33 +101,41 @@ std::string State::Hash() const {
   return hasher.Hex();
 }
 
-checkpoint::Snapshot State::TakeSnapshot() const {
+void State::AwaitSnapshot() const {
+  if (const auto copied = std::exchange(snapshot_copied_, nullptr)) {
+    copied->block(collective::CurrentStream(copied->device()));
+  }
+}
+
+Snapshot State::TakeSnapshot() const {
   const c10::NoGradGuard no_grad;
   const Tensors tensors = Stored();
-  size_t bytes = 1;
-  for (const auto& [name, file] : request_.files()) bytes += BytesInSnapshot(file);
+  std::vector<at::Tensor> all;
+  for (const auto& [name, file] : request_.files()) all.push_back(file);
   for (const auto& [part, state] : tensors) {
-    for (const auto& [name, tensor] : state) bytes += BytesInSnapshot(tensor);
+    for (const auto& [name, tensor] : state) all.push_back(tensor);
   }
-  const std::shared_ptr<char> block = MapBlock(bytes);
-  auto copy = [next = block.get()](const at::Tensor& tensor) mutable {
-    char* place = std::exchange(next, next + BytesInSnapshot(tensor));
-    return BytesOf(at::from_blob(place, tensor.sizes(), tensor.scalar_type()).copy_(tensor));
-  };
+  AwaitSnapshot();
+  SnapshotCopier copier(all);
 
-  checkpoint::Snapshot snapshot{.tags = request_.tags(), .owner = block};
-  for (const auto& [name, file] : request_.files()) snapshot.extras[name] = copy(file);
+  Snapshot snapshot;
+  snapshot.tags = request_.tags();
+  for (const auto& [name, file] : request_.files()) snapshot.extras[name] = copier.Copy(file);
   for (const auto& [part, state] : tensors) {
     std::vector<checkpoint::TensorView>& views = snapshot.parts[part];
     for (const auto& [name, tensor] : state) {
       views.push_back(DescribeTensor(name, tensor));
-      views.back().bytes = copy(tensor);
+      // A forward pass may change any other part, such as a model's buffers.
+      views.back().bytes =
+          part == kOptimizerPart ? copier.CopyOnSideStream(tensor) : copier.Copy(tensor);
     }
     // With the widest types first, every tensor is aligned in the file.
     std::ranges::stable_sort(views, std::greater(), [](const auto& view) {
       return c10::elementSize(TypeNamed(view.dtype));
     });
   }
+  copier.Finish(snapshot);
+  snapshot_copied_ = snapshot.copied;
   return snapshot;
 }
 

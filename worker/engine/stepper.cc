@@ -1,7 +1,6 @@
 #include "worker/engine/stepper.h"
 
 #include <algorithm>
-#include <cmath>
 #include <iterator>
 #include <utility>
 
@@ -10,40 +9,27 @@
 
 #include "common/status.h"
 #include "worker/engine/control.h"
-#include "worker/engine/reducer.h"
 
 namespace lockstep::engine {
 
-Loss Forward(const LossOf& function, const Loaded& input, const Numerics& numerics) {
-  const absl::Cleanup leave_autocast = EnterAutocast(numerics.device, numerics.bf16);
-  Loss loss = function(input.batch);
-  const auto is_scalar = [](const at::Tensor& value) {
-    return value.defined() && value.numel() == 1;
-  };
-  if (!is_scalar(loss.value)) Refuse("the loss must be a scalar: the mean over the micro-batch");
-  for (const auto& [name, value] : loss.metrics) {
-    if (!is_scalar(value)) Refuse(absl::StrCat("the metric '", name, "' must be a scalar"));
-    if (name == "loss" || name == "samples" || name != ValidUtf8(name)) {
-      Refuse(absl::StrCat("a metric cannot be called '", name, "'; rename it"));
-    }
-  }
-  const double weight = loss.weight.value_or(static_cast<double>(input.samples));
-  if (!std::isfinite(weight) || weight < 0) {
-    Refuse(absl::StrCat("the loss has the weight ", weight, ", but it must be 0 or more"));
-  }
-  loss.weight = weight;
-  return loss;
-}
+namespace {
 
-Stepper::Stepper(Model& model, Source& data, Batching batching, const Numerics& numerics,
-                 const LossOf& loss, int64_t epoch)
+// After a weight of 0, this many steps read their weights at once. A job that often has such a
+// micro-batch would otherwise compute most steps twice.
+constexpr int64_t kWarySteps = 100;
+
+}  // namespace
+
+Stepper::Stepper(Model& model, Source& data, GradientOrder& gradient_order, Batching batching,
+                 const Numerics& numerics, const LossOf& loss, int64_t epoch)
     : data_(data),
+      gradient_order_(gradient_order),
       batching_(std::move(batching)),
       numerics_(numerics),
       parameters_(model.parameters()),
       buffers_([&model] { return model.buffers(); }),
       order_(batching_, epoch),
-      shares_memory_(numerics.device.is_cpu()),
+      shares_memory_(!numerics.uses_streams),
       timer_(numerics.device) {
   buffers_.Remember();
   WarmUp(model, loss);
@@ -53,7 +39,7 @@ Stepper::Stepper(Model& model, Source& data, Batching batching, const Numerics& 
 void Stepper::WarmUp(Model& model, const LossOf& loss) {
   const c10::AutoGradMode with_gradients(true);
   const auto train_on = [&](const Loaded& input) {
-    const Loss result = Forward(loss, input, numerics_);
+    const LossResult result = Forward(loss, input, numerics_);
     metrics_.clear();
     for (const auto& [name, value] : result.metrics) metrics_.push_back(name);
     FitGradients();
@@ -73,6 +59,7 @@ void Stepper::WarmUp(Model& model, const LossOf& loss) {
     }
   }
   train_on(input);
+  gradient_order_.Learn(gradients_->Arrivals());
   if (!model.compiles()) return;
 
   const c10::NoGradGuard no_grad;
@@ -114,19 +101,27 @@ void Stepper::FitGradients() {
     gradients_->Clear();
     gradients_.reset();
   }
-  if (tally_ == nullptr || gradients_ == nullptr) {
+  if (tally_ == nullptr || gradients_ == nullptr || order_revision_ != gradient_order_.revision()) {
     tally_ = std::make_unique<Tally>(metrics_, std::ssize(trainable), dealer_.deal().trainers(),
                                      buffers_.packed_size(), numerics_.device);
+    Gradients::Storage storage{.flat = !shares_memory_,
+                               .tail_size = tally_->size(),
+                               .order = gradient_order_.Sort(trainable)};
+    order_revision_ = gradient_order_.revision();
+    if (gradients_ == nullptr) {
+      gradients_ =
+          std::make_unique<Gradients>(std::move(trainable), numerics_.device, std::move(storage));
+    } else {
+      gradients_->Fit(std::move(storage));
+    }
   }
-  const Gradients::Storage storage{.flat = !shares_memory_, .tail_size = tally_->size()};
-  if (gradients_ == nullptr) {
-    gradients_ = std::make_unique<Gradients>(std::move(trainable), numerics_.device, storage);
-  } else if (abandoned_ || storage != gradients_->storage()) {
-    // Not at the failure itself: dropping tensors can wait for Python's GIL, and a regroup must
-    // not.
-    gradients_->Reallocate(storage);
+  // Not at the failure itself: dropping tensors can wait for Python's GIL, and a regroup must not.
+  if (!std::exchange(abandoned_, false)) return;
+  if (numerics_.uses_streams) {
+    gradients_->Wipe();  // The failed group had stopped writing before this one formed.
+  } else {
+    gradients_->Reallocate();
   }
-  abandoned_ = false;
 }
 
 Stepper::Work Stepper::WorkOf(int64_t offset) const {
@@ -169,7 +164,11 @@ absl::StatusOr<Totals> Stepper::Run(int64_t step, const LossOf& loss, collective
     return status;
   }
   ++cursor_.step;
-  Totals totals = tally_->Read(gradients_->tail());
+  Totals totals = tally_->Read();
+  if (totals.bad_weight) {
+    wary_until_ = step + kWarySteps;
+    return Run(step, loss, group, ask_for_halt);
+  }
   const int64_t offset = (step - 1) % batching_.steps_per_epoch();
   Measure(totals, /*typical=*/!cold && batching_.IsWhole(offset));
   if (totals.non_finite || totals.weight == 0) {
@@ -217,15 +216,9 @@ absl::Status Stepper::Reduce(int64_t step, const LossOf& loss, collective::Group
     const Loaded input = feed_->Next();
     SeedRandom(numerics_.device, SeedFor(batching_.seed, RandomUse::kMicroBatch, step, index));
     Beat(v1::ACTIVITY_FORWARD);
-    const Loss result = Forward(loss, input, numerics_);
+    const LossResult result = Forward(loss, input, numerics_);
     Beat(v1::ACTIVITY_BACKWARD);
-    if (const double weight = result.weight.value_or(0); weight > 0) {
-      tally_->Add(result, weight);
-      // The true divisor, the sum of all weights, is not known yet. The sample count is, and is
-      // usually the same, which saves a pass over the gradients after the reduction.
-      reducer->Backward(index, result.value,
-                        weight / static_cast<double>(batching_.StepSize(offset)));
-    }
+    Accumulate(step, index, result, *reducer);
     // Not before backward, in which activation checkpointing runs layers again.
     if (index == 0) tally_->SetBuffers(buffers_.Pack());
     buffers_.Restore();
@@ -233,7 +226,34 @@ absl::Status Stepper::Reduce(int64_t step, const LossOf& loss, collective::Group
   }
   timer_.Stop();
   Beat(v1::ACTIVITY_REDUCING);
-  return reducer->Finish();
+  RETURN_IF_ERROR(reducer->Finish());
+  tally_->Download(gradients_->tail());
+  if (numerics_.uses_streams) {
+    Beat(v1::ACTIVITY_LOADING);
+    feed_->Prefetch();
+    Beat(v1::ACTIVITY_REDUCING);
+  }
+  return group.Wait();
+}
+
+void Stepper::Accumulate(int64_t step, int64_t micro_batch, const LossResult& result,
+                         Reducer& reducer) {
+  // The true divisor, the sum of all weights, is not known yet. The sample count is, and is usually
+  // the same, which saves a pass over the gradients after the reduction.
+  const auto samples =
+      static_cast<double>(batching_.StepSize((step - 1) % batching_.steps_per_epoch()));
+  if (result.weight) {
+    if (*result.weight == 0) return;
+    tally_->Add(result, *result.weight);
+    reducer.Backward(micro_batch, result.value, *result.weight / samples);
+    return;
+  }
+  // The arithmetic is the same whether or not the weight is read, so the bits are too.
+  const at::Tensor& weight = result.tensor_weight;
+  if (step <= wary_until_ && CheckedWeight(weight.item<double>()) == 0) return;
+  tally_->Add(result, weight);
+  const at::Tensor wide = Widened(result.value);
+  reducer.Backward(micro_batch, wide.mul(weight.div(samples).to(wide.scalar_type())), 1);
 }
 
 }  // namespace lockstep::engine

@@ -10,8 +10,11 @@
 #include "worker/collective/group.h"
 #include "worker/engine/buffers.h"
 #include "worker/engine/dealer.h"
+#include "worker/engine/forward.h"
+#include "worker/engine/gradient_order.h"
 #include "worker/engine/gradients.h"
 #include "worker/engine/model.h"
+#include "worker/engine/reducer.h"
 #include "worker/engine/sampler.h"
 #include "worker/engine/source.h"
 #include "worker/engine/tally.h"
@@ -19,29 +22,15 @@
 
 namespace lockstep::engine {
 
-// How the loss function is run.
-struct Numerics {
-  c10::Device device = c10::kCPU;
-  bool bf16 = false;
-  bool reproducible = false;
-  bool bf16_gradients = false;
-};
-
-// The user's loss function, on a batch of its source's own kind.
-using LossOf = std::function<Loss(const std::any&)>;
-
-// Runs the loss function on one batch, checks what it gave, and fills in the weight.
-Loss Forward(const LossOf& function, const Loaded& input, const Numerics& numerics);
-
 // Computes the gradients of steps: everything between the end of one body and the start of the
 // next.
 class Stepper {
  public:
   // Runs one micro-batch and discards it. That pays for every lazy start-up before any other
-  // trainer waits for this one, and shows which metrics there are. The first two arguments must
-  // outlive the stepper.
-  Stepper(Model& model, Source& data, Batching batching, const Numerics& numerics,
-          const LossOf& loss, int64_t epoch);
+  // trainer waits for this one, and shows which metrics there are and in which order the gradients
+  // come. The first three arguments must outlive the stepper.
+  Stepper(Model& model, Source& data, GradientOrder& gradient_order, Batching batching,
+          const Numerics& numerics, const LossOf& loss, int64_t epoch);
 
   // Call it whenever a generation begins.
   void TakeSeat(const collective::Group& group);
@@ -49,6 +38,9 @@ class Stepper {
   // Computes this trainer's share of `step`, which counts from 1, and reduces it over `group`. If
   // the totals are finite and have weight, .grad then holds the step's gradient and the buffers are
   // micro-batch 0's. Otherwise, and after an error, the model is as it was.
+  //
+  // The host waits for the device once. So a weight that is on the device is taken to be positive,
+  // and if one turns out to be 0, all trainers compute the step again and leave that one out.
   absl::StatusOr<Totals> Run(int64_t step, const LossOf& loss, collective::Group& group,
                              bool ask_for_halt);
 
@@ -83,8 +75,10 @@ class Stepper {
   void Measure(const Totals& totals, bool typical);
   absl::Status Reduce(int64_t step, const LossOf& loss, collective::Group& group,
                       bool ask_for_halt);
+  void Accumulate(int64_t step, int64_t micro_batch, const LossResult& result, Reducer& reducer);
 
   Source& data_;
+  GradientOrder& gradient_order_;
   const Batching batching_;
   const Numerics numerics_;
   const std::vector<at::Tensor> parameters_;
@@ -93,10 +87,14 @@ class Stepper {
   // Null when the trainers have changed.
   std::unique_ptr<Tally> tally_;
   std::unique_ptr<Gradients> gradients_;
+  // The revision of the gradients' order that `gradients_` follows.
+  int64_t order_revision_ = 0;
   EpochOrder order_;
   Cursor cursor_;
   // The last step failed, and its collectives may still write to the gradients.
   bool abandoned_ = false;
+  // Up to this step, weights on the device are read before their backward pass.
+  int64_t wary_until_ = 0;
   std::unique_ptr<Feed> feed_;
 
   // The present generation's.

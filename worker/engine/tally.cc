@@ -6,6 +6,8 @@
 #include <span>
 #include <utility>
 
+#include <ATen/ops/empty.h>
+#include <ATen/ops/full.h>
 #include <ATen/ops/isfinite.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/zeros.h>
@@ -19,9 +21,9 @@ namespace {
 
 // The tail holds what is known on the host, then what is known on the device, then the buffers:
 //
-//   weight / kLimb | weight % kLimb | halt | used, for each parameter | pace, for each rank
-//   non-finite | rank * non-finite | rank^2 * non-finite | loss sum | each metric's sum
-constexpr int64_t kHostFields = 3;
+//   weight / kLimb | weight % kLimb | bad weight | halt | used, for each parameter | pace, for each
+//   rank non-finite | rank * non-finite | rank^2 * non-finite | loss sum | each metric's sum
+constexpr int64_t kHostFields = 4;
 constexpr int64_t kFlagFields = 3;
 constexpr double kLimb = 4096;
 
@@ -29,7 +31,10 @@ constexpr double kLimb = 4096;
 
 at::Tensor StackValues(const Loss& loss, c10::Device device) {
   const auto scalar = [&](const at::Tensor& value) {
-    return value.detach().reshape({}).to(device, at::kFloat);
+    const at::Tensor number = value.detach().reshape({}).to(at::kFloat);
+    // A copy from the host would wait for the device, and filling does not.
+    return number.device() == device ? number
+                                     : at::full({}, number.item(), number.options().device(device));
   };
   std::vector<at::Tensor> values{scalar(loss.value)};
   for (const auto& [name, value] : loss.metrics) values.push_back(scalar(value));
@@ -48,18 +53,37 @@ Tally::Tally(std::vector<std::string> metrics, int64_t parameters, int trainers,
 
 void Tally::Clear() {
   weight_ = 0;
+  device_weights_.clear();
   sums_.zero_();
   buffers_.reset();
 }
 
-void Tally::Add(const Loss& loss, double weight) {
+void Tally::CheckMetrics(const Loss& loss) const {
   if (!std::ranges::equal(std::views::keys(loss.metrics), metrics_)) {
     Refuse(absl::StrCat(
         "the loss function gave the metrics [", absl::StrJoin(std::views::keys(loss.metrics), ", "),
         "] after [", absl::StrJoin(metrics_, ", "), "]; give the same ones for every micro-batch"));
   }
+}
+
+void Tally::Add(const Loss& loss, double weight) {
+  CheckMetrics(loss);
   weight_ += weight;
   sums_.add_(StackValues(loss, device_), weight);
+}
+
+void Tally::Add(const Loss& loss, const at::Tensor& weight) {
+  CheckMetrics(loss);
+  device_weights_.push_back(weight);
+  sums_.add_(StackValues(loss, device_).mul_(weight));
+}
+
+void Tally::WriteDeviceWeights(const at::Tensor& tail) const {
+  const at::Tensor weights = at::stack(device_weights_);
+  const at::Tensor total = weights.sum().add_(weight_);
+  const at::Tensor bad = weights.gt(0).logical_and_(weights.lt(INFINITY)).all().logical_not_();
+  tail.narrow(0, 0, 3).copy_(
+      at::stack({total.div(kLimb).floor_(), total.fmod(kLimb), bad.to(at::kDouble)}));
 }
 
 void Tally::Write(const Gradients& gradients, const Remarks& remarks) const {
@@ -69,7 +93,7 @@ void Tally::Write(const Gradients& gradients, const Remarks& remarks) const {
   const std::span values(host.data_ptr<float>(), host.numel());
   values[0] = static_cast<float>(std::floor(weight_ / kLimb));
   values[1] = static_cast<float>(std::fmod(weight_, kLimb));
-  values[2] = remarks.halt ? 1 : 0;
+  values[3] = remarks.halt ? 1 : 0;
   std::ranges::copy(gradients.used(), values.begin() + kHostFields);
   values[paces_offset_ + remarks.rank] = remarks.pace;
   const auto rank = static_cast<float>(remarks.rank);
@@ -77,9 +101,10 @@ void Tally::Write(const Gradients& gradients, const Remarks& remarks) const {
   values[host_size_ + 1] = rank;
   values[host_size_ + 2] = rank * rank;
   tail.narrow(0, 0, host.numel()).copy_(host, /*non_blocking=*/true);
+  if (!device_weights_.empty()) WriteDeviceWeights(tail);
 
   tail.narrow(0, host_size_, kFlagFields)
-      .mul_(at::isfinite(gradients.squared_norm().add(sums_[0])).logical_not());
+      .mul_(at::isfinite(gradients.SquaredNorm().add(sums_[0])).logical_not());
   tail.narrow(0, host_size_ + kFlagFields, sums_.numel()).copy_(sums_);
   const at::Tensor buffers = tail.narrow(0, host_size_ + device_size_, packed_buffers_);
   if (buffers_.defined()) {
@@ -89,14 +114,24 @@ void Tally::Write(const Gradients& gradients, const Remarks& remarks) const {
   }
 }
 
-Totals Tally::Read(const at::Tensor& tail) const {
-  const at::Tensor host = tail.narrow(0, 0, host_size_ + device_size_).cpu();
-  const std::span<const float> values(host.const_data_ptr<float>(), host.numel());
+void Tally::Download(const at::Tensor& tail) {
+  const at::Tensor sums = tail.narrow(0, 0, host_size_ + device_size_);
+  downloaded_ = device_.is_cpu()
+                    ? sums
+                    : at::empty(sums.sizes(), at::TensorOptions(at::kFloat).pinned_memory(true))
+                          .copy_(sums, /*non_blocking=*/true);
+  summed_buffers_ = tail.narrow(0, sums.numel(), packed_buffers_);
+}
+
+Totals Tally::Read() const {
+  const std::span<const float> values(downloaded_.const_data_ptr<float>(), downloaded_.numel());
   const std::span<const float> flags = values.subspan(host_size_, kFlagFields);
   const std::span<const float> sums = values.subspan(host_size_ + kFlagFields);
 
-  Totals totals{
-      .weight = (values[0] * kLimb) + values[1], .halt = values[2] > 0, .non_finite = flags[0] > 0};
+  Totals totals{.weight = (values[0] * kLimb) + values[1],
+                .halt = values[3] > 0,
+                .bad_weight = values[2] > 0,
+                .non_finite = flags[0] > 0};
   for (const float count : values.subspan(kHostFields, paces_offset_ - kHostFields)) {
     totals.used.push_back(count > 0);
   }
@@ -109,7 +144,7 @@ Totals Tally::Read(const at::Tensor& tail) const {
   for (size_t i = 0; i < metrics_.size(); ++i) {
     totals.metrics[metrics_[i]] = sums[i + 1] / totals.weight;
   }
-  totals.buffers = tail.narrow(0, host_size_ + device_size_, packed_buffers_);
+  totals.buffers = summed_buffers_;
   return totals;
 }
 

@@ -19,6 +19,8 @@ struct Totals {
   std::map<std::string, double> metrics;
   // Some trainer was asked to halt at a step boundary, so all halt after this step.
   bool halt = false;
+  // Some weight that was taken on trust was not a positive number, so nothing else here holds.
+  bool bad_weight = false;
   // Some loss or gradient was not finite; and whose, if only one trainer's.
   bool non_finite = false;
   std::optional<int> culprit;
@@ -40,7 +42,7 @@ struct Remarks {
 
 // Writes a trainer's small values into the gradients' tail, and reads their sums back. Everything
 // but the loss and the metrics is a whole number below 2^24 or is added to zeros, which float32
-// does exactly. Only Read() waits for the device.
+// does exactly. Nothing here waits for the device.
 class Tally {
  public:
   Tally(std::vector<std::string> metrics, int64_t parameters, int trainers, int64_t packed_buffers,
@@ -51,13 +53,20 @@ class Tally {
   void Clear();
   // `loss` must have exactly the metrics that were named.
   void Add(const Loss& loss, double weight);
+  // The same with a float64 scalar on the device, which is taken on trust to be positive.
+  void Add(const Loss& loss, const at::Tensor& weight);
   void SetBuffers(at::Tensor packed) { buffers_ = std::move(packed); }
 
   // `gradients` must be sealed.
   void Write(const Gradients& gradients, const Remarks& remarks) const;
-  Totals Read(const at::Tensor& tail) const;
+  // Starts copying the sums to the host. Read() may follow once the current stream has done that.
+  void Download(const at::Tensor& tail);
+  Totals Read() const;
 
  private:
+  void CheckMetrics(const Loss& loss) const;
+  void WriteDeviceWeights(const at::Tensor& tail) const;
+
   const std::vector<std::string> metrics_;
   const c10::Device device_;
   const int64_t paces_offset_;
@@ -66,8 +75,12 @@ class Tally {
   const int64_t packed_buffers_;
 
   double weight_ = 0;
+  std::vector<at::Tensor> device_weights_;
   at::Tensor sums_;
   at::Tensor buffers_;
+  // What Download() leaves for Read().
+  at::Tensor downloaded_;
+  at::Tensor summed_buffers_;
 };
 
 // The loss and then the metrics in the order of their names, detached, as one float32 vector.

@@ -11,6 +11,10 @@
 // Between libtorch's tensors and safetensors' bytes.
 namespace lockstep::engine {
 
+inline int64_t RoundUp(int64_t count, int64_t multiple) {
+  return (count + multiple - 1) / multiple * multiple;
+}
+
 // `tensor` must be contiguous, and on the CPU.
 inline std::string_view BytesOf(const at::Tensor& tensor) {
   return {static_cast<const char*>(tensor.const_data_ptr()), tensor.nbytes()};

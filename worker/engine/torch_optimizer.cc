@@ -53,7 +53,11 @@ void Assign(int64_t& count, const at::Tensor& value, const at::Tensor& /*paramet
   count = value.item<int64_t>();
 }
 void Assign(at::Tensor& tensor, const at::Tensor& value, const at::Tensor& parameter) {
-  tensor = at::empty_like(parameter).copy_(value);
+  // What a transfer has put on a GPU is ours to keep, and there may be no room for a copy.
+  const bool keeps = !value.is_cpu() && value.device() == parameter.device() &&
+                     value.scalar_type() == parameter.scalar_type() &&
+                     value.strides() == parameter.strides();
+  tensor = keeps ? value : at::empty_like(parameter).copy_(value);
 }
 
 // Uses Python's names: "state.3.exp_avg" and "param_groups.0.lr".

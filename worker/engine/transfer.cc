@@ -1,19 +1,26 @@
-// The sender broadcasts a safetensors header, whose names are PART/NAME, then the tensors' bytes as
-// one stream in chunks, and then the hash of both.
+// The sender broadcasts a safetensors header. Then the tensors' bytes follow as one stream in
+// chunks, and then a checksum of both.
+//
+// While one chunk travels, the sender packs the next and the receivers unpack the last. Where some
+// members need nothing, NCCL passes each chunk along a *chain* from the sender through the
+// receivers, so that it reaches nobody else.
 
 #include "worker/engine/transfer.h"
 
 #include <algorithm>
+#include <array>
 #include <string>
 #include <vector>
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
+#include <ATen/ops/zeros.h>
 #include <absl/strings/str_split.h>
 #include <c10/core/GradMode.h>
 
 #include "common/hash.h"
 #include "common/status.h"
+#include "worker/collective/streams.h"
 #include "worker/engine/control.h"
 #include "worker/engine/tensors.h"
 #include "worker/torch_types.h"
@@ -21,149 +28,295 @@
 namespace lockstep::engine {
 namespace {
 
-// Small enough to stay in the CPU's cache from being packed to being hashed and sent.
-constexpr int64_t kChunkBytes = 4 << 20;
+// On a CPU a chunk stays in the cache from being packed to being sent. On a GPU it takes much
+// longer to send than to launch.
+constexpr int64_t kCpuChunkBytes = 4 << 20;
+constexpr int64_t kGpuChunkBytes = 64 << 20;
+
+// The header names a tensor PLACE/PART/NAME, where PLACE is one of these.
+constexpr std::string_view kOnDevice = "device";
+constexpr std::string_view kOnHost = "host";
 
 at::Tensor AsBytes(const at::Tensor& contiguous) {
   // A tensor of one element or none counts as contiguous with any stride.
   return contiguous.as_strided({contiguous.numel()}, {1}).view(at::kByte);
 }
 
-class Channel {
- public:
-  Channel(collective::Group& group, int source, c10::Device device)
-      : group_(group), source_(source), device_(device) {}
-
-  at::Tensor NewBytes(int64_t size) const {
-    return at::empty({size}, at::TensorOptions(device_).dtype(at::kByte));
-  }
-
-  absl::Status Broadcast(const at::Tensor& tensor) {
-    Beat(v1::ACTIVITY_TRANSFERRING);
-    group_.Start(collective::Operation::Broadcast(tensor, source_));
-    const absl::Status status = group_.Wait();
-    Beat(v1::ACTIVITY_COPYING);
-    return status;
-  }
-
-  // Returns the sender's `text`.
-  absl::StatusOr<std::string> BroadcastText(std::string text) {
-    const at::Tensor size =
-        at::full({1}, std::ssize(text), at::TensorOptions(device_).dtype(at::kLong));
-    RETURN_IF_ERROR(Broadcast(size));
-    text.resize(size.item<int64_t>());
-    const at::Tensor bytes = CopyOfBytes(text).to(device_);
-    RETURN_IF_ERROR(Broadcast(bytes));
-    return std::string(BytesOf(bytes.cpu()));
-  }
-
- private:
-  collective::Group& group_;
-  const int source_;
-  const c10::Device device_;
-};
-
 // Reads or writes a list of tensors as one stream of bytes.
 class ByteStream {
  public:
   explicit ByteStream(std::vector<at::Tensor> tensors) : tensors_(std::move(tensors)) {}
 
-  // Calls `copy` with each next piece of the stream and the piece of `chunk` that matches it.
-  void Advance(const at::Tensor& chunk,
-               absl::FunctionRef<void(const at::Tensor&, const at::Tensor&)> copy) {
-    for (int64_t done = 0; done < chunk.numel();) {
-      // A tensor that is not contiguous is copied here, so only one such copy exists at a time.
-      while (!rest_.defined() || rest_.numel() == 0) {
-        rest_ = AsBytes(tensors_.at(next_++).contiguous());
-      }
-      const int64_t size = std::min(rest_.numel(), chunk.numel() - done);
-      copy(rest_.narrow(0, 0, size), chunk.narrow(0, done, size));
-      rest_ = rest_.narrow(0, size, rest_.numel() - size);
-      done += size;
-    }
+  // Past the stream's end, `chunk` gets zeros.
+  void Read(const at::Tensor& chunk) {
+    const int64_t size =
+        Advance(chunk, [](const at::Tensor& own, const at::Tensor& piece) { piece.copy_(own); });
+    chunk.slice(0, size).zero_();
+  }
+
+  void Write(const at::Tensor& chunk) {
+    Advance(chunk, [](const at::Tensor& own, const at::Tensor& piece) { own.copy_(piece); });
   }
 
  private:
+  // Calls `copy` with each next piece of the stream and the piece of `chunk` that matches it.
+  // Returns how many bytes that covered.
+  int64_t Advance(const at::Tensor& chunk,
+                  absl::FunctionRef<void(const at::Tensor&, const at::Tensor&)> copy) {
+    int64_t done = 0;
+    while (done < chunk.numel()) {
+      if (!rest_.defined() || rest_.numel() == 0) {
+        if (next_ == tensors_.size()) break;
+        // A tensor that is not contiguous is copied here, so only one such copy exists at a time.
+        rest_ = AsBytes(tensors_[next_++].contiguous());
+      }
+      const int64_t size = std::min(rest_.numel(), chunk.numel() - done);
+      copy(rest_.narrow(0, 0, size), chunk.narrow(0, done, size));
+      rest_ = rest_.slice(0, size);
+      done += size;
+    }
+    return done;
+  }
+
   std::vector<at::Tensor> tensors_;
   size_t next_ = 0;
   at::Tensor rest_;
 };
 
+// Sums the 64-bit words at each position of a row, weighted by chunk. Unlike a hash it takes a few
+// operators on any device. It shows any damage within one row, and chunks out of order.
+class Checksum {
+ public:
+  static constexpr int64_t kRowBytes = 4096;
+
+  Checksum(std::string_view header, c10::Device device) : sums_(at::zeros({kRowBytes}, at::kByte)) {
+    std::ranges::copy(Hasher().Add(header).Hex(), static_cast<char*>(sums_.mutable_data_ptr()));
+    sums_ = sums_.view(at::kLong).to(device);
+  }
+
+  // `chunk` must be whole rows.
+  void Add(const at::Tensor& chunk) {
+    constexpr int64_t kOddFactor = 1'000'003;
+    sums_.mul_(kOddFactor).add_(chunk.view(at::kLong).view({-1, sums_.numel()}).sum(0));
+  }
+
+  const at::Tensor& sums() const { return sums_; }
+
+ private:
+  at::Tensor sums_;
+};
+
+// How chunks get from the sender to the receivers. In each round, every link of a chain passes on
+// the chunk that it got in the round before.
+class Route {
+ public:
+  // All members must call it.
+  static absl::StatusOr<Route> Agree(collective::Group& group, int source, bool receives) {
+    Route route(group, source);
+    // Gloo's abort can miss a half-sent message, which only its broadcast has a short timeout for.
+    if (!group.uses_streams()) return route;
+    const at::Tensor flags =
+        at::zeros({group.size()}, at::TensorOptions(group.device()).dtype(at::kInt));
+    flags[group.rank()].fill_(receives ? 1 : 0);
+    group.Start(collective::Operation::AllReduce(flags));
+    RETURN_IF_ERROR(group.Wait());
+    const at::Tensor host = flags.cpu();
+    route.chain_ = {source};
+    for (int rank = 0; rank < group.size(); ++rank) {
+      if (host.const_data_ptr<int>()[rank] != 0) route.chain_.push_back(rank);
+    }
+    if (std::ssize(route.chain_) == group.size()) route.chain_.clear();
+    route.link_ = std::ranges::find(route.chain_, group.rank()) - route.chain_.begin();
+    return route;
+  }
+
+  bool includes_this_member() const { return chain_.empty() || link_ < std::ssize(chain_); }
+  // Whether this member sends what it has received, a round later.
+  bool forwards() const { return link_ > 0 && link_ + 1 < std::ssize(chain_); }
+
+  // Starts one round. The sender has no `incoming`, and any other no `outgoing` unless it forwards.
+  void Start(const at::Tensor& incoming, const at::Tensor& outgoing) const {
+    if (chain_.empty()) {
+      group_->Start(
+          collective::Operation::Broadcast(incoming.defined() ? incoming : outgoing, source_));
+      return;
+    }
+    collective::Operation hop{.kind = collective::Operation::Kind::kAllToAll,
+                              .output = incoming.defined() ? incoming : outgoing.narrow(0, 0, 0),
+                              .input = outgoing.defined() ? outgoing : incoming.narrow(0, 0, 0),
+                              .output_sizes = std::vector<int64_t>(group_->size()),
+                              .input_sizes = std::vector<int64_t>(group_->size())};
+    if (incoming.defined()) hop.output_sizes[chain_[link_ - 1]] = incoming.numel();
+    if (outgoing.defined()) hop.input_sizes[chain_[link_ + 1]] = outgoing.numel();
+    group_->Start(std::move(hop));
+  }
+
+ private:
+  Route(collective::Group& group, int source) : group_(&group), source_(source) {}
+
+  collective::Group* group_;
+  int source_;
+  // The ranks from the sender on; empty for a broadcast.
+  std::vector<int> chain_;
+  int64_t link_ = 0;
+};
+
+// Returns the sender's `text`.
+absl::StatusOr<std::string> BroadcastText(std::string text, collective::Group& group, int source) {
+  const auto broadcast = [&](const at::Tensor& tensor) {
+    Beat(v1::ACTIVITY_TRANSFERRING);
+    group.Start(collective::Operation::Broadcast(tensor, source));
+    return group.Wait();
+  };
+  const at::Tensor size =
+      at::full({1}, std::ssize(text), at::TensorOptions(group.device()).dtype(at::kLong));
+  RETURN_IF_ERROR(broadcast(size));
+  text.resize(size.item<int64_t>());
+  const at::Tensor bytes = CopyOfBytes(text).to(group.device());
+  RETURN_IF_ERROR(broadcast(bytes));
+  return std::string(BytesOf(bytes.cpu()));
+}
+
+// Puts the tensors of `own` into `tensors`, and returns their header. Those on the host come last,
+// since copying one waits for the device.
+std::string ListForSending(const State::Tensors& own, std::vector<at::Tensor>& tensors) {
+  std::vector<checkpoint::TensorView> views;
+  for (const std::string_view place : {kOnDevice, kOnHost}) {
+    for (const auto& [part, dict] : own) {
+      for (const auto& [name, tensor] : dict) {
+        if (tensor.is_cpu() != (place == kOnHost)) continue;
+        views.push_back(DescribeTensor(absl::StrCat(place, "/", part, "/", name), tensor));
+        tensors.push_back(tensor);
+      }
+    }
+  }
+  return checkpoint::EncodeHeader(views);
+}
+
 // A contiguous tensor for `view` to be received into: the one that `state` has, if that fits.
-at::Tensor Target(const checkpoint::TensorView& view, const std::string& name, StateDict& state) {
+at::Tensor Target(const checkpoint::TensorView& view, const std::string& name, StateDict& state,
+                  c10::Device device) {
+  const at::ScalarType type = TypeNamed(view.dtype);
   const auto own = state.find(name);
   if (own != state.end() && own->second.is_contiguous() && own->second.sizes() == view.shape &&
-      own->second.scalar_type() == TypeNamed(view.dtype)) {
+      own->second.scalar_type() == type) {
     return own->second;
   }
-  return at::empty(view.shape, TypeNamed(view.dtype));
+  return at::empty(view.shape, at::TensorOptions(device).dtype(type));
+}
+
+// Gives `tensors` one for each of `views`, and returns the same ones by part and name.
+State::Tensors ListForReceiving(const std::vector<checkpoint::TensorView>& views,
+                                State::Tensors own, c10::Device device,
+                                std::vector<at::Tensor>& tensors) {
+  // In any other part, two names may share their memory here though they do not on the sender.
+  std::erase_if(own, [](const auto& part) {
+    return part.first != checkpoint::kModelPart && part.first != kOptimizerPart;
+  });
+  const auto list_on = [&](c10::Device home) {
+    tensors.clear();
+    State::Tensors received;
+    for (const checkpoint::TensorView& view : views) {
+      const std::array<std::string, 3> path = absl::StrSplit(view.name, absl::MaxSplits('/', 2));
+      const auto& [place, part, name] = path;
+      tensors.push_back(received[part][name] =
+                            Target(view, name, own[part], place == kOnDevice ? home : c10::kCPU));
+    }
+    return received;
+  };
+  try {
+    return list_on(device);
+  } catch (const c10::OutOfMemoryError&) {
+    return list_on(c10::kCPU);  // A GPU need not have room for a second state.
+  }
+}
+
+// Returns room for two chunks of a state of `bytes`. The backend only ever sees these, so an
+// abandoned transfer cannot write to the state.
+at::Tensor NewChunkBuffers(int64_t bytes, c10::Device device) {
+  const int64_t chunk_bytes = std::clamp(RoundUp(bytes, Checksum::kRowBytes), Checksum::kRowBytes,
+                                         device.is_cpu() ? kCpuChunkBytes : kGpuChunkBytes);
+  return at::empty({2, chunk_bytes}, at::TensorOptions(device).dtype(at::kByte));
+}
+
+// Moves `bytes` of the sender's stream into those of the receivers.
+absl::Status MoveChunks(ByteStream stream, int64_t bytes, const at::Tensor& buffers,
+                        TransferRole role, const Route& route, collective::Group& group,
+                        Checksum& checksum) {
+  bytes = RoundUp(bytes, Checksum::kRowBytes);
+  const int64_t chunk_bytes = buffers.size(1);
+  const int64_t chunks = RoundUp(bytes, chunk_bytes) / chunk_bytes;
+  const auto chunk = [&](int64_t index) {
+    if (index < 0 || index >= chunks) return at::Tensor();
+    return buffers[index % 2].narrow(0, 0, std::min(chunk_bytes, bytes - (index * chunk_bytes)));
+  };
+
+  const bool sends = role == TransferRole::kSend;
+  std::shared_ptr<c10::Event> last_round;
+  for (int64_t round = 0; round <= chunks; ++round) {
+    const at::Tensor current = chunk(round);
+    const at::Tensor previous = chunk(round - 1);
+    const at::Tensor incoming = sends ? at::Tensor() : current;
+    const at::Tensor outgoing = sends || route.forwards() ? previous : at::Tensor();
+    if (incoming.defined() || outgoing.defined()) route.Start(incoming, outgoing);
+    // The host stays one round ahead of a GPU, so that its beats show how the transfer advances.
+    if (last_round != nullptr) last_round->synchronize();
+    Beat(v1::ACTIVITY_COPYING);
+    if (sends && current.defined()) {
+      stream.Read(current);
+      checksum.Add(current);
+    } else if (!sends && role != TransferRole::kStandBy && previous.defined()) {
+      stream.Write(previous);
+      checksum.Add(previous);
+    }
+    Beat(v1::ACTIVITY_TRANSFERRING);
+    RETURN_IF_ERROR(group.Fence());
+    last_round = collective::RecordEvent(collective::CurrentStream(group.device()));
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace
 
 absl::StatusOr<int64_t> TransferState(State& state, TransferRole role, collective::Group& group,
-                                      int source, c10::Device device) {
+                                      int source) {
   const c10::NoGradGuard no_grad;
-  Beat(v1::ACTIVITY_COPYING);
   const bool sends = role == TransferRole::kSend;
-  const bool receives =
-      role == TransferRole::kReceiveInPlace || role == TransferRole::kReceiveStaged;
+  const bool receives = !sends && role != TransferRole::kStandBy;
+  ASSIGN_OR_RETURN(const Route route, Route::Agree(group, source, receives));
+
+  Beat(v1::ACTIVITY_COPYING);
   State::Tensors own =
       sends || role == TransferRole::kReceiveInPlace ? state.Collect() : State::Tensors();
-
-  std::vector<checkpoint::TensorView> views;
   std::vector<at::Tensor> tensors;
-  if (sends) {
-    for (const auto& [part, dict] : own) {
-      for (const auto& [name, tensor] : dict) {
-        views.push_back(DescribeTensor(absl::StrCat(part, "/", name), tensor));
-        tensors.push_back(tensor);
-      }
-    }
-  }
-  Channel channel(group, source, device);
   ASSIGN_OR_RETURN(const std::string header,
-                   channel.BroadcastText(checkpoint::EncodeHeader(views)));
-  ASSIGN_OR_RETURN(views, checkpoint::DecodeHeader(header));
-
-  State::Tensors received;
-  int64_t total_bytes = 0;
+                   BroadcastText(sends ? ListForSending(own, tensors) : "", group, source));
+  ASSIGN_OR_RETURN(const auto views, checkpoint::DecodeHeader(header));
+  int64_t bytes = 0;
   for (const checkpoint::TensorView& view : views) {
-    total_bytes += static_cast<int64_t>(*checkpoint::ByteSize(view.dtype, view.shape));
-    if (!receives) continue;
-    const std::pair<std::string, std::string> name =
-        absl::StrSplit(view.name, absl::MaxSplits('/', 1));
-    // In any other part, two names may share their memory here though they do not on the sender.
-    if (name.first != checkpoint::kModelPart && name.first != kOptimizerPart) own.erase(name.first);
-    tensors.push_back(received[name.first][name.second] =
-                          Target(view, name.second, own[name.first]));
+    bytes += static_cast<int64_t>(*checkpoint::ByteSize(view.dtype, view.shape));
   }
 
-  Hasher hasher;
-  hasher.Add(header);
-  ByteStream stream(std::move(tensors));
-  // The backend only ever sees this buffer, so an abandoned broadcast cannot write to the state.
-  const at::Tensor buffer = channel.NewBytes(std::min(total_bytes, kChunkBytes));
-  for (int64_t bytes_left = total_bytes; bytes_left > 0; bytes_left -= kChunkBytes) {
-    const at::Tensor chunk = buffer.narrow(0, 0, std::min(bytes_left, kChunkBytes));
-    if (sends) {
-      stream.Advance(chunk,
-                     [](const at::Tensor& mine, const at::Tensor& piece) { piece.copy_(mine); });
-    }
-    RETURN_IF_ERROR(channel.Broadcast(chunk));
-    if (sends || receives) hasher.Add(BytesOf(chunk.cpu()));
-    if (receives) {
-      stream.Advance(chunk,
-                     [](const at::Tensor& mine, const at::Tensor& piece) { mine.copy_(piece); });
-    }
+  Checksum checksum(header, group.device());
+  State::Tensors received;
+  if (route.includes_this_member()) {
+    // These come first, since a second state may take all the memory that is left.
+    const at::Tensor buffers = NewChunkBuffers(bytes, group.device());
+    if (receives) received = ListForReceiving(views, std::move(own), group.device(), tensors);
+    RETURN_IF_ERROR(
+        MoveChunks(ByteStream(std::move(tensors)), bytes, buffers, role, route, group, checksum));
   }
-  ASSIGN_OR_RETURN(const std::string hash, channel.BroadcastText(hasher.Hex()));
-  if (!receives) return total_bytes;
-  if (hash != hasher.Hex()) {
+  const at::Tensor expected = checksum.sums().clone();
+  group.Start(collective::Operation::Broadcast(expected, source));
+  RETURN_IF_ERROR(group.Wait());
+  if (!receives) return bytes;
+
+  Beat(v1::ACTIVITY_COPYING);
+  if (!expected.equal(checksum.sums())) {
     return absl::DataLossError("the state was damaged on its way from a peer");
   }
   state.Load(received);
-  return total_bytes;
+  return bytes;
 }
 
 }  // namespace lockstep::engine

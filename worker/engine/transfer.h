@@ -9,11 +9,11 @@
 
 namespace lockstep::engine {
 
-// What a member does with the state that is broadcast.
+// What a member does with the state that is sent.
 enum class TransferRole : uint8_t {
   kSend,
-  // It has that state already, and only passes it on.
-  kRelay,
+  // It has that state already. Only Gloo has it pass the bytes on.
+  kStandBy,
   // It has no state worth keeping, so it needs no room for a second one. After an error its state
   // is garbage.
   kReceiveInPlace,
@@ -22,9 +22,9 @@ enum class TransferRole : uint8_t {
   kReceiveStaged,
 };
 
-// Broadcasts the state of rank `source` in chunks on `device`, and checks it against a hash. All
-// members must call it. Returns its size in bytes.
+// Sends the state of rank `source` to the members that receive it, from device to device, and
+// checks it against a checksum. All members must call it. Returns the state's size in bytes.
 absl::StatusOr<int64_t> TransferState(State& state, TransferRole role, collective::Group& group,
-                                      int source, c10::Device device);
+                                      int source);
 
 }  // namespace lockstep::engine

@@ -9,15 +9,18 @@
 // trainer. An all-to-all brings a trainer its slice of everyone's terms, it finishes the tree for
 // that slice, and an all-gather spreads the results.
 
+#include <algorithm>
 #include <utility>
 #include <vector>
 
+#include <ATen/ops/_foreach_add.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 #include <absl/functional/function_ref.h>
 
 #include "common/status.h"
 #include "worker/engine/reducer.h"
+#include "worker/engine/tensors.h"
 
 namespace lockstep::engine {
 namespace {
@@ -66,9 +69,7 @@ class TreeSum {
   std::vector<Subtree> stack_;
 };
 
-void AddPieces(const Pieces& into, const Pieces& from) {
-  for (size_t i = 0; i < into.size(); ++i) into[i].add_(from[i]);
-}
+void AddPieces(const Pieces& into, const Pieces& from) { at::_foreach_add_(into, from); }
 
 // The rest of the tree, above each trainer's subtrees.
 Bracketing BracketingOf(const Deal& deal) {
@@ -130,23 +131,24 @@ class TreeReducer final : public Reducer {
       for (const auto& subtree : sums_[bucket].subtrees()) sum.terms.push_back(subtree.sum);
       context_.group.Start(Operation::InMemory(std::move(sum)));
     }
-    return context_.group.Wait();
+    return context_.group.Fence();
   }
 
  private:
   const at::Tensor& Whole(size_t bucket) const { return context_.gradients.pieces(bucket)[0]; }
 
   int64_t SliceSize(size_t bucket) const {
-    return (Whole(bucket).numel() + context_.group.size() - 1) / context_.group.size();
+    return std::max<int64_t>(
+        1, RoundUp(Whole(bucket).numel(), context_.group.size()) / context_.group.size());
   }
 
   absl::Status FinishInSlices() {
     std::vector<at::Tensor> results(sums_.size());
     for (size_t bucket = 0; bucket < sums_.size(); ++bucket) results[bucket] = Scatter(bucket);
-    RETURN_IF_ERROR(context_.group.Wait());
+    RETURN_IF_ERROR(context_.group.Fence());
     for (size_t bucket = 0; bucket < sums_.size(); ++bucket)
       results[bucket] = Gather(bucket, results[bucket]);
-    RETURN_IF_ERROR(context_.group.Wait());
+    RETURN_IF_ERROR(context_.group.Fence());
     for (size_t bucket = 0; bucket < sums_.size(); ++bucket) {
       Whole(bucket).copy_(results[bucket].narrow(0, 0, Whole(bucket).numel()));
     }
@@ -159,11 +161,13 @@ class TreeReducer final : public Reducer {
     const int64_t slice = SliceSize(bucket);
     const auto& own = sums_[bucket].subtrees();
     const at::Tensor outgoing = at::zeros({world, std::ssize(own), slice}, Whole(bucket).options());
+    const int64_t whole_slices = Whole(bucket).numel() / slice;
     for (int64_t i = 0; i < std::ssize(own); ++i) {
-      const std::vector<at::Tensor> slices = own[i].sum[0].split(slice);
-      for (int64_t rank = 0; rank < std::ssize(slices); ++rank) {
-        outgoing[rank][i].narrow(0, 0, slices[rank].numel()).copy_(slices[rank]);
-      }
+      const at::Tensor rest = own[i].sum[0].slice(0, whole_slices * slice);
+      const at::Tensor rows = outgoing.select(1, i);
+      rows.slice(0, 0, whole_slices)
+          .copy_(own[i].sum[0].slice(0, 0, whole_slices * slice).view({whole_slices, slice}));
+      if (rest.numel() > 0) rows[whole_slices].slice(0, 0, rest.numel()).copy_(rest);
     }
     Operation operation{.kind = Operation::Kind::kAllToAll, .input = outgoing.view(-1)};
     operation.input_sizes.assign(world, std::ssize(own) * slice);

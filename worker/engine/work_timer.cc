@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include <c10/core/impl/VirtualGuardImpl.h>
+#include "worker/collective/streams.h"
 
 namespace lockstep::engine {
 
@@ -14,7 +14,7 @@ WorkTimer::WorkTimer(c10::Device device) : device_(device) {
 }
 
 void WorkTimer::Record(std::optional<c10::Event>& event) const {
-  if (event) event->record(c10::impl::VirtualGuardImpl(device_.type()).getStream(device_));
+  if (event) event->record(collective::CurrentStream(device_));
 }
 
 void WorkTimer::Start() {

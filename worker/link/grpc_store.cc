@@ -12,6 +12,9 @@
 namespace lockstep::link {
 namespace {
 
+// This bounds the calls that wait for no peer.
+constexpr absl::Duration kCallTimeout = absl::Seconds(20);
+
 class GrpcStore final : public collective::Store {
  public:
   GrpcStore(const std::shared_ptr<grpc::Channel>& channel, const std::string& job,
@@ -25,7 +28,7 @@ class GrpcStore final : public collective::Store {
     v1::SetRequest request;
     request.set_key(key);
     request.set_value(value);
-    return Call(&Stub::Set, request, collective::kConnectTimeout).status();
+    return Call(&Stub::Set, request, kCallTimeout).status();
   }
 
   absl::StatusOr<std::vector<std::string>> Get(const std::vector<std::string>& keys,
@@ -33,9 +36,8 @@ class GrpcStore final : public collective::Store {
     v1::GetRequest request;
     request.mutable_keys()->Assign(keys.begin(), keys.end());
     request.set_wait(timeout > absl::ZeroDuration());
-    ASSIGN_OR_RETURN(
-        const v1::GetResponse response,
-        Call(&Stub::Get, request, request.wait() ? timeout : collective::kConnectTimeout));
+    ASSIGN_OR_RETURN(const v1::GetResponse response,
+                     Call(&Stub::Get, request, request.wait() ? timeout : kCallTimeout));
     return std::vector<std::string>(response.values().begin(), response.values().end());
   }
 
@@ -43,8 +45,7 @@ class GrpcStore final : public collective::Store {
     v1::AddRequest request;
     request.set_key(key);
     request.set_amount(amount);
-    ASSIGN_OR_RETURN(const v1::AddResponse response,
-                     Call(&Stub::Add, request, collective::kConnectTimeout));
+    ASSIGN_OR_RETURN(const v1::AddResponse response, Call(&Stub::Add, request, kCallTimeout));
     return response.value();
   }
 

@@ -13,7 +13,7 @@
 #include "common/protocol.h"
 #include "common/status.h"
 #include "lockstep/process.h"
-#include "worker/collective/backend.h"
+#include "worker/collective/cuda.h"
 #include "worker/collective/errors.h"
 #include "worker/trainer/export.h"
 #include "worker/trainer/train.h"
@@ -26,7 +26,8 @@ constexpr char kUsage[] =
 
 usage: lockstep-trainer train
        lockstep-trainer export INPUT.safetensors OUTPUT.pt
-       lockstep-trainer describe    prints PyTorch's version, whether it has NCCL, and its GPUs
+       lockstep-trainer describe    prints PyTorch's version, whether it has NCCL, its number
+                                    of GPUs, and NCCL's version or what is wrong with it
 )";
 
 absl::Status TrainFromEnvironment() {
@@ -51,8 +52,10 @@ int Main(const std::vector<std::string_view>& arguments) {
     return status.ok() ? 0 : 1;
   }
   if (arguments.size() == 1 && arguments[0] == "describe") {
-    std::cout << TORCH_VERSION << ' ' << collective::HasNccl() << ' '
-              << static_cast<int>(torch::cuda::device_count()) << '\n';
+    const absl::StatusOr<collective::nccl::Api> nccl = collective::NcclOfPyTorch();
+    std::cout << TORCH_VERSION << ' ' << nccl.ok() << ' '
+              << static_cast<int>(torch::cuda::device_count()) << ' '
+              << (nccl.ok() ? nccl->version : nccl.status().message()) << '\n';
     return 0;
   }
   const bool asked = arguments.size() == 1 && (arguments[0] == "--help" || arguments[0] == "-h");

@@ -1,0 +1,94 @@
+"""Moves loaded batches to the trainer's device without making the host wait for it."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@functools.cache
+def _takes_non_blocking(kind: type[Any]) -> bool:
+    method = getattr(kind, "to", None)
+    return inspect.isfunction(method) and "non_blocking" in inspect.signature(method).parameters
+
+
+def to_device(batch: object, device: torch.device, move: Callable[[Tensor], Tensor]) -> object:
+    """`move` takes each tensor, except those within an object that has a `to` of its own."""
+    if isinstance(batch, Tensor):
+        return move(batch)
+    if callable(to := getattr(batch, "to", None)):
+        result = to(device, non_blocking=True) if _takes_non_blocking(type(batch)) else to(device)
+        return batch if result is None else result
+    if isinstance(batch, Mapping):
+        mapping = copy.copy(batch) if isinstance(batch, MutableMapping) else {}
+        for key, value in batch.items():
+            mapping[key] = to_device(value, device, move)
+        return mapping
+    if isinstance(batch, list | tuple):
+        items = [to_device(item, device, move) for item in batch]
+        return getattr(batch, "_make", type(batch))(items)
+    if dataclasses.is_dataclass(batch):
+        moved = copy.copy(batch)
+        for field in dataclasses.fields(batch):
+            value = to_device(getattr(batch, field.name), device, move)
+            object.__setattr__(moved, field.name, value)
+        return moved
+    return batch
+
+
+@functools.cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    """All feeds share it, as the allocator keeps a separate pool of memory for each stream."""
+    return torch.cuda.Stream(device)
+
+
+class Feed:
+    """The engine's Feed. For a GPU it copies on a side stream, beside the last batch's kernels."""
+
+    def __init__(
+        self, batches: Iterator[tuple[Any, int]], device: torch.device, loads_ahead: bool
+    ) -> None:
+        """Unless `batches` load ahead anyway, none is taken early: a body may change the data."""
+        self._batches, self._device, self._loads_ahead = batches, device, loads_ahead
+        self._stream = _copy_stream(device) if device.type == "cuda" else None
+        self._prefetched: Future[tuple[Any, int]] | None = None
+
+    def prefetch(self) -> None:
+        if not self._loads_ahead or self._prefetched is not None:
+            return
+        self._prefetched = Future()
+        try:
+            self._prefetched.set_result(self._take())
+        except Exception as error:
+            self._prefetched.set_exception(error)
+
+    def __next__(self) -> tuple[Any, int]:
+        prefetched, self._prefetched = self._prefetched, None
+        loaded = self._take() if prefetched is None else prefetched.result()
+        if self._stream is not None:
+            torch.cuda.current_stream(self._device).wait_stream(self._stream)
+        return loaded
+
+    def _take(self) -> tuple[Any, int]:
+        batch, samples = next(self._batches)
+        if self._device.type != "cpu":
+            batch = to_device(batch, self._device, self._move)
+        return batch, samples
+
+    def _move(self, tensor: Tensor) -> Tensor:
+        is_plain = tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested
+        if self._stream is None or not is_plain:
+            return tensor.to(self._device, non_blocking=True)
+        with torch.cuda.stream(self._stream):
+            moved = tensor.to(self._device, non_blocking=True)
+        # Otherwise the side stream could reuse its memory while the model still reads it.
+        moved.record_stream(torch.cuda.current_stream(self._device))
+        return moved

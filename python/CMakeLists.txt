@@ -12,6 +12,7 @@ foreach(source IN LISTS sources)
   cmake_path(GET source FILENAME name)
   file(CREATE_LINK ${source} ${package}/${name} SYMBOLIC)
 endforeach()
+file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/lockstep/_selftest ${package}/_selftest SYMBOLIC)
 file(CONFIGURE OUTPUT ${package}/_build.py
      CONTENT "VERSION = \"@PROJECT_VERSION@\"\nTORCH_VERSION = \"@Torch_VERSION@\"\n")
 
@@ -38,3 +39,30 @@ endif()
 set_target_properties(lockstep_python PROPERTIES INSTALL_RPATH $ORIGIN/${to_libraries})
 install(TARGETS lockstep_python DESTINATION ${destination})
 install(FILES ${sources} ${package}/_build.py DESTINATION ${destination})
+install(DIRECTORY lockstep/_selftest DESTINATION ${destination} PATTERN __pycache__ EXCLUDE)
+
+# In the script, `to_packages` leads from its own folder to the one that holds the package.
+set(script ${CMAKE_CURRENT_SOURCE_DIR}/lockstep-selftest.in)
+set(interpreter ${Python3_EXECUTABLE})
+set(to_packages ../python)
+configure_file(${script} ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/lockstep-selftest @ONLY)
+
+set(installed_script ${CMAKE_CURRENT_BINARY_DIR}/lockstep-selftest)
+if(SKBUILD)
+  set(interpreter python) # pip replaces that with its own.
+  set(to_packages ..)
+  configure_file(${script} ${installed_script} @ONLY)
+  install(PROGRAMS ${installed_script} DESTINATION ${SKBUILD_SCRIPTS_DIR})
+else()
+  file(RELATIVE_PATH to_packages /${CMAKE_INSTALL_BINDIR} /${LOCKSTEP_INSTALL_PYTHONDIR})
+  # A prefix's own Python comes first, since the one of the build may not travel with it.
+  set(own_python bin/python${Python3_VERSION_MAJOR}.${Python3_VERSION_MINOR})
+  install(CODE "
+    get_filename_component(interpreter \"\${CMAKE_INSTALL_PREFIX}/${own_python}\" ABSOLUTE)
+    if(NOT EXISTS \"\${interpreter}\")
+      set(interpreter \"${Python3_EXECUTABLE}\")
+    endif()
+    set(to_packages \"${to_packages}\")
+    configure_file(\"${script}\" \"${installed_script}\" @ONLY)")
+  install(PROGRAMS ${installed_script} TYPE BIN)
+endif()

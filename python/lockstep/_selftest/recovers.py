@@ -1,0 +1,162 @@
+"""A reproducible job goes through each kind of fault, and ends on its undisturbed hash."""
+
+import os
+import shutil
+import signal
+import time
+from collections.abc import Callable
+
+from . import cnn, processes, reference
+from .check import Findings, Skipped, deadline, require, until
+from .sandbox import Job, Sandbox, Spec
+
+# A survivor that takes longer is waiting out some timeout.
+_RECOVERY_SECONDS = 20
+_REGROUPS = 20
+# A GPU's memory comes in pages of 2 MiB, so the least leak in each regroup exceeds this.
+_GROWTH_MIB = 32
+
+
+class _Trial:
+    """The job trains without end, so that a fault cannot come too late."""
+
+    def __init__(
+        self, sandbox: Sandbox, make_spec: Callable[..., Spec] = cnn.builtin_job, workers: int = 2
+    ) -> None:
+        self._sandbox, self._make_spec = sandbox, make_spec
+        self._expected = reference.compute(sandbox)
+        sandbox.add_workers(workers)
+        # A trainer that the job is scaled down by stays as its spare, and can return at once.
+        sizes = {"min": 1, "max": 2, "spares": 1, "max_restarts": 1}
+        self.job = sandbox.submit(make_spec(10**9, reproducible=True) | {"workers": sizes})
+        while self.job.step_on(workers)["step"] < cnn.STEPS:
+            pass
+
+    def scale(self, trainers: int) -> None:
+        """It returns at once, so the check can watch the regroup begin."""
+        self._sandbox.start("lockstep", "scale", self.job.name, "--max", trainers, unread=True)
+
+    def fail(self, victim: int, survivor: int, number: signal.Signals) -> str:
+        """Signals the victim, and requires that the survivor goes on in the same process."""
+        began, generation = time.time(), self.job.generation
+        os.kill(victim, number)
+        with deadline(_RECOVERY_SECONDS, "the survivor's next step"):
+            step = self.job.step(
+                lambda pids: self.job.generation > generation and victim not in pids
+            )
+        require(survivor in self.job.pids, "the survivor was replaced")
+        return f"the survivor went on after {step['time'] - began:.2f} s"
+
+    def conclude(self) -> str:
+        """Stops the job once it is whole again, and repeats its steps on one trainer."""
+        job, sandbox = self.job, self._sandbox
+        job.step_on(2)
+        sandbox.lockstep("cancel", job.name)
+        end = job.finish("cancelled")
+        require(not job.of("rollback") and not job.of("resumed"), "the job lost its state")
+        losses = [step["loss"] for step in job.of("step")]
+        reference.require_losses(losses[: cnn.STEPS], self._expected)
+        undisturbed = sandbox.run(self._make_spec(end["step"], reproducible=True)).finish()
+        ours, theirs = end["weights_hash"], undisturbed["weights_hash"]
+        require(ours == theirs, f"the hash is {ours}, but {theirs} without the fault")
+        return f"step {end['step']} has its undisturbed hash"
+
+
+def join(sandbox: Sandbox) -> Findings:
+    trial = _Trial(sandbox, workers=1)
+    (first,) = trial.job.pids
+    sandbox.add_workers(1)
+    trial.job.step_on(2)
+    require(first in trial.job.pids, "the first trainer was replaced")
+    yield f"the join paused the job for {trial.job.of('recovery')[-1]['pause_seconds']:.2f} s"
+    yield trial.conclude()
+
+
+def kill(sandbox: Sandbox) -> Findings:
+    trial = _Trial(sandbox, cnn.python_job)
+    victim, survivor = trial.job.pids
+    yield trial.fail(victim, survivor, signal.SIGKILL)
+    yield trial.conclude()
+
+
+def freeze(sandbox: Sandbox) -> Findings:
+    """The victim's connections stay open, so only an abort frees the survivor."""
+    trial = _Trial(sandbox)
+    survivor, victim = trial.job.pids
+    yield trial.fail(victim, survivor, signal.SIGSTOP)
+    processes.send([victim], signal.SIGCONT)
+    yield trial.conclude()
+
+
+def kill_in_connect(sandbox: Sandbox) -> Findings:
+    trial = _Trial(sandbox)
+    job, both = trial.job, trial.job.pids
+    trial.scale(1)
+    job.step_on(1)
+    (survivor,) = job.pids
+    (victim,) = set(both) - {survivor}
+    steps_before = len(job.of("step"))
+    if sandbox.machine.gpus:
+        trial.scale(2)
+        with deadline(_RECOVERY_SECONDS, "NCCL's connect"):
+            until(lambda: all(is_connecting(sandbox.nccl_log(pid)) for pid in both))
+        # Stopped, it stays within the connect until the kill.
+        os.kill(victim, signal.SIGSTOP)
+        require(is_connecting(sandbox.nccl_log(victim)), "the connect ended before the kill")
+    else:
+        # Gloo logs nothing, and connects too quickly to be caught, so the victim stops beforehand.
+        os.kill(victim, signal.SIGSTOP)
+        trial.scale(2)
+    job.next("generation")
+    require(victim in job.pids, "the victim had no seat")
+    connecting = job.generation
+    yield trial.fail(victim, survivor, signal.SIGKILL)
+    stepped = {step["generation"] for step in job.of("step")[steps_before:]}
+    require(connecting not in stepped, "the connect ended before the kill")
+    yield trial.conclude()
+
+
+def memory(sandbox: Sandbox) -> Findings:
+    """Every regroup connects the same two processes anew, and sends the state."""
+    if sandbox.machine.gpus and not shutil.which("nvidia-smi"):
+        raise Skipped("it needs nvidia-smi on the PATH")
+    trial = _Trial(sandbox)
+    job, both = trial.job, set(trial.job.pids)
+
+    def regroup() -> float:
+        for trainers in (1, 2):
+            trial.scale(trainers)
+            job.step_on(trainers)
+        require(set(job.pids) == both, "a trainer was replaced")
+        return _used_mib(sandbox, job)
+
+    # The first regroups fill caches, and the last group's memory may not be free yet.
+    readings = [regroup() for _ in range(3 + _REGROUPS)]
+    growth = min(readings[-3:]) - max(readings[:3])
+    kind = "GPU" if sandbox.machine.gpus else "resident"
+    finding = f"{kind} memory changed by {growth:+.0f} MiB over {_REGROUPS} regroups"
+    require(growth <= _GROWTH_MIB, f"{finding}: {[round(mib) for mib in readings]}")
+    yield finding
+    yield trial.conclude()
+
+
+def is_connecting(nccl_log: str) -> bool:
+    """Whether the process is within ncclCommInitRank, by the lines that frame that."""
+    return nccl_log.rfind("Init START") > nccl_log.rfind("Init COMPLETE")
+
+
+def _used_mib(sandbox: Sandbox, job: Job) -> float:
+    if not sandbox.machine.gpus:
+        return sum(int(processes.status(pid)["VmRSS"].split()[0]) for pid in job.pids) / 1024
+    # The driver's count includes NCCL's buffers, which PyTorch's allocator knows nothing of.
+    flags = ("--query-gpu=memory.used", "--format=csv,noheader,nounits")
+    smi = shutil.which("nvidia-smi") or ""
+    readings = [
+        sandbox.start(smi, f"--id={gpu.uuid}", *flags).wait() for gpu in sandbox.machine.gpus
+    ]
+    if not all(map(str.isdigit, readings)):
+        raise Skipped(f"nvidia-smi gives the used memory as {readings[0]}")
+    return sum(map(int, readings))
+
+
+CHECKS = [join, kill, freeze, kill_in_connect, memory]

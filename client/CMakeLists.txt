@@ -16,6 +16,7 @@ add_library(lockstep_client STATIC
   pack.cc
   profile.cc
   run_command.cc
+  selftest_command.cc
   tables.cc
   tensorboard.cc
   yaml_reader.cc)

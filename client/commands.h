@@ -62,6 +62,7 @@ struct Arguments {
   std::vector<std::string> hosts;
   bool rotate = false;
   bool retire = false;
+  std::string part;
 };
 
 absl::StatusOr<int> RunCommand(const Arguments& arguments);
@@ -82,6 +83,7 @@ absl::StatusOr<int> PauseCommand(const Arguments& arguments);
 absl::StatusOr<int> ResumeCommand(const Arguments& arguments);
 absl::StatusOr<int> WaitCommand(const Arguments& arguments);
 absl::StatusOr<int> DoctorCommand(const Arguments& arguments);
+absl::StatusOr<int> SelftestCommand(const Arguments& arguments);
 absl::StatusOr<int> CredentialsCommand(const Arguments& arguments);
 
 }  // namespace lockstep::client

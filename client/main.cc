@@ -193,6 +193,15 @@ class CommandLine {
     doctor.add_option("--advertise", arguments_.advertise, "As for lockstep-worker");
     AddJson(doctor);
 
+    CLI::App& selftest =
+        Add("selftest", "Show that Lockstep works on this machine's GPUs, and how fast",
+            SelftestCommand);
+    selftest.add_option("part", arguments_.part, "Default: all three")
+        ->check(CLI::IsMember({"works", "recovers", "figures"}));
+    selftest.add_option("--device", arguments_.device, "cpu rehearses it with small models")
+        ->check(CLI::IsMember({"cuda", "cpu"}));
+    AddJson(selftest, "Print one result per line");
+
     CLI::App& credentials =
         Add("credentials", "Make a cluster's certificates and tokens, or rotate its tokens",
             CredentialsCommand);

@@ -1,5 +1,6 @@
 """One check's folder, its cluster on loopback, and all that it starts."""
 
+import importlib.util
 import io
 import json
 import os
@@ -9,6 +10,8 @@ import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
+
+import torch
 
 from . import processes
 from .check import Failed, require
@@ -130,6 +133,10 @@ class Sandbox:
             # TF32's rounding would hide small errors from the comparisons.
             "NVIDIA_TF32_OVERRIDE": "0",
         }
+        if not Path(importlib.util.cache_from_source(torch.__file__)).exists():
+            # Each of some thirty starts of Python would otherwise compile PyTorch's sources.
+            self._environment["PYTHONPYCACHEPREFIX"] = str(folder.parent / "bytecode")
+            self._environment["PYTHONDONTWRITEBYTECODE"] = ""
 
     def start(
         self, name: str, *arguments: object, worker: int = 0, unread: bool = False

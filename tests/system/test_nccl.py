@@ -201,7 +201,11 @@ with torch.autograd.profiler.profile() as recording:
     for step in run.steps(loss, max_steps=2):
         optimizer.step()
 names = {"CompiledFunctionBackward": "backward", "aten::dot": "sealed"}
-events = [names[event.name] for event in recording.function_events if event.name in names]
+events = [
+    names[event.name]
+    for event in recording.function_events
+    if event.name in names and event.name != getattr(event.cpu_parent, "name", None)
+]
 Path(f"seen-{os.getpid()}").write_text(json.dumps([events[-4:], sorted(sizes)]))
 """
 

@@ -1,11 +1,15 @@
-"""Refuses a torch that the engine was not built for: libtorch keeps no binary interface."""
+"""Loads the torch that the engine was built for, and refuses any other."""
 
-import torch
+import importlib
+import warnings
 
+from . import _torch_builds
 from ._build import TORCH_VERSION
 
-if torch.__version__.split(".")[:2] != TORCH_VERSION.split(".")[:2]:
-    raise ImportError(
-        f"this Lockstep was built for torch {TORCH_VERSION}, but {torch.__version__} is installed; "
-        "install that torch, or build Lockstep for this one. The `lockstep` command works with any."
-    )
+if misfit := _torch_builds.misfit(TORCH_VERSION, _torch_builds.find()):
+    raise ImportError(misfit)
+if caution := _torch_builds.caution(TORCH_VERSION):
+    warnings.warn(caution, stacklevel=1)
+
+# A wheel's files hold no path to libtorch, and take the one that is loaded.
+importlib.import_module("torch")

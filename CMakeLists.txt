@@ -5,7 +5,6 @@ project(Lockstep VERSION ${version} LANGUAGES CXX)
 
 option(LOCKSTEP_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(LOCKSTEP_BUILD_PYTHON "Build the Python module" ON)
-option(LOCKSTEP_REQUIRE_NCCL "Fail unless libtorch was built with NCCL" OFF)
 set(LOCKSTEP_SANITIZE "" CACHE STRING "What to pass to -fsanitize=, such as address,undefined")
 
 include(GNUInstallDirs)

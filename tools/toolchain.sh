@@ -1,5 +1,6 @@
 # shellcheck shell=bash
-# Creates and enters the conda-forge environments under tools/environments. Sourced by ./dev.
+# Creates and enters the conda-forge environments under tools/environments. Sourced by ./dev,
+# and by the backend with which pip builds.
 
 cache=${LOCKSTEP_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/lockstep}
 environments=$(dirname "${BASH_SOURCE[0]}")/environments

@@ -5,9 +5,12 @@ channels:
   - nodefaults
 dependencies:
   - gxx=14
+  - binutils
   - sysroot_linux-64=2.28
   - cmake=4.4
   - ninja=1.13
+  - ccache=4.14
+  - patchelf=0.19
   - libgrpc=1.83
   - libprotobuf=7.35.1
   - libabseil

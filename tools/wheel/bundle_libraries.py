@@ -1,6 +1,6 @@
 """Makes a wheel's files independent of the machine that built them, but for PyTorch and the system.
 
-usage: bundle_libraries.py PACKAGE SCRIPTS SITE_PACKAGES
+usage: bundle_libraries.py PACKAGE SCRIPTS TORCH
 
 It copies the libraries that they need into PACKAGE/lib, under names that nothing else has. Their
 symbols are renamed too, which auditwheel does not do: libtorch exports an old Protobuf's, and any
@@ -91,11 +91,17 @@ def copy_licences(libraries: set[Path], target: Path) -> None:
                 print(f"the licence of {record['name']} is not in {texts}", file=sys.stderr)
 
 
-def bundle(package: Path, scripts: Path, site_packages: Path) -> None:
-    own = [*scripts.iterdir(), *package.rglob("*.so")]
+def is_elf(file: Path) -> bool:
+    if not file.is_file():
+        return False
+    with file.open("rb") as stream:
+        return stream.read(4) == b"\x7fELF"
+
+
+def bundle(package: Path, scripts: Path, torch: Path) -> None:
+    own = [file for file in (*scripts.iterdir(), *package.rglob("*")) if is_elf(file)]
     sources = {file: file for file in own}
     renamed: dict[Path, list[str]] = {}
-    torch_folders: set[Path] = set()
     queue = list(own)
     while queue:
         file = queue.pop()
@@ -103,11 +109,11 @@ def bundle(package: Path, scripts: Path, site_packages: Path) -> None:
         for name, source in needed(sources[file]).items():
             if OF_EVERY_SYSTEM.match(name) or package / "lib" / name in own:
                 continue
+            # `import torch` loads these, and the trainer's launcher says where they are.
+            if (torch / "lib" / name).exists():
+                continue
             if source is None:
                 sys.exit(f"{file.name} needs {name}, which cannot be found")
-            if source.is_relative_to(site_packages):
-                torch_folders.add(source.parent.relative_to(site_packages))
-                continue
             renamed[file].append(name)
             if (copy := package / "lib" / private_name(name)) not in sources:
                 sources[shutil.copyfile(source, copy)] = source
@@ -135,9 +141,6 @@ def bundle(package: Path, scripts: Path, site_packages: Path) -> None:
                 if file in own
                 else ["$ORIGIN"]
             )
-            homes += [
-                f"{home}/../../{folder}" for home in homes for folder in sorted(torch_folders)
-            ]
             replacements = [
                 word for name in names for word in ("--replace-needed", name, private_name(name))
             ]

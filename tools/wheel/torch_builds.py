@@ -1,0 +1,1 @@
+../../python/lockstep/_torch_builds.py

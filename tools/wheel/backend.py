@@ -35,8 +35,8 @@ __all__ = [
 Settings = dict[str, Any]
 
 ROOT = Path(__file__).resolve().parents[2]
-# The files need glibc 2.28 and the libstdc++ of GCC 12, which manylinux promises from this on.
-GLIBC = (2, 35)
+# The files need glibc 2.28 and the libstdc++ of GCC 11, which manylinux promises from this on.
+GLIBC = (2, 34)
 
 
 def say(*messages: str) -> None:
@@ -85,7 +85,7 @@ def check_system() -> None:
         refuse("its build tools are for x86-64 Linux with glibc; pass `-C tools=own` to use yours.")
     if tuple(map(int, version.split("."))) < GLIBC:
         refuse(
-            f"its wheel needs glibc {GLIBC[0]}.{GLIBC[1]}, as in Ubuntu 22.04, but this system has "
+            f"its wheel needs glibc {GLIBC[0]}.{GLIBC[1]}, as in RHEL 9, but this system has "
             f"{version}. Install the conda package, as docs/install.md says."
         )
 

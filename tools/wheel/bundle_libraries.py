@@ -18,7 +18,7 @@ from pathlib import Path
 
 SUFFIX = "_lockstep"
 ADDITIONS = "liblockstep_additions.so"
-NEWER_VERSIONS = ("GLIBCXX_3.4.31", "GLIBCXX_3.4.32", "CXXABI_1.3.15")
+NEWER_VERSIONS = ("GLIBCXX_3.4.30", "GLIBCXX_3.4.31", "GLIBCXX_3.4.32", "CXXABI_1.3.15")
 OF_EVERY_SYSTEM = re.compile(r"ld-linux|lib(c|m|dl|rt|pthread|resolv|gcc_s|stdc\+\+)\.so")
 # Inline functions of these are also compiled into our own files.
 PRIVATE_NAMESPACES = re.compile(r"6google8protobuf|4absl|4grpc")

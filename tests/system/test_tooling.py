@@ -87,6 +87,20 @@ def test_installed_programs_train_without_the_build_tree(tmp_path, prefix):
     )
 
 
+def test_trainer_that_cannot_run_is_not_tried_again(tmp_path):
+    for name in ("lockstep", "lockstep-coordinator", "lockstep-worker"):
+        shutil.copy(BUILD / "bin" / name, tmp_path)
+    launcher = tmp_path / "lockstep-trainer"
+    launcher.write_text('#!/bin/sh\necho >>"$0.runs"; echo another torch >&2; exit 126\n')
+    launcher.chmod(0o755)
+    result = call(
+        tmp_path / "lockstep", "run", write_job(tmp_path / "job"), "-w1", env=environment()
+    )
+    assert result.returncode == 1
+    assert result.stderr.endswith("lockstep: another torch (on local)\n")
+    assert (tmp_path / "lockstep-trainer.runs").read_text() == "\n"
+
+
 def test_installed_module_trains_a_plain_script(tmp_path, prefix):
     env = environment(PYTHONPATH=str(next(prefix.glob("lib*/python*/site-packages"))))
     script = ROOT / "examples/textbook_run.py"

@@ -10,6 +10,15 @@ import runpy
 import signal
 import sys
 from pathlib import Path
+from typing import NoReturn
+
+# A worker takes this status to mean that another attempt would be of no use.
+CANNOT_EXECUTE = 126
+
+
+def refuse(reason: str) -> NoReturn:
+    print(reason, file=sys.stderr)
+    sys.exit(CANNOT_EXECUTE)
 
 
 def find_package() -> Path:
@@ -18,7 +27,7 @@ def find_package() -> Path:
         return in_target
     spec = importlib.util.find_spec("lockstep")
     if spec is None or spec.origin is None:
-        sys.exit(f"{sys.executable} does not find the package lockstep; install it again")
+        refuse(f"{sys.executable} does not find the package lockstep; install it again")
     return Path(spec.origin).parent
 
 
@@ -30,9 +39,12 @@ def main() -> None:
 
     torch = builds["find"]()
     if misfit := builds["misfit"](built_for, torch):
-        sys.exit(misfit)
+        refuse(misfit)
 
-    folders = filter(None, [f"{torch.folder}/lib", os.environ.get("LD_LIBRARY_PATH")])
+    library = Path(torch.folder, "lib/libtorch_cpu.so")
+    if not torch.from_pip:
+        library = library.resolve()  # conda's is a link, and what it needs lies beside the target.
+    folders = filter(None, [str(library.parent), os.environ.get("LD_LIBRARY_PATH")])
     os.environ["LD_LIBRARY_PATH"] = ":".join(folders)
     # Python ignores these, and the program would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):

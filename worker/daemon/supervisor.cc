@@ -21,6 +21,8 @@ constexpr absl::Duration kTimeBetweenBars = absl::Seconds(5);
 // A node that is going down may signal a script just before its worker. The script's end then is
 // neither its success nor its failure.
 constexpr absl::Duration kTimeToGoDown = absl::Milliseconds(190);
+// A wheel's launcher exits with this, as a shell would, when the built-in trainer cannot run.
+constexpr int kCannotExecute = 126;
 
 bool MayBeShutdown(const ProcessEnd& end) {
   // A shell gives 128 and its child's signal as its status.
@@ -159,6 +161,9 @@ void Supervisor::ReportEnd(Child& child, const ProcessEnd& status, absl::Time no
   end.set_signal(status.signal);
   end.set_stopped(child.kill_at || (draining_ && !child.assignment.local_slots().empty()));
   child.last_words.Tell(end, now);
+  if (status.exit_code == kCannotExecute && child.assignment.command(0) == kBuiltinTrainer) {
+    end.set_start_error(end.last_words());
+  }
   uplink_.SetProcess(child.report);
 }
 

@@ -29,7 +29,7 @@ buf_lint() { "$linters/buf" lint proto && "$linters/buf" format --diff --exit-co
 buf_format() { "$linters/buf" format --write proto; }
 
 # Prints the translation unit that holds each source: itself, or its target's in a unity build. One that
-# this toolchain does not compile, such as the NCCL backend without CUDA, is left to the other's lint.
+# this toolchain does not compile, such as the test of nccl.h without CUDA, is left to the other's lint.
 units_of() {
   local file unities
   mapfile -t unities < <(sed -n 's/.*"file": "\(.*unity_0_cxx.cxx\)".*/\1/p' "$build_dir/compile_commands.json")

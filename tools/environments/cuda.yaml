@@ -5,8 +5,6 @@ channels:
 dependencies:
   - pytorch=2.10.0=cuda129*
   - libgrpc=1.80
-  # ProcessGroupNCCL::Options embeds ncclConfig_t, whose layout changes between NCCL releases, so
-  # nccl.h must be the one that libtorch was built with.
   - nccl=2.29.3
   - cuda-version=12.9
   - cuda-nvcc

@@ -54,6 +54,8 @@ target_link_libraries(nccl_stand_in PRIVATE torch)
 target_compile_options(nccl_stand_in PRIVATE -O1)
 add_library(nccl_preload SHARED nccl/preload.cc)
 target_link_libraries(nccl_preload PRIVATE nccl_stand_in lockstep absl::statusor)
+add_library(fake_gpu SHARED fake_gpu/device.cc fake_gpu/operators.cc)
+target_link_libraries(fake_gpu PRIVATE nccl_stand_in lockstep absl::statusor)
 
 lockstep_add_gtest(engine_tests LABEL engine LIBRARIES lockstep nccl_stand_in
   SOURCES engine/dealing_test.cc engine/group_test.cc engine/nccl_test.cc engine/reducer_test.cc

@@ -82,10 +82,14 @@ class Group::Driver : public std::enable_shared_from_this<Driver> {
   }
 
   absl::Status Fence() {
-    const c10::Stream stream = CurrentStream(kind_.device);
-    const absl::MutexLock lock(mutex_);
-    RETURN_IF_ERROR(Await(kind_.device.is_cpu() ? Goal::kCompleted : Goal::kQueued));
-    QueueBehind(queued_, stream);
+    std::shared_ptr<c10::Event> queued;
+    {
+      const absl::MutexLock lock(mutex_);
+      RETURN_IF_ERROR(Await(kind_.device.is_cpu() ? Goal::kCompleted : Goal::kQueued));
+      queued = std::move(queued_);
+    }
+    // A call to the device can block, and an abort must not wait for it.
+    QueueBehind(queued, CurrentStream(kind_.device));
     return absl::OkStatus();
   }
 

@@ -49,10 +49,11 @@ configure_file(${script} ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/lockstep-selftest @ON
 
 set(installed_script ${CMAKE_CURRENT_BINARY_DIR}/lockstep-selftest)
 if(SKBUILD)
-  set(interpreter python) # pip replaces that with its own.
+  # pyproject.toml makes it an entry point, as it does the built-in trainer's launcher.
+  set(interpreter "/usr/bin/env python3")
   set(to_packages ..)
   configure_file(${script} ${installed_script} @ONLY)
-  install(PROGRAMS ${installed_script} DESTINATION ${SKBUILD_SCRIPTS_DIR})
+  install(FILES ${installed_script} DESTINATION ${SKBUILD_SCRIPTS_DIR} RENAME _lockstep_selftest.py)
 else()
   file(RELATIVE_PATH to_packages /${CMAKE_INSTALL_BINDIR} /${LOCKSTEP_INSTALL_PYTHONDIR})
   # A prefix's own Python comes first, since the one of the build may not travel with it.

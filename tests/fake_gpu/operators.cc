@@ -4,6 +4,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/as_strided_native.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/view_native.h>
 #include <torch/library.h>
@@ -33,6 +34,8 @@ at::Tensor EmptyStrided(at::IntArrayRef sizes, at::IntArrayRef strides,
 
 at::Tensor SeenFromHost(const at::Tensor& tensor) {
   if (!tensor.defined() || tensor.is_cpu()) return tensor;
+  // An operator may resize an empty output.
+  if (tensor.numel() == 0) return at::empty(tensor.sizes(), tensor.scalar_type());
   return at::from_blob(tensor.mutable_data_ptr(), tensor.sizes(), tensor.strides(),
                        tensor.scalar_type());
 }
@@ -46,6 +49,10 @@ at::Tensor CopyFrom(const at::Tensor& source, const at::Tensor& target, bool non
 at::Scalar Item(const at::Tensor& tensor) {
   NoteHostWait();
   return SeenFromHost(tensor).item();
+}
+
+at::Tensor OnDevice(const at::Tensor& made) {
+  return CopyFrom(made, EmptyStrided(made.sizes(), made.strides(), made.scalar_type()), true);
 }
 
 void RunOnHost(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
@@ -75,10 +82,12 @@ void RunOnHost(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     const at::Tensor made = result.toTensor();
     const auto same =
         std::ranges::find_if(operands, [&](const auto& pair) { return pair.first.is_same(made); });
-    result =
-        same != operands.end()
-            ? same->second
-            : CopyFrom(made, EmptyStrided(made.sizes(), made.strides(), made.scalar_type()), true);
+    if (same != operands.end() && same->second.sizes() != made.sizes()) {
+      c10::TensorImpl& output = *same->second.unsafeGetTensorImpl();
+      output.set_storage_keep_dtype(OnDevice(made).storage());
+      output.set_sizes_and_strides(made.sizes(), made.strides());
+    }
+    result = same != operands.end() ? same->second : OnDevice(made);
   }
 }
 
@@ -90,6 +99,8 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("as_strided", at::native::as_strided_tensorimpl);
   library.impl("view", at::native::view);
   library.impl("_reshape_alias", at::native::_reshape_alias);
+  library.impl("_has_compatible_shallow_copy_type",
+               [](const at::Tensor& /*self*/, const at::Tensor& /*from*/) { return true; });
   library.impl("record_stream", [](at::Tensor& /*tensor*/, c10::Stream /*stream*/) {});
 }
 

@@ -21,10 +21,12 @@ def count(folder: Path, contender: str, *case: object, nccl: bool = True) -> tup
         "workers": {"min": 2, "max": 2},
     }
     folder.mkdir()
-    command = [BUILD / "bin/lockstep", "run", write_keys(folder, job), "--workers=2"]
-    subprocess.run(
-        command, env=environment(), stdout=subprocess.DEVNULL, timeout=TIMEOUT, check=True
+    command = [str(BUILD / "bin/lockstep"), "run", str(write_keys(folder, job)), "--workers=2"]
+    result = subprocess.run(
+        command, env=environment(), capture_output=True, text=True, timeout=TIMEOUT, check=False
     )
+    if result.returncode != 0:
+        raise RuntimeError(result.stderr)
     ranks = [json.loads(line) for line in (folder / "counts.jsonl").read_text().splitlines()]
     return max(rank["operators"] for rank in ranks), max(rank["waits"] for rank in ranks)
 

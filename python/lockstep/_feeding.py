@@ -15,9 +15,8 @@ from torch import Tensor
 
 
 @functools.cache
-def _takes_non_blocking(kind: type[Any]) -> bool:
-    method = getattr(kind, "to", None)
-    return inspect.isfunction(method) and "non_blocking" in inspect.signature(method).parameters
+def _takes_non_blocking(function: Callable[..., object]) -> bool:
+    return "non_blocking" in inspect.signature(function).parameters
 
 
 def to_device(batch: object, device: torch.device, move: Callable[[Tensor], Tensor]) -> object:
@@ -25,7 +24,8 @@ def to_device(batch: object, device: torch.device, move: Callable[[Tensor], Tens
     if isinstance(batch, Tensor):
         return move(batch)
     if callable(to := getattr(batch, "to", None)):
-        result = to(device, non_blocking=True) if _takes_non_blocking(type(batch)) else to(device)
+        can_overlap = inspect.ismethod(to) and _takes_non_blocking(to.__func__)
+        result = to(device, non_blocking=True) if can_overlap else to(device)
         return batch if result is None else result
     if isinstance(batch, Mapping):
         mapping = copy.copy(batch) if isinstance(batch, MutableMapping) else {}

@@ -124,5 +124,6 @@ class Optimizer:
             for key, value in state.get("state", {}).get(index, {}).items():
                 slots = self._optimizer.state[self._parameters[name]]
                 if isinstance(value, Tensor | str) and type(slots.get(key)) is type(value):
-                    moves = isinstance(value, Tensor) and (key == "step" or not from_gpu)
-                    slots[key] = value.to(slots[key].device) if moves else value
+                    if isinstance(value, Tensor) and (key == "step" or not from_gpu):
+                        value = value.to(slots[key].device)
+                    slots[key] = value

@@ -437,6 +437,19 @@ def test_every_tensor_of_a_batch_reaches_the_device():
     assert all(t.is_meta for t in (moved["a"][0], moved["b"].left, moved["b"].right[0].pixels))
 
 
+def test_batch_with_a_to_of_its_own_is_asked_not_to_block_if_it_can():
+    class Plain:
+        def to(self, device):
+            return device.type
+
+    class Encoding:
+        def to(self, device, *, non_blocking=False):
+            return device.type, non_blocking
+
+    feed = _feeding.Feed(iter([([Plain(), Encoding()], 1)]), torch.device("meta"), False)
+    assert next(feed) == (["meta", ("meta", True)], 1)
+
+
 @pytest.mark.parametrize("loads_ahead", [False, True])
 def test_prefetching_changes_neither_the_batches_nor_when_an_error_shows(loads_ahead):
     taken = []

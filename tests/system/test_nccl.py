@@ -81,7 +81,12 @@ def test_dead_node_is_noticed_although_nccl_says_nothing(tmp_path, patient_clust
 
 
 def test_survivor_reports_during_a_slow_abort_but_computes_only_after_it(tmp_path, patient_cluster):
-    faults = [("nccl_kernel", "kill", {"step": 3}), ("nccl_aborting", "wait", {"after": 0})]
+    # The survivor has a kernel in flight when its peer dies.
+    faults = [
+        ("nccl_kernel", "wait", {"step": 3}),
+        ("nccl_kernel", "kill", {"after": 0}),
+        ("nccl_aborting", "wait", {"after": 1}),
+    ]
     watch, _ = submit(patient_cluster, tmp_path, faults, 2, {"min": 1}, epochs=1, quiet=False)
     watch.event("generation", lambda event: event["generation"] == 2)
     (tmp_path / "go-on").touch()
@@ -121,7 +126,7 @@ def build():
     return nn.ModuleDict(layers)
 
 def loss_of(model, inputs, order=("left", "right")):
-    hidden = sum(model[name](inputs) for name in order)
+    hidden = sum(model[name](inputs).tanh() for name in order)
     errors = model["exact"](hidden.double()).square().sum(1) + model["wide"](hidden).mean(1)
     labelled = inputs[:, 0] > 0
     return (errors * labelled).sum() / labelled.sum(), labelled.sum()

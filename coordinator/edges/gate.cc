@@ -91,6 +91,14 @@ class GuardedCredentials final : public grpc::ServerCredentials {
 
 }  // namespace
 
+Gate::Gate(std::filesystem::path tokens_file, std::string own_token, std::string secret)
+    : tokens_file_(std::move(tokens_file)),
+      own_token_(std::move(own_token)),
+      secret_(std::move(secret)) {
+  // Tokens are checked on gRPC's threads, which can outlive OpenSSL's clean-up at exit.
+  OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
+}
+
 absl::StatusOr<std::unique_ptr<Gate>> Gate::Open(std::filesystem::path tokens_file,
                                                  std::string own_token, std::string secret) {
   std::unique_ptr<Gate> gate(

@@ -43,10 +43,7 @@ class Gate {
   std::shared_ptr<grpc::ServerCredentials> Guard(const TlsFiles& tls, bool mutual);
 
  private:
-  Gate(std::filesystem::path tokens_file, std::string own_token, std::string secret)
-      : tokens_file_(std::move(tokens_file)),
-        own_token_(std::move(own_token)),
-        secret_(std::move(secret)) {}
+  Gate(std::filesystem::path tokens_file, std::string own_token, std::string secret);
 
   std::string Sign(std::string_view text) const;
   absl::Status Reload() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

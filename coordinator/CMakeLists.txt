@@ -1,6 +1,7 @@
 add_library(lockstep_decisions STATIC
   decisions/chart.cc
   decisions/cluster.cc
+  decisions/drift.cc
   decisions/evaluations.cc
   decisions/exchange_version.cc
   decisions/gang.cc

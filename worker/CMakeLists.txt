@@ -19,16 +19,20 @@ add_library(lockstep SHARED
   collective/vote.cc
   engine/autograd_graph.cc
   engine/buffers.cc
+  engine/byte_stream.cc
   engine/dealer.cc
   engine/definition.cc
+  engine/digest.cc
   engine/evaluator.cc
   engine/forward.cc
-  engine/gradient_order.cc
+  engine/forward_writes.cc
   engine/gradients.cc
   engine/host_norm.cc
   engine/kernel_settings.cc
+  engine/layout.cc
   engine/loop.cc
   engine/member.cc
+  engine/model.cc
   engine/module.cc
   engine/optimizers.cc
   engine/overlapping_reducer.cc
@@ -41,6 +45,7 @@ add_library(lockstep SHARED
   engine/save_request.cc
   engine/saver.cc
   engine/snapshot.cc
+  engine/sparse_gradients.cc
   engine/state.cc
   engine/stepper.cc
   engine/tally.cc

@@ -10,6 +10,7 @@
 #include "common/protocol.h"
 #include "common/status.h"
 #include "common/steps.h"
+#include "coordinator/decisions/drift.h"
 #include "coordinator/decisions/seating.h"
 
 namespace lockstep::coordinator {
@@ -256,6 +257,7 @@ void Job::Advance(const Nodes& nodes, absl::Time now) {
   waiting_for_.clear();
   starved_ = sourceless_ = false;
   save_at_.reset();
+  if (!finished()) WatchDrift(now);
   if (!finished()) DropSilent(nodes, now);
   if (!finished()) DropHung(now);
   if (finished()) return;
@@ -271,22 +273,30 @@ void Job::Advance(const Nodes& nodes, absl::Time now) {
       evaluations_.Follow(holder->id(), holder->status.evaluation(), now);
     }
   }
-  if (const Trainer* owner = Find(ledger_.owner())) {
-    ledger_.Follow(owner->status.checkpoints(), owner->record.node(), now);
-  }
+  FollowOwner(now);
 
   if (!AwaitRestorer(now) && !AdvanceEnd(now)) {
-    WatchGeneration(now);
-    if (finished()) return;
+    WatchGeneration();
     if (record_.generation().halt() != v1::HALT_UNSPECIFIED && !SeekNewerCheckpoint(now))
       Regroup(now);
     WatchSave();
   }
   // A new owner gets its lease at once, instead of at the next tick.
-  if (const Trainer* owner = Find(ledger_.owner())) {
-    ledger_.Follow(owner->status.checkpoints(), owner->record.node(), now);
-  }
+  FollowOwner(now);
   if (before != std::pair(save_at_.has_value(), sourceless_)) orders_changed_ = true;
+}
+
+// The ledger learns of a written checkpoint only once the members have compared its state.
+void Job::FollowOwner(absl::Time now) {
+  const Trainer* owner = Find(ledger_.owner());
+  if (owner == nullptr) return;
+  v1::CheckpointStatus done = owner->status.checkpoints();
+  if (done.written().lease() == record_.ledger().lease() && done.write_error().empty() &&
+      !IsCompared(done.written().position(), *owner, Members(),
+                  [this](const Trainer& member) { return StandsStill(member); })) {
+    done.clear_written();
+  }
+  ledger_.Follow(done, owner->record.node(), now);
 }
 
 // The owner makes a save that the program asks for by itself, provided that it made that call too.

@@ -165,6 +165,7 @@ class Job {
   bool AgreesWithDefinition(Trainer& trainer, const v1::Definition& definition, absl::Time now);
   void WarnOnce(std::string message, absl::Time now);
   void Record(const Trainer& trainer, const v1::AttachTrainerRequest& request);
+  void FollowOwner(absl::Time now);
   void WatchSave();
   void AwaitCheckpoint(const v1::Position& position);
   bool AdvanceEnd(absl::Time now);
@@ -200,8 +201,9 @@ class Job {
   // job_regroup.cc
   void Halt(v1::Halt urgency, const std::string& reason);
   void ChooseExchangeVersion(absl::Time now);
-  void WatchGeneration(absl::Time now);
-  void PassBarrier(const std::vector<Trainer*>& members, absl::Time now);
+  void WatchGeneration();
+  void PassBarrier(const std::vector<Trainer*>& members);
+  void WatchDrift(absl::Time now);
   void Regroup(absl::Time now);
   Trainer* ChooseSource(absl::Time now);
   bool AwaitHolder(absl::Time now);
@@ -268,8 +270,6 @@ class Job {
   absl::Time last_call_ends_ = absl::InfinitePast();
   int failed_groups_ = 0;
   int64_t last_failed_group_ = 0;
-  // The times that states have been replaced at the barrier that is still to be passed.
-  int repairs_ = 0;
   // Trainers' warnings that have been passed on.
   std::set<std::string> warned_;
 };

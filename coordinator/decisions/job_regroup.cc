@@ -12,6 +12,7 @@
 #include <absl/algorithm/container.h>
 #include <absl/strings/str_join.h>
 
+#include "coordinator/decisions/drift.h"
 #include "coordinator/decisions/job.h"
 #include "coordinator/decisions/seating.h"
 
@@ -21,8 +22,6 @@ namespace {
 // Groups that may fail in a row, with every member alive, before one member is blamed.
 constexpr int kGroupAttempts = 2;
 constexpr int kReasonsShown = 8;
-// A state that has just been received and still differs will do so every time.
-constexpr int kRepairAttempts = 3;
 
 bool IsHalted(const Trainer& trainer) { return trainer.halted(); }
 
@@ -58,7 +57,7 @@ void Job::ChooseExchangeVersion(absl::Time now) {
   }
 }
 
-void Job::WatchGeneration(absl::Time now) {
+void Job::WatchGeneration() {
   const std::vector<Trainer*> members = Members();
   for (const Trainer* member : members) {
     // Only a failure makes a member halt unasked, or fail to reach the boundary that was asked for.
@@ -77,10 +76,10 @@ void Job::WatchGeneration(absl::Time now) {
            IsCompatible(trainer, record_) && trainer.status.epoch() == record_.epoch();
   });
   if (joiner_ready && std::ssize(members) < SeatsToFill()) Halt(v1::HALT_AT_BOUNDARY, "");
-  if (record_.generation().halt() == v1::HALT_UNSPECIFIED) PassBarrier(members, now);
+  if (record_.generation().halt() == v1::HALT_UNSPECIFIED) PassBarrier(members);
 }
 
-void Job::PassBarrier(const std::vector<Trainer*>& members, absl::Time now) {
+void Job::PassBarrier(const std::vector<Trainer*>& members) {
   std::vector<Trainer*> absent;
   for (Trainer* member : members) {
     const v1::TrainerStatus& status = member->status;
@@ -94,28 +93,35 @@ void Job::PassBarrier(const std::vector<Trainer*>& members, absl::Time now) {
     waiting_for_ = absl::StrCat(Names(absent), " to reach the epoch's barrier");
     return;
   }
-  const std::vector<Trainer*> dissenters = Dissenters(members);
-  if (dissenters.empty()) {
-    record_.set_barriers_passed(members[0]->status.epoch() + 1);
-    repairs_ = 0;
-    return;
+  record_.set_barriers_passed(members[0]->status.epoch() + 1);
+}
+
+// The gradients of a trainer that has drifted have reached every other, so no peer can repair it.
+void Job::WatchDrift(absl::Time now) {
+  if (record_.loop_finished()) return;
+  const std::optional<Drift> drift = FindDrift(Members());
+  if (!drift) return;
+  const GenerationRecord& generation = record_.generation();
+  if (generation.has_newcomer() && drift->step <= generation.position().step() + 1) {
+    // Going back would only lose on every trainer what the newcomer lacks.
+    return Fail(drift->description +
+                    ", right after a trainer had joined; register all that an update depends on, "
+                    "such as a scheduler, and keep the leader's own figures out of the state",
+                now);
   }
-  if (++repairs_ > kRepairAttempts) {
-    Finish(v1::JOB_STATE_FAILED,
-           absl::StrCat("the state of ", Names(dissenters),
-                        " still differs from the others' after being replaced; state_dict() must "
-                        "return what load_state_dict() was given"),
-           now);
-    return;
+  if (record_.has_drifted_at() && ledger_.saved_step() <= record_.drifted_at()) {
+    return Fail(drift->description +
+                    ", for the second time; every trainer must make the same changes to the state, "
+                    "so keep clocks, unseeded generators and is_leader out of them",
+                now);
   }
-  for (Trainer* dissenter : dissenters) {
-    dissenter->record.set_trusted_from(record_.generation().number() + 1);
+  record_.set_drifted_at(drift->step);
+  journal_.Warn(drift->description + "; the job goes back to where they last agreed", now);
+  for (auto next = trainers_.begin(); next != trainers_.end();) {
+    Trainer& trainer = (next++)->second;
+    if (trainer.record.generation() > 0) Remove(trainer, "the trainers' states differed");
   }
-  const std::string reason =
-      absl::StrCat("the state of ", Names(dissenters), " differed from the others' after epoch ",
-                   record_.epoch());
-  journal_.Warn(reason + ", and is being replaced", now);
-  Halt(v1::HALT_AT_BOUNDARY, reason);
+  record_.set_ending(false);
 }
 
 void Job::Regroup(absl::Time now) {
@@ -287,6 +293,8 @@ void Job::BeginGeneration(const std::vector<Trainer*>& chosen, const Trainer& so
   const std::vector<Trainer*> ranked = InRankOrder(chosen);
   bool transfer = false;
   for (int rank = 0; Trainer* trainer : ranked) {
+    if (trainer->record.generation() == 0 && record_.restorer().empty())
+      next.set_has_newcomer(true);
     trainer->record.set_receives(!HoldsSameState(*trainer, source));
     trainer->record.set_generation(next.number());
     trainer->record.set_rank(rank);

@@ -81,18 +81,4 @@ std::optional<BrokenLink> WorstLink(std::span<Trainer* const> members) {
   return BrokenLink{blamed, peer};
 }
 
-std::vector<Trainer*> Dissenters(std::span<Trainer* const> members) {
-  std::map<std::string_view, int> votes;
-  for (const Trainer* member : members) ++votes[member->status.state_hash()];
-  const auto majority = std::ranges::max_element(
-      members, {}, [&](const Trainer* member) { return votes.at(member->status.state_hash()); });
-  std::vector<Trainer*> dissenters;
-  for (Trainer* member : members) {
-    if (member->status.state_hash() != (*majority)->status.state_hash()) {
-      dissenters.push_back(member);
-    }
-  }
-  return dissenters;
-}
-
 }  // namespace lockstep::coordinator

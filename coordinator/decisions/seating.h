@@ -34,7 +34,4 @@ struct BrokenLink {
 // blamed, unless it has the furthest state and its peer does not.
 std::optional<BrokenLink> WorstLink(std::span<Trainer* const> members);
 
-// The members whose state hash is not the commonest one. On a tie the oldest member's counts.
-std::vector<Trainer*> Dissenters(std::span<Trainer* const> members);
-
 }  // namespace lockstep::coordinator

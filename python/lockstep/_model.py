@@ -1,12 +1,15 @@
 """An nn.Module as the engine sees it."""
 
+import operator
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from . import _compiling, _native
+from . import _attributes, _compiling, _native, _process, _structure
+from ._structure import plain_name
 
 # By class name, since importing each would be slow.
 _WRAPPED = "Lockstep reduces the gradients itself; give the Run the plain model"
@@ -19,13 +22,31 @@ _REFUSED = {
 }
 
 
-def plain_name(name: str) -> str:
-    """Without what torch.compile's wrappers add."""
-    return ".".join(part for part in name.split(".") if part != "_orig_mod")
-
-
 def _is_extra(name: str, value: object) -> bool:
     return not isinstance(value, Tensor) or name.endswith("_extra_state")
+
+
+class _Registered:
+    """All that a module's tree has registered. Asking whether that has changed is quick."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._dicts: list[Any] = [
+            registry
+            for child in module.modules()
+            for registry in (child._parameters, child._buffers, child._modules)
+        ]
+        # A dict's views follow it. A scripted module has no real dicts, so it is never current.
+        self._is_plain = all(isinstance(registry, dict) for registry in self._dicts)
+        self._views = [registry.values() for registry in self._dicts]
+        self._names = list(chain.from_iterable(registry.keys() for registry in self._dicts))
+        self._values = list(chain.from_iterable(self._views))
+
+    def is_current(self) -> bool:
+        return (
+            self._is_plain
+            and list(chain.from_iterable(self._dicts)) == self._names
+            and all(map(operator.is_, chain.from_iterable(self._views), self._values))
+        )
 
 
 class Model:
@@ -44,23 +65,36 @@ class Model:
                     f"the lazy {name} has no shape yet; run one forward pass before the Run"
                 )
         self.module = module
-        self._buffers = [
-            (child._buffers, name)
-            for child in module.modules()
-            for name in child._buffers
-            if name not in child._non_persistent_buffers_set
-        ]
-        self._sparse = [
-            child.weight
-            for child in module.modules()
-            if isinstance(child, nn.Embedding | nn.EmbeddingBag) and child.sparse
-        ]
+        self._registered: _Registered | None = None
+        # These buffers were registered as None at some time.
+        self._declared: set[str] = set()
 
-    def parameters(self) -> list[Tensor]:
-        return list(self.module.parameters())
+    def changed_tensors(self) -> list[list[tuple[str, Tensor]]] | None:
+        """The parameters, buffers and unsaved buffers, or None if they are as at the last call."""
+        if self._registered is not None and self._registered.is_current():
+            return None
+        self._registered = _Registered(self.module)
+        parameters, buffers, unsaved = [], [], []
+        for name, child in _structure.modules_by_name(self.module).items():
+            for key, parameter in child._parameters.items():
+                if parameter is not None:
+                    parameters.append((_structure.join(name, key), parameter))
+            for key, buffer in child._buffers.items():
+                if buffer is None:
+                    self._declared.add(_structure.join(name, key))
+                elif key in child._non_persistent_buffers_set:
+                    unsaved.append((_structure.join(name, key), buffer))
+                else:
+                    buffers.append((_structure.join(name, key), buffer))
+        return [parameters, buffers, unsaved]
 
-    def buffers(self) -> list[Tensor]:
-        return [buffer for owner, name in self._buffers if (buffer := owner[name]) is not None]
+    def set_buffer(self, name: str, tensor: Tensor | None) -> None:
+        owner, _, key = name.rpartition(".")
+        buffers = _structure.modules_by_name(self.module)[owner]._buffers
+        if tensor is None and name not in self._declared:
+            buffers.pop(key, None)
+        else:
+            buffers[key] = tensor
 
     def enter_eval_mode(self) -> Callable[[], None]:
         modes = [(child, child.training) for child in self.module.modules()]
@@ -75,12 +109,6 @@ class Model:
 
     def compiles(self) -> bool:
         return _compiling.has_compiled()
-
-    def restore_sparse_gradients(self) -> None:
-        """They are reduced as dense ones, which SparseAdam would not take."""
-        for weight in self._sparse:
-            if weight.grad is not None:
-                weight.grad = weight.grad.to_sparse(1)
 
     def state_dict(self) -> dict[str, Tensor]:
         return {
@@ -102,25 +130,37 @@ class ModelSettings:
 
     def __init__(self, model: Model) -> None:
         self._model = model
+        self._initial = _structure.describe(model.module)
+        self._attributes = _attributes.Attributes(model.module)
 
     def state_dict(self) -> dict[str, Any]:
         module = self._model.module
         return {
-            "frozen": [
-                plain_name(name) for name, p in module.named_parameters() if not p.requires_grad
-            ],
+            "structure": _structure.changes(module, self._initial),
+            "attributes": self._attributes.encode(),
+            "frozen": {
+                plain_name(name)
+                for name, p in module.named_parameters(remove_duplicate=False)
+                if not p.requires_grad
+            },
             "in_eval_mode": {
-                plain_name(name) for name, child in module.named_modules() if not child.training
+                plain_name(name)
+                for name, child in module.named_modules(remove_duplicate=False)
+                if not child.training
             },
             "extra": {
                 plain_name(name): value
-                for name, value in module.state_dict().items()
+                for name, value in sorted(module.state_dict().items())
                 if _is_extra(name, value)
             },
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         module, frozen = self._model.module, set(state["frozen"])
+        # The first release's checkpoints have neither.
+        if "structure" in state:
+            _structure.apply(module, self._initial, state["structure"], _process.device())
+            self._attributes.load(state["attributes"])
         for name, parameter in module.named_parameters():
             parameter.requires_grad_(plain_name(name) not in frozen)
         for name, child in module.named_modules():

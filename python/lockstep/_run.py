@@ -294,7 +294,6 @@ class Run:
         try:
             self._loop.open_steps(_loss.for_engine(loss))
             while (step := self._loop.next_step()) is not None:
-                self._model.restore_sparse_gradients()
                 _random.follow_torch()
                 self._where.in_body = self._where.has_stepped = True
                 yield Step(step.number, step.loss, step.metrics, step.weight)

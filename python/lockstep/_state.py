@@ -7,9 +7,10 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from . import _native, _tree
-from ._model import plain_name
+from ._structure import plain_name
 
 # These choose how an update is computed, not which.
 _IMPLEMENTATIONS = ("foreach", "fused", "capturable")
@@ -81,8 +82,9 @@ class Optimizer:
                 f"{kind} needs a closure, but a step has one gradient; choose another optimizer"
             )
         self._optimizer = optimizer
-        self._parameters = {plain_name(name): p for name, p in model.named_parameters()}
-        self._names = {p: name for name, p in self._parameters.items()}
+        self._model = model
+        # It has every parameter that the model was seen with, as a loop may replace some.
+        self._seen = WeakIdKeyDictionary(dict.fromkeys(model.parameters()))
 
     def describe(self, name: str) -> dict[str, str]:
         """What a checkpoint would overwrite in silence, if the script now asked for another."""
@@ -94,19 +96,33 @@ class Optimizer:
                     facts[f"{name}.{index}.{key}"] = str(first)
         return facts
 
-    def _group_members(self) -> list[list[str]]:
+    def _parameters(self) -> dict[str, nn.Parameter]:
+        named = self._model.named_parameters(remove_duplicate=False)
+        return {plain_name(name): parameter for name, parameter in named}
+
+    def _group_members(self) -> list[list[str | None]]:
+        """A parameter that has left the model has no name."""
+        names = {p: name for name, p in sorted(self._parameters().items(), reverse=True)}
+        self._seen.update(dict.fromkeys(names))
         groups = [group["params"] for group in self._optimizer.param_groups]
-        for parameter in (p for group in groups for p in group if p not in self._names):
+        for parameter in (p for group in groups for p in group if p not in self._seen):
             _native.refuse(
-                f"the optimizer has a parameter of shape {list(parameter.shape)} that was not in "
-                "the model when the Run was made, so its gradient would not be reduced; put all "
-                "that is ever trained into one module, such as a ModuleDict"
+                f"the optimizer has a parameter of shape {list(parameter.shape)} that is not in "
+                "the model, so its gradient would not be reduced; put all that is trained into "
+                "one module, such as a ModuleDict"
             )
-        return [[self._names[parameter] for parameter in group] for group in groups]
+        return [[names.get(parameter) for parameter in group] for group in groups]
+
+    def _placeholder(self) -> nn.Parameter:
+        """It stands for a parameter that has left the model, and so gets no more gradients."""
+        parameter = nn.Parameter(torch.empty(0))
+        self._seen[parameter] = None
+        return parameter
 
     def state_dict(self) -> dict[str, Any]:
         state = {**self._optimizer.state_dict(), "group_members": self._group_members()}
-        return state if all(p.is_cpu for p in self._names) else state | {"on_gpu": True}
+        on_cpu = all(parameter.is_cpu for parameter in self._model.parameters())
+        return state if on_cpu else state | {"on_gpu": True}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         members, from_gpu = state.pop("group_members"), state.pop("on_gpu", False)
@@ -114,15 +130,18 @@ class Optimizer:
         for saved, own in zip(state["param_groups"], self._optimizer.param_groups, strict=False):
             saved.update({key: own[key] for key in _IMPLEMENTATIONS if key in own})
         if members != self._group_members():
+            by_name = self._parameters()
             self._optimizer.param_groups[:] = [
-                {"params": [self._parameters[name] for name in group]} for group in members
+                {"params": [by_name[name] if name else self._placeholder() for name in group]}
+                for group in members
             ]
         self._optimizer.load_state_dict(state)
         # That casts most tensors to the parameter's type and device, whatever they had been. Its
         # choice of device stands for a CPU job's, and for a step count, which follows `fused`.
-        for index, name in enumerate(name for group in members for name in group):
+        groups = self._optimizer.param_groups
+        for index, parameter in enumerate(p for group in groups for p in group["params"]):
             for key, value in state.get("state", {}).get(index, {}).items():
-                slots = self._optimizer.state[self._parameters[name]]
+                slots = self._optimizer.state[parameter]
                 if isinstance(value, Tensor | str) and type(slots.get(key)) is type(value):
                     if isinstance(value, Tensor) and (key == "step" or not from_gpu):
                         value = value.to(slots[key].device)

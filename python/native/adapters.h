@@ -5,6 +5,7 @@
 #include <pybind11/stl.h>
 
 #include <any>
+#include <array>
 #include <memory>
 #include <tuple>
 #include <utility>
@@ -70,11 +71,16 @@ class Model final : public WithState<engine::Model> {
  public:
   using WithState::WithState;
 
-  std::vector<at::Tensor> parameters() const override {
-    return object().Call<std::vector<at::Tensor>>("parameters");
+  void Refresh() override {
+    using Lists = std::array<engine::NamedTensors, 3>;
+    if (auto lists = object().Call<std::optional<Lists>>("changed_tensors")) {
+      auto& [parameters, buffers, unsaved_buffers] = *lists;
+      SetTensors({std::move(parameters), std::move(buffers), std::move(unsaved_buffers)});
+    }
   }
-  std::vector<at::Tensor> buffers() const override {
-    return object().Call<std::vector<at::Tensor>>("buffers");
+  void SetBuffer(const std::string& name, const at::Tensor& tensor) override {
+    object().Call<void>("set_buffer", name,
+                        tensor.defined() ? std::optional(tensor) : std::nullopt);
   }
   engine::Undo EnterEvalMode() override {
     return [undo = object().Call<Held>("enter_eval_mode")] { undo.Call<void>("__call__"); };

@@ -176,18 +176,6 @@ TEST_F(Coordinator, Barrier_OpensWhenAllHoldTheSameState) {
   EXPECT_EQ(Orders(1).barriers_passed(), 1);
 }
 
-TEST_F(Coordinator, Barrier_OneHashDiffers_ThatRankIsNamedAndGetsTheState) {
-  Start(3);
-  ReachBarrier(1, 10, "odd");
-  ReachBarrier(2, 10);
-  ReachBarrier(3, 10);
-  EXPECT_THAT(Events(v1::Event::kWarning).at(0).warning().message(), HasSubstr("rank 0 on a"));
-  for (const int trainer : {1, 2, 3}) Halt(trainer, 10);
-  EXPECT_EQ(Orders(1).barriers_passed(), 0);
-  EXPECT_TRUE(Orders(1).seat().receives());
-  EXPECT_FALSE(Orders(3).seat().receives());
-}
-
 TEST_F(Coordinator, Evaluation_LostShareIsDealtAgain_AndEachBatchCountsOnce) {
   Start(2);
   Evaluate(1, {});

@@ -102,7 +102,7 @@ TEST_F(Gpu, Gradients_OneIsMadeOnASideStream_TheBucketWaitsForIt) {
   collective::QueueBehind(collective::RecordEvent(side), main);
   engine::Gradients gradients({first, on_main, on_side}, gpu, {.flat = true, .tail_size = 1});
   at::Tensor sent;
-  gradients.Backward(loss.add(branch), 1,
+  gradients.Backward(loss.add(branch), 1.0,
                      [&](size_t bucket) { sent = gradients.pieces(bucket)[0].clone(); });
   EXPECT_EQ(sent.sum().item<float>(), (7 * 8) + (1 << 18));
 }

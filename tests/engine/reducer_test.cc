@@ -12,7 +12,6 @@
 #include "tests/support/groups.h"
 #include "tests/support/matchers.h"
 #include "worker/engine/buffers.h"
-#include "worker/engine/gradient_order.h"
 
 namespace lockstep::engine {
 namespace {
@@ -67,10 +66,8 @@ void ExpectOverlap(const std::vector<at::Tensor>& initial, const Forward& forwar
     const std::vector<at::Tensor> parameters = copy();
     Tally tally({}, std::ssize(parameters), 2, 0, c10::kCPU);
     Gradients gradients(parameters, c10::kCPU, {.flat = true, .tail_size = tally.size()});
-    gradients.Backward(forward(parameters, std::identity(), true), 1);
-    GradientOrder order(parameters);
-    order.Learn(gradients.Arrivals());
-    gradients.Fit({.flat = true, .tail_size = tally.size(), .order = order.Sort(parameters)});
+    gradients.Backward(forward(parameters, std::identity(), true), 1.0);
+    gradients.Fit({.flat = true, .tail_size = tally.size(), .order = gradients.arrivals()});
     gradients.Clear();
 
     bool overlapped = false;
@@ -82,7 +79,7 @@ void ExpectOverlap(const std::vector<at::Tensor>& initial, const Forward& forwar
     };
     const Deal deal = Deal::Even(2, 2);
     const auto reducer = MakeOverlappingReducer({gradients, tally, group, deal});
-    reducer->Backward(group.rank(), forward(parameters, hold_up, false), group.rank() + 1);
+    reducer->Backward(group.rank(), forward(parameters, hold_up, false), group.rank() + 1.0);
     reducer->EndMicroBatch(group.rank());
     ASSERT_THAT(reducer->Finish(), IsOk());
 
@@ -135,13 +132,14 @@ at::Tensor Reduce(std::string_view hosts, const Deal& deal, decltype(&MakeTreeRe
     const at::Tensor weight = at::ones({1003}).requires_grad_();
     Tally tally({}, 1, group.size(), 0, c10::kCPU);
     Gradients gradients({weight}, c10::kCPU, {!group.connection().shares_memory, tally.size()});
-    const Remarks remarks{.rank = group.rank(), .halt = group.rank() == 0, .pace = 0.1F};
+    const Remarks remarks{
+        .rank = group.rank(), .requests = {.halt = group.rank() == 0}, .pace = 0.1F};
     const auto reducer = make({gradients, tally, group, deal, remarks, bf16_gradients});
     const Share share = deal.of(group.rank());
     for (int64_t index = share.begin; index < share.end; ++index) {
       const at::Tensor loss = weight.dot(at::randn({1003}, at::detail::createCPUGenerator(index)));
       tally.Add({.value = loss}, 5'000'001);
-      reducer->Backward(index, loss, 1);
+      reducer->Backward(index, loss, 1.0);
       reducer->EndMicroBatch(index);
     }
     ASSERT_THAT(reducer->Finish(), IsOk());
@@ -149,7 +147,7 @@ at::Tensor Reduce(std::string_view hosts, const Deal& deal, decltype(&MakeTreeRe
     const Totals totals = tally.Read();
     EXPECT_EQ(totals.weight,
               5'000'001.0 * deal.micro_batches());  // More than float32 holds exactly.
-    EXPECT_TRUE(totals.halt);
+    EXPECT_TRUE(totals.requests.halt);
     EXPECT_EQ(totals.paces[0], 0.1F);
     gradients.Publish(totals.used, 1);
     results[group.rank()] = weight.grad();
@@ -199,7 +197,7 @@ TEST(Gradients, NotFlat_StayWhereAutogradPutThem) {
   const void* computed = nullptr;
   weight.register_hook([&](const at::Tensor& gradient) { computed = gradient.const_data_ptr(); });
   Gradients gradients({weight}, c10::kCPU, {.tail_size = 1});
-  gradients.Backward(at::ones({3, 40}).mm(weight).sum(), 1);
+  gradients.Backward(at::ones({3, 40}).mm(weight).sum(), 1.0);
   gradients.SealRest();
   EXPECT_EQ(gradients.pieces(0)[0].const_data_ptr(), computed);
 }
@@ -209,7 +207,7 @@ TEST(Gradients, AutogradGivesTwoParametersOneMemory_EachIsScaledOnce) {
   const at::Tensor right = at::ones({3, 2}).requires_grad_();
   Gradients gradients({left, right}, c10::kCPU, {.tail_size = 1});
   for (int pass = 0; pass < 2; ++pass)
-    gradients.Backward(left.view(6).add(right.view(6)).mul(5).sum(), 1);
+    gradients.Backward(left.view(6).add(right.view(6)).mul(5).sum(), 1.0);
   gradients.SealRest();
   gradients.Publish({true, true}, 0.5);
   EXPECT_TRUE(left.grad().equal(at::full({2, 3}, 5.0)));
@@ -223,7 +221,7 @@ TEST(Gradients, AnyTypeAndSize_NormIsThatOfAllElements) {
       parameters.push_back(at::ones({100}, type).requires_grad_());
     }
     Gradients gradients(parameters, c10::kCPU, {.flat = flat, .tail_size = 1});
-    for (const at::Tensor& parameter : parameters) gradients.Backward(parameter.sum(), 2);
+    for (const at::Tensor& parameter : parameters) gradients.Backward(parameter.sum(), 2.0);
     gradients.SealRest();
     EXPECT_EQ(gradients.SquaredNorm().item<float>(), 4 * 100 * 2 * 2);
   }
@@ -236,7 +234,19 @@ TEST(Buffers, PackedAndSummedWithZeros_KeepEveryBit) {
   const at::Tensor count = at::full({}, (int64_t{1} << 53) + 1, at::kLong);
   const at::Tensor bits = floats.view(at::kInt).clone();
   const at::Tensor flag = at::ones({1}, at::kBool);
-  Buffers buffers([&] { return std::vector{floats, flag, count}; });
+  struct ThreeBuffers final : Model {
+    void Refresh() override {}
+    void SetBuffer(const std::string& /*name*/, const at::Tensor& /*tensor*/) override {}
+    Undo EnterEvalMode() override { return {}; }
+    bool compiles() const override { return false; }
+    StateDict state_dict() const override { return {}; }
+    void load_state_dict(const StateDict& /*state*/) override {}
+    using Model::SetTensors;
+  } model;
+  model.SetTensors({.buffers = {{"floats", floats}, {"flag", flag}, {"count", count}}});
+  const Layout layout;
+  Buffers buffers(model, layout, c10::kCPU);
+  buffers.Remember();
   const at::Tensor packed = buffers.Pack().add(0.0);
   floats.zero_();
   count.zero_();

@@ -12,6 +12,7 @@ namespace lockstep::simulation {
 ModelTrainer::ModelTrainer(World& world, std::string id, int exchange_version)
     : world_(world), id_(std::move(id)), exchange_version_(exchange_version) {
   state_.bits = world.random();
+  if (exchange_version > 0) status_.mutable_digest();
   Go(Place::kStarting, v1::PHASE_STARTING, v1::ACTIVITY_WAITING);
 }
 
@@ -187,7 +188,9 @@ void ModelTrainer::Join() {
   if (!Completed(-1)) return;
   if (seat_.receives()) {
     state_ = world_.groups[seat_.generation()].rounds[-1].arrived.at(seat_.source_rank());
+    if (status_.has_digest()) status_.mutable_digest()->Clear();
   }
+  compared_at_.reset();
   holding_.emplace().set_generation(seat_.generation());
   *holding_->mutable_position() = seat_.position();
   seated_ = true;
@@ -201,7 +204,7 @@ void ModelTrainer::Boundary() {
   world_.Require(state_.epoch_ends == position.epoch(),
                  "the code after an epoch was left out or run twice");
   if (position.step() == (position.epoch() + 1) * kStepsPerEpoch) {
-    status_.set_state_hash(absl::StrCat(state_.bits));
+    Compare();
     return Go(Place::kBarrier, v1::PHASE_AT_BARRIER, v1::ACTIVITY_WAITING);
   }
   if (halt_agreed_) return LeaveSeat(/*abort=*/false);
@@ -210,6 +213,9 @@ void ModelTrainer::Boundary() {
                  "two members hold different bits");
   round.arrived[seat_.rank()] = state_;
   round.halt = round.halt || orders_.halt() != v1::HALT_UNSPECIFIED;
+  const int64_t interval = orders_.checkpoints().every_steps();
+  round.compare = round.compare || !compared_at_ || saved_since_ ||
+                  (interval > 0 && (position.step() + 1) % interval == 0);
   Go(Place::kReducing, v1::PHASE_TRAINING, v1::ACTIVITY_REDUCING);
 }
 
@@ -217,6 +223,7 @@ void ModelTrainer::Reduce() {
   const int64_t step = holding_->position().step();
   if (!Completed(step)) return;
   halt_agreed_ = world_.groups[seat_.generation()].rounds[step].halt;
+  compare_agreed_ = world_.groups[seat_.generation()].rounds[step].compare;
   Go(Place::kBody, v1::PHASE_TRAINING, v1::ACTIVITY_STEP_BODY);
 }
 
@@ -228,6 +235,7 @@ void ModelTrainer::Body() {
   step.set_generation(seat_.generation());
   step.set_step(state_.bodies);
   pulse_.set_warm(true);
+  if (compare_agreed_ || halt_agreed_) Compare();
   const int64_t interval = orders_.checkpoints().every_steps();
   SaveIfTold(interval > 0 && state_.bodies % interval == 0);
   Go(Place::kBoundary, v1::PHASE_TRAINING, v1::ACTIVITY_LOADING);
@@ -278,12 +286,27 @@ void ModelTrainer::End() {
   place_ = Place::kExited;
 }
 
+bool ModelTrainer::HasCompared() const {
+  return compared_at_ && Same(*compared_at_, holding_->position());
+}
+
+void ModelTrainer::Compare() {
+  if (HasCompared()) return;
+  compared_at_ = holding_->position();
+  saved_since_ = false;
+  if (status_.has_digest()) *status_.mutable_digest()->mutable_position() = *compared_at_;
+  status_.set_state_hash(absl::StrCat(state_.bits));
+  Touch();
+}
+
 void ModelTrainer::SaveIfTold(bool due) {
+  if (holding_ && orders_.compare() && (!seated_ || place_ == Place::kEnd)) Compare();
   const v1::CheckpointOrders& orders = orders_.checkpoints();
   const bool wanted = due || (orders.save_now() && (!seated_ || place_ == Place::kEnd));
   if (!holding_ || !wanted) return;
   if (orders.lease().empty() || orders.lease() == used_lease_) return;
   used_lease_ = orders.lease();
+  saved_since_ = !HasCompared();
   writing_ = {.state = state_};
   writing_->reference.set_lease(used_lease_);
   writing_->reference.set_folder(used_lease_);

@@ -65,6 +65,8 @@ class ModelTrainer {
   void LeaveSeat(bool abort);
   // Whether this trainer's part in a round of its group is complete. It may leave its seat instead.
   bool Completed(int64_t round);
+  bool HasCompared() const;
+  void Compare();
   void SaveIfTold(bool due);
   void MoveSaver();
 
@@ -84,6 +86,9 @@ class ModelTrainer {
   v1::Seat seat_;
   bool seated_ = false;
   bool halt_agreed_ = false;
+  bool compare_agreed_ = false;
+  std::optional<v1::Position> compared_at_;
+  bool saved_since_ = false;
   bool hangs_ = false;
   bool sticks_ = false;
   std::vector<int64_t> share_;

@@ -122,7 +122,7 @@ class Simulation {
     for (auto& [id, child] : worker.children) End(child, SIGKILL, node);
     if (cluster_ != nullptr && world_.OneIn(2)) cluster_->OnWorkerDisconnect(worker.id);
     worker = {.id = absl::StrCat("worker", ++workers_started_),
-              .exchange_version = upgrades_ ? world_.Below(2) : 0,
+              .exchange_version = upgrades_ ? world_.Below(2) : 1,
               .frozen_until = tick_ + world_.Below(40)};
   }
 

@@ -33,6 +33,7 @@ struct ModelGroup {
   struct Round {
     std::map<int, ModelState> arrived;
     bool halt = false;
+    bool compare = false;
   };
 
   // By step; -1 is the forming of the group, with the transfer.

@@ -1,6 +1,7 @@
 import subprocess
 
 import pytest
+from forks import Forks
 from network import Network
 from programs import Cluster
 
@@ -17,6 +18,18 @@ def cluster(tmp_path):
 def impatient_cluster(tmp_path):
     with Cluster(tmp_path / "state", "--heartbeat-timeout", 1) as started:
         yield started
+
+
+@pytest.fixture(scope="module")
+def forks():
+    with Forks() as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def backends(forks):
+    with Forks(nccl=True) as nccl:
+        yield {"shared_memory": forks, "nccl": nccl}
 
 
 @pytest.fixture

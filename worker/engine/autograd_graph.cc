@@ -1,5 +1,6 @@
 #include "worker/engine/autograd_graph.h"
 
+#include <algorithm>
 #include <typeinfo>
 #include <unordered_set>
 #include <utility>
@@ -28,10 +29,19 @@ class PostHook final : public autograd::FunctionPostHook {
 };
 
 // What torch.compile makes is a custom function too, but all of its parameters are its inputs.
-bool RunsUsersCode(const autograd::Node& node) {
-  const std::string_view type = typeid(node).name();
+bool IsCustomFunction(const autograd::Node* node) {
+  const std::string_view type = typeid(*node).name();
   return (absl::StrContains(type, "PyNode") || absl::StrContains(type, "CppNode")) &&
-         node.name() != "CompiledFunctionBackward";
+         node->name() != "CompiledFunctionBackward";
+}
+
+bool HasUsersHook(autograd::Node* node) {
+  const auto is_users = [](const auto& hook) {
+    return dynamic_cast<const PostHook*>(hook.get()) == nullptr;
+  };
+  return !node->tensor_pre_hooks().empty() || !node->pre_hooks().empty() ||
+         !node->retains_grad_hooks().empty() || node->tensor_post_acc_grad_hooks() != nullptr ||
+         std::ranges::any_of(node->post_hooks(), is_users);
 }
 
 }  // namespace
@@ -52,23 +62,28 @@ GradientHooks::~GradientHooks() {
   for (const auto& unhook : unhook_) unhook();
 }
 
-std::vector<size_t> GradientHooks::Unreached(const at::Tensor& loss) const {
+bool GradientHooks::StillWatches(const std::vector<at::Tensor>& parameters) const {
+  return std::ranges::equal(parameters, accumulators_, {}, [](const at::Tensor& parameter) {
+    return static_cast<const void*>(autograd::impl::try_get_grad_accumulator(parameter).get());
+  });
+}
+
+GradientHooks::Survey GradientHooks::Look(const at::Tensor& loss) const {
   if (!loss.grad_fn()) return {};
-  std::vector<const autograd::Node*> nodes{loss.grad_fn().get()};
+  std::vector<autograd::Node*> nodes{loss.grad_fn().get()};
   std::unordered_set<const void*> seen{nodes[0]};
   for (size_t next = 0; next < nodes.size(); ++next) {
     for (const autograd::Edge& edge : nodes[next]->next_edges()) {
-      const autograd::Node* node = edge.function.get();
+      autograd::Node* node = edge.function.get();
       if (node != nullptr && seen.insert(node).second) nodes.push_back(node);
     }
   }
-  std::vector<size_t> unreached;
+  if (std::ranges::any_of(nodes, IsCustomFunction)) return {.runs_users_code = true};
+  Survey survey{.runs_users_code = std::ranges::any_of(nodes, HasUsersHook)};
   for (size_t index = 0; index < accumulators_.size(); ++index) {
-    if (!seen.contains(accumulators_[index])) unreached.push_back(index);
+    if (!seen.contains(accumulators_[index])) survey.unreached.push_back(index);
   }
-  const auto is_opaque = [](const autograd::Node* node) { return RunsUsersCode(*node); };
-  if (!unreached.empty() && std::ranges::any_of(nodes, is_opaque)) return {};
-  return unreached;
+  return survey;
 }
 
 }  // namespace lockstep::engine

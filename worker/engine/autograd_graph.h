@@ -20,9 +20,18 @@ class GradientHooks {
   GradientHooks& operator=(const GradientHooks&) = delete;
   ~GradientHooks();
 
-  // The parameters that a backward pass from `loss` will not reach. None is named if the graph has
-  // a custom function, which may start a pass of its own, as reentrant checkpointing does.
-  std::vector<size_t> Unreached(const at::Tensor& loss) const;
+  // Casting or moving a parameter gives it a new accumulator, even if it is then put back.
+  bool StillWatches(const std::vector<at::Tensor>& parameters) const;
+
+  // What a backward pass will meet.
+  struct Survey {
+    // The parameters that it will not reach. None is named if the graph has a custom function,
+    // which may start a pass of its own, as reentrant checkpointing does.
+    std::vector<size_t> unreached;
+    // A hook or a custom function will see gradients, and need not be linear in them.
+    bool runs_users_code = false;
+  };
+  Survey Look(const at::Tensor& loss) const;
 
  private:
   std::vector<const void*> accumulators_;

@@ -71,7 +71,8 @@ std::vector<v1::BatchResult> Compute(const Evaluation& evaluation,
   const Numerics& numerics = evaluation.numerics;
   const int64_t count = BatchCount(evaluation);
   const std::unique_ptr<Feed> feed = evaluation.data.Open(PlanOf(evaluation, batches));
-  Buffers buffers([&] { return evaluation.model.buffers(); });
+  Buffers buffers(evaluation.model, evaluation.layout, numerics.device);
+  evaluation.model.Refresh();
   buffers.Remember();
   std::vector<v1::BatchResult> results;
   std::vector<std::vector<std::string>> names;
@@ -89,6 +90,7 @@ std::vector<v1::BatchResult> Compute(const Evaluation& evaluation,
     result.set_index(index);
     result.set_weight(loss.weight.value_or(0));
     result.set_predictions(EncodePredictions(loss.predictions, count));
+    evaluation.model.Refresh();
     buffers.Restore();
     names.push_back({"loss"});
     for (const auto& [name, value] : loss.metrics) names.back().push_back(name);

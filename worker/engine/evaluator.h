@@ -6,6 +6,7 @@
 #include "lockstep/run.h"
 #include "worker/engine/control.h"
 #include "worker/engine/forward.h"
+#include "worker/engine/layout.h"
 #include "worker/engine/model.h"
 
 namespace lockstep::engine {
@@ -13,6 +14,7 @@ namespace lockstep::engine {
 // One call of Run::evaluate. Batch i holds the samples from i * batch_size on.
 struct Evaluation {
   Model& model;
+  const Layout& layout;
   Source& data;
   const LossOf& loss;
   Numerics numerics;

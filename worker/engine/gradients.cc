@@ -7,6 +7,7 @@
 
 #include <ATen/ops/_foreach_copy.h>
 #include <ATen/ops/_foreach_mul.h>
+#include <ATen/ops/_foreach_neg.h>
 #include <ATen/ops/_foreach_zero.h>
 #include <ATen/ops/dot.h>
 #include <ATen/ops/empty.h>
@@ -17,12 +18,13 @@
 #include <ATen/ops/view_as_real.h>
 #include <ATen/ops/zeros.h>
 #include <absl/cleanup/cleanup.h>
+#include <c10/core/GradMode.h>
 #include <c10/util/strides.h>
 
 #include "common/job_spec.h"
 #include "worker/collective/streams.h"
 #include "worker/engine/host_norm.h"
-#include "worker/engine/tensors.h"
+#include "worker/engine/sparse_gradients.h"
 
 namespace lockstep::engine {
 namespace {
@@ -53,11 +55,21 @@ at::Tensor NewGradient(const at::Tensor& parameter) {
 // `gradient`, or a copy if it cannot be a piece. Autograd may give two parameters views of the same
 // memory.
 at::Tensor AsOwnBlock(const at::Tensor& gradient, const at::Tensor& parameter) {
-  if (gradient.is_sparse()) return NewGradient(parameter).copy_(gradient.to_dense());
   const bool fits = gradient.storage().use_count() == 1 && !gradient.is_conj() &&
                     !gradient.is_neg() &&
                     gradient.strides() == at::IntArrayRef(StridesFor(parameter));
   return fits ? gradient : NewGradient(parameter).copy_(gradient);
+}
+
+bool IsOne(const Scale& scale) {
+  const double* number = std::get_if<double>(&scale);
+  return number != nullptr && *number == 1;
+}
+
+// The gradient from which a backward pass of `loss` starts.
+at::Tensor Seed(const at::Tensor& loss, const Scale& scale) {
+  if (const double* number = std::get_if<double>(&scale)) return at::full_like(loss, *number);
+  return std::get<at::Tensor>(scale).to(loss.scalar_type()).view(loss.sizes());
 }
 
 }  // namespace
@@ -67,7 +79,18 @@ Gradients::Gradients(std::vector<at::Tensor> parameters, c10::Device device, Sto
       device_(device),
       places_(parameters_.size()),
       hooks_(parameters_, [this](size_t index) { OnGradient(index); }) {
+  for (const at::Tensor& parameter : parameters_) {
+    shapes_.emplace_back(Form(parameter), c10::DimVector(parameter.strides()));
+  }
   Fit(std::move(storage));
+}
+
+bool Gradients::IsFor(const std::vector<at::Tensor>& parameters) const {
+  const auto has_shape = [](const at::Tensor& parameter, const auto& shape) {
+    return Form(parameter) == shape.first && parameter.strides() == at::IntArrayRef(shape.second);
+  };
+  return std::ranges::equal(parameters, parameters_, &at::Tensor::is_same) &&
+         std::ranges::equal(parameters, shapes_, has_shape) && hooks_.StillWatches(parameters);
 }
 
 void Gradients::Fit(Storage storage) {
@@ -119,7 +142,10 @@ void Gradients::FillBuckets() {
 
 void Gradients::Reallocate() {
   // The old memory goes first, so that there is never twice as much.
-  for (Place& place : places_) place.gradient.reset();
+  for (Place& place : places_) {
+    place.gradient.reset();
+    place.home.reset();
+  }
   last_bucket_.reset();
   tail_.reset();
   FillBuckets();
@@ -136,9 +162,11 @@ void Gradients::Reallocate() {
     bucket.norm = norms_[number++];
     for (const size_t index : bucket.parameters) {
       const at::Tensor& parameter = parameters_[index];
-      places_[index].gradient = whole.narrow(0, places_[index].offset, RealSize(parameter))
-                                    .view(parameter.scalar_type())
-                                    .as_strided(parameter.sizes(), StridesFor(parameter));
+      Place& place = places_[index];
+      place.home = whole.narrow(0, place.offset, RealSize(parameter))
+                       .view(parameter.scalar_type())
+                       .as_strided(parameter.sizes(), StridesFor(parameter));
+      place.gradient = place.home.detach();
     }
   }
   CutTail();
@@ -161,8 +189,16 @@ void Gradients::Hide() {
 void Gradients::Clear() {
   Hide();
   used_.assign(parameters_.size(), false);
+  sparse_dims_.assign(parameters_.size(), 0);
   sealed_ = 0;
-  if (storage_.flat) return;
+  if (storage_.flat) {
+    for (Place& place : places_) {
+      if (place.home.defined() && !place.gradient.is_alias_of(place.home)) {
+        place.gradient = place.home.detach();
+      }
+    }
+    return;
+  }
   for (Place& place : places_) place.gradient.reset();
   for (Bucket& bucket : buckets_) {
     bucket.pieces.clear();
@@ -171,56 +207,84 @@ void Gradients::Clear() {
   tail_.reset();
 }
 
-std::vector<at::Tensor> Gradients::Arrivals() const {
-  std::vector<at::Tensor> reached;
-  reached.reserve(arrivals_.size());
-  for (const size_t index : arrivals_) reached.push_back(parameters_[index]);
-  return reached;
-}
-
-void Gradients::Backward(const at::Tensor& loss, double scale,
+void Gradients::Backward(const at::Tensor& loss, const Scale& scale,
                          std::function<void(size_t)> on_complete) {
+  for (size_t index = 0; index < parameters_.size(); ++index) {
+    if (parameters_[index].grad().defined()) Collect(index, scale);
+  }
   if (!loss.requires_grad()) return;
   reached_.assign(parameters_.size(), false);
   arrivals_.clear();
   for (Bucket& bucket : buckets_) {
     bucket.missing = bucket.parameters.size();
     bucket.outside.clear();
-    bucket.streams.clear();
+    bucket.streams = {collective::CurrentStream(device_)};
   }
   on_complete_ = std::move(on_complete);
+  const GradientHooks::Survey survey = hooks_.Look(loss);
   if (on_complete_) {
-    for (const size_t index : hooks_.Unreached(loss)) --buckets_[places_[index].bucket].missing;
+    for (const size_t index : survey.unreached) --buckets_[places_[index].bucket].missing;
+  }
+  // Scaling the loss and letting autograd add up is quicker, but the user's code would notice.
+  late_scale_.reset();
+  if (survey.runs_users_code && (!IsOne(scale) || std::ranges::count(used_, true) > 0)) {
+    late_scale_ = scale;
+  }
+  for (size_t index = 0; index < parameters_.size(); ++index) {
+    Place& place = places_[index];
+    place.in_grad = used_[index] && sparse_dims_[index] == 0 && !late_scale_;
+    if (place.in_grad) parameters_[index].mutable_grad() = place.gradient;
   }
   in_backward_ = true;
-  // Between passes the sums are out of the program's reach, so that a loss function which calls
-  // zero_grad() or backward() changes nothing.
-  Publish(used_, 1);
   const absl::Cleanup leave = [this] {
     in_backward_ = false;
     Hide();
   };
   const at::Tensor wide = Widened(loss);
-  wide.backward(at::full_like(wide, scale));
+  wide.backward(Seed(wide, late_scale_ ? 1.0 : scale));
   if (storage_.flat) {
     for (Bucket& bucket : buckets_) Gather(bucket);
     return;
   }
   for (const size_t index : arrivals_) {
-    places_[index].gradient = AsOwnBlock(parameters_[index].grad(), parameters_[index]);
+    Place& place = places_[index];
+    if (place.in_grad) place.gradient = AsOwnBlock(parameters_[index].grad(), parameters_[index]);
   }
+}
+
+// Moves what is in a parameter's .grad into its sum.
+void Gradients::Collect(size_t index, const Scale& scale) {
+  const c10::NoGradGuard no_grad;
+  at::Tensor term = std::exchange(parameters_[index].mutable_grad(), {});
+  const int64_t sparse_dim = term.is_sparse() ? term.sparse_dim() : 0;
+  if (term.is_sparse()) term = MarkAbsentRows(term);
+  if (!IsOne(scale)) term = std::visit([&](const auto& factor) { return term.mul(factor); }, scale);
+  at::Tensor& sum = places_[index].gradient;
+  if (used_[index]) {
+    sum.add_(term);
+  } else if (storage_.flat) {
+    sum.copy_(term);
+  } else {
+    sum = AsOwnBlock(term.detach(), parameters_[index]);
+  }
+  sparse_dims_[index] = used_[index] ? std::min(sparse_dims_[index], sparse_dim) : sparse_dim;
+  used_[index] = true;
 }
 
 // Autograd calls this from one thread at a time, since all parameters are on one device.
 void Gradients::OnGradient(size_t index) {
-  if (!in_backward_) return;  // The user's own backward pass, in a step's body.
+  if (!in_backward_) return;  // It is the program's own backward pass.
   Place& place = places_[index];
   const at::Tensor& gradient = parameters_[index].grad();
   if (!gradient.defined()) return;
   TORCH_CHECK(place.bucket >= sealed_,
               "a parameter got a second gradient after its all-reduce had begun, as happens when "
               "backward passes are nested; use checkpoint(..., use_reentrant=False)");
-  used_[index] = true;
+  if (!place.in_grad && (late_scale_ || used_[index] || gradient.is_sparse())) {
+    Collect(index, late_scale_.value_or(1.0));
+  } else {
+    used_[index] = place.in_grad = true;
+  }
   if (reached_[index]) {
     place.repeats = true;
     std::erase(arrivals_, index);
@@ -230,7 +294,7 @@ void Gradients::OnGradient(size_t index) {
   if (!storage_.flat) return;
 
   Bucket& bucket = buckets_[place.bucket];
-  if (!gradient.is_same(place.gradient) &&
+  if (place.in_grad && !gradient.is_same(place.gradient) &&
       (!place.repeats || !std::ranges::count(bucket.outside, index))) {
     bucket.outside.push_back(index);
   }
@@ -265,8 +329,8 @@ void Gradients::Gather(Bucket& bucket) {
     targets.push_back(places_[index].gradient);
     const at::Tensor made = std::exchange(parameters_[index].mutable_grad(), targets.back());
     // Otherwise its own stream could reuse its memory while the copy still reads it.
-    if (from_other_streams && !made.is_sparse()) made.record_stream(current);
-    sources.push_back(made.is_sparse() ? made.to_dense() : made);
+    if (from_other_streams) made.record_stream(current);
+    sources.push_back(made);
   }
   at::_foreach_copy_(targets, sources);
 }
@@ -282,7 +346,10 @@ void Gradients::SealNext() {
     if (storage_.flat) continue;
     bucket.values.push_back(gradient.is_complex() ? at::view_as_real(gradient) : gradient);
   }
-  if (!unused.empty()) at::_foreach_zero_(unused);
+  if (!unused.empty()) {
+    at::_foreach_zero_(unused);
+    at::_foreach_neg_(unused);
+  }
 
   if (!storage_.flat) {
     bucket.pieces = bucket.values;
@@ -313,13 +380,16 @@ at::Tensor Gradients::SquaredNorm() const {
   return at::scalar_tensor(sum, at::kDouble).to(at::kFloat);
 }
 
-void Gradients::Publish(const std::vector<bool>& used_anywhere, double scale) {
+void Gradients::Publish(const std::vector<bool>& used_anywhere, double scale,
+                        const std::vector<int64_t>& sparse_dims) {
   for (const Bucket& bucket : buckets_) {
     if (scale != 1 && !bucket.values.empty()) at::_foreach_mul_(bucket.values, scale);
   }
   for (size_t index = 0; index < parameters_.size(); ++index) {
-    parameters_[index].mutable_grad() =
-        used_anywhere[index] ? places_[index].gradient : at::Tensor();
+    at::Tensor& gradient = parameters_[index].mutable_grad();
+    gradient = used_anywhere[index] ? places_[index].gradient : at::Tensor();
+    if (!sparse_dims.empty() && sparse_dims[index] > 0)
+      gradient = DropAbsentRows(gradient, sparse_dims[index]);
   }
 }
 

@@ -2,6 +2,8 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
+#include <variant>
 #include <vector>
 
 #include <ATen/core/Tensor.h>
@@ -9,8 +11,12 @@
 
 #include "worker/collective/backend.h"
 #include "worker/engine/autograd_graph.h"
+#include "worker/engine/tensors.h"
 
 namespace lockstep::engine {
+
+// What a micro-batch's gradient is multiplied by: a number, or a scalar that is on the device.
+using Scale = std::variant<double, at::Tensor>;
 
 // A model's gradients, grouped into a few buckets that are reduced whole.
 //
@@ -33,7 +39,8 @@ class Gradients {
 
   Gradients(std::vector<at::Tensor> parameters, c10::Device device, Storage storage);
 
-  const std::vector<at::Tensor>& parameters() const { return parameters_; }
+  // Whether it was made for these very parameters, as they are now.
+  bool IsFor(const std::vector<at::Tensor>& parameters) const;
   const Storage& storage() const { return storage_; }
   size_t bucket_count() const { return buckets_.size(); }
   // Of a sealed bucket. If it is flat, the next step overwrites them.
@@ -41,27 +48,36 @@ class Gradients {
   const at::Tensor& tail() const { return tail_; }
   // For each parameter, whether it has had a gradient since Clear().
   const std::vector<bool>& used() const { return used_; }
-  // The parameters that the last pass reached, in that order.
-  std::vector<at::Tensor> Arrivals() const;
+  // For each that has, the sparse dimensions of all those gradients, or 0 if one was dense.
+  const std::vector<int64_t>& sparse_dims() const { return sparse_dims_; }
+  // The indices of the parameters that the last pass reached, in that order.
+  const std::vector<size_t>& arrivals() const { return arrivals_; }
 
   void Clear();
+  // Empties every .grad. Between passes the sums are thus out of the program's reach, and a loss
+  // function that calls zero_grad() or backward() meets only its own micro-batch's gradients.
+  void Hide();
 
-  // Adds the gradient of `loss` times `scale`. With `on_complete`, the buckets must be flat and
+  // Adds the gradient of `loss`, and what the loss function has left in .grad, times `scale`. Hooks
+  // and custom functions see the gradient of `loss` itself, as they do under DDP.
+  //
+  // With `on_complete`, the buckets must be flat and
   // this is the last pass before Clear(): each bucket but the last is sealed and announced, in
   // order, as soon as the pass has filled it, and must not be touched by anyone else from then on.
   // The stream that is current during that call has waited for all of the bucket's gradients.
-  void Backward(const at::Tensor& loss, double scale,
+  void Backward(const at::Tensor& loss, const Scale& scale,
                 std::function<void(size_t)> on_complete = nullptr);
 
   // Seals the remaining buckets, and returns the index of the first of them. Sealing gives unused
-  // parameters zeros.
+  // parameters -0, which changes no sum.
   size_t SealRest();
   // Of all buckets as they were sealed; a float32 scalar on the device. It is finite only if every
   // gradient is.
   at::Tensor SquaredNorm() const;
 
   // After the reduction: scales the sums, and gives them to the parameters that anyone used.
-  void Publish(const std::vector<bool>& used_anywhere, double scale);
+  void Publish(const std::vector<bool>& used_anywhere, double scale,
+               const std::vector<int64_t>& sparse_dims = {});
 
   // Changes the storage. If only the tail's size differs, as it does with the number of trainers,
   // flat gradients keep their addresses, which a CUDA graph may have captured.
@@ -77,6 +93,11 @@ class Gradients {
     int64_t offset = 0;
     // Has the parameter's shape.
     at::Tensor gradient;
+    // If the buckets are flat, the same memory. The program can point `gradient` elsewhere, by
+    // assigning to `.grad.data`.
+    at::Tensor home;
+    // In the current pass, autograd adds to the sum itself, which is in .grad.
+    bool in_grad = false;
     // It has had several gradients in one pass, as a shared one does under reentrant checkpointing,
     // so nothing shows which is its last.
     bool repeats = false;
@@ -102,12 +123,14 @@ class Gradients {
 
   void FillBuckets();
   void CutTail();
-  void Hide();
   void OnGradient(size_t index);
+  void Collect(size_t index, const Scale& scale);
   void Gather(Bucket& bucket);
   void SealNext();
 
   const std::vector<at::Tensor> parameters_;
+  // Their forms and strides when this was made.
+  std::vector<std::pair<Form, c10::DimVector>> shapes_;
   const c10::Device device_;
   Storage storage_;
   std::vector<Bucket> buckets_;
@@ -118,10 +141,13 @@ class Gradients {
   at::Tensor tail_;
 
   std::vector<bool> used_;
+  std::vector<int64_t> sparse_dims_;
   std::vector<bool> reached_;
   std::vector<size_t> arrivals_;
   size_t sealed_ = 0;
   bool in_backward_ = false;
+  // If the current pass computes unscaled gradients, their scale.
+  std::optional<Scale> late_scale_;
   std::function<void(size_t)> on_complete_;
 
   const GradientHooks hooks_;

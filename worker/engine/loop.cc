@@ -49,18 +49,14 @@ Loop::Loop(Model& model, Stateful& optimizer, Stateful& values, Source& train,
                 .bf16_gradients = options.bf16_gradients,
                 .uses_streams = backend_.uses_streams},
       facts_(DescribeOptions(options, batching_)),
-      state_(model.parameters()) {
+      unsaved_buffers_(model) {
   PrepareProcess(numerics_.device, options.reproducible);
-  for (const auto& [name, tensor] : model_.state_dict()) {
-    if (tensor.device() != numerics_.device) {
-      Refuse(absl::StrCat("the model's ", name, " is on ", tensor.device().str(),
-                          ", but this trainer's device is ", numerics_.device.str(),
-                          "; move the model to lockstep's device()"));
-    }
-  }
+  for (const auto& [name, tensor] : model_.state_dict())
+    RequireOnDevice(name, tensor, numerics_.device);
   state_.Add(checkpoint::kModelPart, model_);
   state_.Add(kOptimizerPart, optimizer);
   state_.Add(kValuesPart, values);
+  state_.Add(kUnsavedBuffersPart, unsaved_buffers_);
 }
 
 void Loop::Register(const std::string& name, Stateful& thing) {
@@ -260,8 +256,10 @@ void Loop::OpenSteps(LossOf loss) {
   loss_ = std::move(loss);
   TakeUpRestored();
   if (stepper_ == nullptr) {
-    stepper_ = std::make_unique<Stepper>(model_, train_, state_.gradient_order(), batching_,
-                                         numerics_, loss_, here_.epoch());
+    stepper_ = std::make_unique<Stepper>(model_, train_, state_.layout(), batching_, numerics_,
+                                         here_.epoch());
+    stepper_->WarmUp(
+        loss_, member_->holds_state() ? std::optional(member_->position().step()) : std::nullopt);
   }
   SendLogs();
   member_->EnterSteps();
@@ -270,7 +268,7 @@ void Loop::OpenSteps(LossOf loss) {
 std::optional<Step> Loop::NextStep() {
   if (here_.section() == v1::SECTION_STEP_BODY) {
     CommitBody();
-    member_->SaveIfDue();
+    AfterStep();
   }
   if (!Advance()) {
     CloseSteps();
@@ -284,36 +282,62 @@ std::optional<Step> Loop::NextStep() {
 bool Loop::Advance() {
   while (true) {
     if (member_->group() == nullptr) {
-      halt_agreed_ = false;
+      agreed_ = {};
       if (!member_->TakeSeat()) return false;
       stepper_->TakeSeat(*member_->group());
       NoteStep(member_->position().step());
     }
     const int64_t number = member_->position().step() + 1;
     if (state_.request().pending()) {
+      // The others may not have called `save`, and would then be in the next step.
+      if (number <= EpochEnd() && !member_->has_compared()) {
+        if (RunStep({.interrupt = true})) return true;
+        continue;
+      }
+      member_->Compare();
       member_->AwaitRequestedSave();
     } else if (number > EpochEnd()) {
       if (member_->PassBarrier()) return false;
-    } else if (halt_agreed_) {
+    } else if (agreed_.halt) {
       member_->LeaveSeat();
-    } else if (auto totals =
-                   stepper_->Run(number, loss_, *member_->group(), member_->AskedToHalt());
-               !totals.ok()) {
-      member_->LeaveSeat(totals.status());
-    } else {
-      halt_agreed_ = totals->halt;
-      if (totals->non_finite || totals->weight == 0) {
-        Skip(*totals);
-        continue;
-      }
-      non_finite_in_a_row_ = 0;
-      step_ = {.number = number,
-               .loss = totals->loss,
-               .metrics = std::move(totals->metrics),
-               .weight = totals->weight};
+    } else if (RunStep(member_->NextRequests())) {
       return true;
     }
   }
+}
+
+// Returns whether the next step is then ready for its body.
+bool Loop::RunStep(Requests requests) {
+  const int64_t number = member_->position().step() + 1;
+  absl::StatusOr<Totals> totals = stepper_->Run(number, loss_, *member_->group(), requests);
+  if (absl::IsDataLoss(totals.status())) {
+    member_->ReportDrift(totals.status().message());
+    return false;
+  }
+  if (!totals.ok()) {
+    member_->LeaveSeat(totals.status());
+    return false;
+  }
+  if (totals->requests.interrupt) {
+    member_->Compare();
+    return false;
+  }
+  agreed_ = totals->requests;
+  if (totals->non_finite || totals->weight == 0) {
+    Skip(*totals);
+    return false;
+  }
+  non_finite_in_a_row_ = 0;
+  step_ = {.number = number,
+           .loss = totals->loss,
+           .metrics = std::move(totals->metrics),
+           .weight = totals->weight};
+  return true;
+}
+
+void Loop::AfterStep() {
+  if (agreed_.compare || agreed_.halt) member_->Compare();
+  member_->SaveIfDue();
 }
 
 void Loop::CommitBody() {
@@ -343,7 +367,7 @@ void Loop::Skip(const Totals& totals) {
   event.set_time(UnixSeconds(absl::Now()));
   event.mutable_skipped()->set_reason(reason);
   member_->Commit(std::move(event));
-  member_->SaveIfDue();
+  AfterStep();
 }
 
 void Loop::LeaveSteps(bool by_exception) {
@@ -364,14 +388,10 @@ void Loop::CloseSteps() {
 }
 
 Scores Loop::Evaluate(Source& data, const LossOf& loss, const EvaluateOptions& options) {
-  const Evaluation evaluation{model_,
-                              data,
-                              loss,
-                              numerics_,
-                              options.batch_size.value_or(batching_.micro_batch),
-                              batching_.seed,
-                              options.name,
-                              here_};
+  const Evaluation evaluation{
+      model_,         state_.layout(), data,
+      loss,           numerics_,       options.batch_size.value_or(batching_.micro_batch),
+      batching_.seed, options.name,    here_};
   here_.set_call(here_.call() + 1);
   // What follows an evaluation is rare work, such as saving samples, even within a body.
   const absl::Cleanup resume = [] { Beat(v1::ACTIVITY_USER_CODE); };

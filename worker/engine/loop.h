@@ -56,6 +56,8 @@ class Loop {
   void End();
 
   bool Advance();
+  bool RunStep(Requests requests);
+  void AfterStep();
   void CommitBody();
   void Skip(const Totals& totals);
   void CloseSteps();
@@ -72,6 +74,7 @@ class Loop {
   const Numerics numerics_;
   // What the options and the platform add to the definition.
   Facts facts_;
+  UnsavedBuffers unsaved_buffers_;
   State state_;
   int64_t total_steps_ = 0;
   bool shows_epochs_ = true;
@@ -92,7 +95,8 @@ class Loop {
   std::vector<v1::LogCall> held_logs_;
   // The step whose body is running.
   Step step_;
-  bool halt_agreed_ = false;
+  // What the members have agreed to do after it.
+  Requests agreed_;
   bool stopped_ = false;
   bool abandoned_ = false;
   int non_finite_in_a_row_ = 0;

@@ -10,6 +10,7 @@
 #include <absl/debugging/leak_check.h>
 #include <absl/time/clock.h>
 
+#include "common/hash.h"
 #include "common/messages.h"
 #include "common/protocol.h"
 #include "common/status.h"
@@ -19,6 +20,8 @@ namespace lockstep::engine {
 namespace {
 
 constexpr absl::Duration kAbortPollInterval = absl::Milliseconds(10);
+// A difference that never reaches the parameters is found within so many steps.
+constexpr int64_t kStepsBetweenComparisons = 1000;
 
 // Makes NCCL set up, while the group forms, every connection that a step will use.
 absl::Status ConnectEagerly(collective::Group& group, bool all_to_all) {
@@ -51,10 +54,12 @@ Member::Member(std::unique_ptr<Control> control, State& state, collective::Backe
       state_(state),
       backend_(std::move(backend)),
       reproducible_(reproducible),
-      saver_(*control_, definition, [&state] {
+      saver_(*control_, definition, [this] {
         Beat(v1::ACTIVITY_COPYING);
-        return state.TakeSnapshot();
+        saved_since_ = !has_compared();
+        return state_.TakeSnapshot();
       }) {
+  control_->Update([](v1::TrainerStatus& status) { status.mutable_digest(); });
   control_->Listen([this](const v1::TrainerOrders& orders) { OnOrders(orders); });
   Report(v1::PHASE_STARTING);
 }
@@ -88,7 +93,6 @@ void Member::Report(v1::Phase phase, bool awaits_save) {
     }
     if (phase == v1::PHASE_HALTED) status.set_halted_after(generation_);
     status.set_group_error(group_error_);
-    status.set_state_hash(state_hash_);
     status.set_epoch_samples(epoch_samples_);
     status.set_abandoned_step(abandoned_step_);
     status.mutable_unreachable()->Assign(unreachable_.begin(), unreachable_.end());
@@ -116,14 +120,59 @@ void Member::EnterSteps() {
   if (seated_) Report(v1::PHASE_TRAINING);
 }
 
+Requests Member::NextRequests() const {
+  const Control::Orders orders = control_->orders();
+  const int64_t step = position_.step() + 1;
+  const int64_t save_interval = orders->checkpoints().every_steps();
+  return {.halt = orders->halt() != v1::HALT_UNSPECIFIED,
+          .compare = !compared_at_ || saved_since_ || step % kStepsBetweenComparisons == 0 ||
+                     (save_interval > 0 && step % save_interval == 0)};
+}
+
+bool Member::has_compared() const {
+  return (seated_ && group_->size() == 1) || (compared_at_ && Same(*compared_at_, position_));
+}
+
+void Member::Compare() {
+  if (has_compared()) return;
+  Beat(v1::ACTIVITY_COPYING);
+  const std::map<std::string, uint64_t> pieces = state_.Digest(backend_.device);
+  compared_at_ = position_;
+  saved_since_ = false;
+  control_->Update([&](v1::TrainerStatus& status) {
+    v1::StateDigest& digest = *status.mutable_digest();
+    *digest.mutable_position() = position_;
+    digest.clear_pieces();
+    Hasher whole;
+    for (const auto& [name, hash] : pieces) {
+      (*digest.mutable_pieces())[ValidUtf8(name)] = hash;
+      whole.Add(absl::StrCat(name, hash));
+    }
+    status.set_state_hash(whole.Hex());
+  });
+}
+
+void Member::ReportDrift(std::string_view subject) {
+  control_->Update([&](v1::TrainerStatus& status) {
+    status.mutable_drift()->set_step(position_.step());
+    status.mutable_drift()->set_subject(ValidUtf8(subject));
+  });
+  Discard();
+}
+
 Control::Orders Member::AwaitSaving(absl::FunctionRef<bool(const v1::TrainerOrders&)> wanted) {
   while (true) {
+    const bool can_compare = holds_state_ && !has_compared();
     Control::Orders orders = control_->Await([&](const v1::TrainerOrders& candidate) {
-      return wanted(candidate) ||
+      return wanted(candidate) || (can_compare && candidate.compare()) ||
              (holds_state_ && candidate.checkpoints().save_now() && saver_.CanSave(candidate));
     });
     if (wanted(*orders)) return orders;
-    saver_.Save(orders->checkpoints(), position_);
+    if (can_compare && orders->compare()) {
+      Compare();
+    } else {
+      saver_.Save(orders->checkpoints(), position_);
+    }
   }
 }
 
@@ -220,12 +269,14 @@ absl::Status Member::Join(const v1::Seat& seat) {
     ASSIGN_OR_RETURN(transferred, TransferState(state_, role, *group_, seat.source_rank()));
   }
   control_->Update([&](v1::TrainerStatus& status) {
+    if (seat.receives()) status.mutable_digest()->Clear();
     status.set_transfer_bytes(transferred);
     status.set_warning(ValidUtf8(group_->connection().warning));
     status.set_transfer_seconds(transferred > 0 ? absl::ToDoubleSeconds(absl::Now() - connected)
                                                 : 0);
   });
   Hold(seat.position());
+  compared_at_.reset();
   state_generation_ = generation_;
   seated_ = true;
   Report(v1::PHASE_TRAINING);
@@ -284,8 +335,7 @@ void Member::AwaitRequestedSave() {
 }
 
 bool Member::PassBarrier() {
-  Beat(v1::ACTIVITY_COPYING);
-  state_hash_ = group_->size() > 1 ? state_.Hash() : "";
+  Compare();
   Report(v1::PHASE_AT_BARRIER);
   const auto passed = [&](const v1::TrainerOrders& orders) {
     return orders.barriers_passed() > position_.epoch();

@@ -14,6 +14,7 @@
 #include "worker/engine/control.h"
 #include "worker/engine/saver.h"
 #include "worker/engine/state.h"
+#include "worker/engine/tally.h"
 
 namespace lockstep::engine {
 
@@ -48,7 +49,14 @@ class Member {
   bool TakeSeat();
   // Completes nothing more in this generation. `cause` is the group's failure, if that is why.
   void LeaveSeat(const absl::Status& cause = absl::OkStatus());
-  bool AskedToHalt() const { return control_->orders()->halt() != v1::HALT_UNSPECIFIED; }
+  // What this trainer asks of all members in the next step.
+  Requests NextRequests() const;
+
+  // Sends the coordinator a digest of the whole state, unless it has one or there are no peers.
+  void Compare();
+  bool has_compared() const;
+  // A step has shown that the members differ in `subject`, so the state is worth nothing.
+  void ReportDrift(std::string_view subject);
 
   // The state has advanced by the step in `event`, which is a step or a skipped event.
   void Commit(v1::Event event);
@@ -92,7 +100,9 @@ class Member {
   bool seated_ = false;
   bool finished_ = false;
   std::string group_error_;
-  std::string state_hash_;
+  // Where the state was last compared in this generation; and whether a checkpoint awaits the next.
+  std::optional<v1::Position> compared_at_;
+  bool saved_since_ = false;
   int64_t abandoned_step_ = 0;
   // Since when it has been waiting for an aborted group to end.
   std::optional<absl::Time> aborting_since_;

@@ -1,8 +1,13 @@
 #include "worker/engine/module.h"
 
+#include <algorithm>
+#include <ranges>
 #include <set>
 
+#include <ATen/ops/empty.h>
 #include <torch/nn/module.h>
+
+#include "worker/engine/tensors.h"
 
 namespace lockstep::engine {
 
@@ -17,18 +22,27 @@ NamedTensors DistinctParameters(const torch::nn::Module& module) {
   return parameters;
 }
 
-std::vector<at::Tensor> ModuleModel::parameters() const {
-  std::vector<at::Tensor> parameters;
-  for (auto& [name, parameter] : DistinctParameters(module_)) {
-    parameters.push_back(std::move(parameter));
+void ModuleModel::Refresh() {
+  const auto update = [](NamedTensors& known, const auto& found) {
+    const auto same = [](const auto& named, const auto& item) {
+      return named.first == item.key() && named.second.is_same(item.value());
+    };
+    auto defined =
+        found.items() | std::views::filter([](const auto& item) { return item->defined(); });
+    if (std::ranges::equal(known, defined, same)) return false;
+    known.clear();
+    for (const auto& item : defined) known.push_back(item.pair());
+    return true;
+  };
+  const bool new_parameters = update(parameters_, module_.named_parameters());
+  if (update(buffers_, module_.named_buffers()) || new_parameters) {
+    SetTensors({.parameters = parameters_, .buffers = buffers_});
   }
-  return parameters;
 }
 
-std::vector<at::Tensor> ModuleModel::buffers() const {
-  std::vector<at::Tensor> buffers = module_.buffers();
-  std::erase_if(buffers, [](const at::Tensor& buffer) { return !buffer.defined(); });
-  return buffers;
+void ModuleModel::SetBuffer(const std::string& name, const at::Tensor& /*tensor*/) {
+  Refuse("the forward pass has registered the buffer " + name +
+         "; register it in the constructor, with a size of 0 if that is not known yet");
 }
 
 Undo ModuleModel::EnterEvalMode() {
@@ -50,6 +64,19 @@ StateDict ModuleModel::state_dict() const {
     }
   }
   return state;
+}
+
+// The program may have cast or resized a tensor in a step that this trainer did not run.
+void ModuleModel::load_state_dict(const StateDict& state) {
+  for (const auto& tensors : {module_.named_parameters(), module_.named_buffers()}) {
+    for (const auto& item : tensors) {
+      const auto found = state.find(item.key());
+      if (found == state.end() || !item->defined() || Form(found->second) == Form(*item)) continue;
+      item->set_data(
+          at::empty(found->second.sizes(), found->second.options().device(item->device())));
+    }
+  }
+  copy_state(state, state_dict());
 }
 
 }  // namespace lockstep::engine

@@ -1,8 +1,6 @@
 #pragma once
 
 #include <string>
-#include <utility>
-#include <vector>
 
 #include "worker/engine/model.h"
 
@@ -13,8 +11,6 @@ class Module;
 // What is asked of a torch::nn::Module. Its header is slow to compile, so it stays in module.cc.
 namespace lockstep::engine {
 
-using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
-
 // In the order of their registration. A shared one comes once.
 NamedTensors DistinctParameters(const torch::nn::Module& module);
 
@@ -22,16 +18,19 @@ class ModuleModel final : public Model {
  public:
   explicit ModuleModel(torch::nn::Module& module) : module_(module) {}
 
-  std::vector<at::Tensor> parameters() const override;
-  std::vector<at::Tensor> buffers() const override;
+  void Refresh() override;
+  void SetBuffer(const std::string& name, const at::Tensor& tensor) override;
   Undo EnterEvalMode() override;
   bool compiles() const override { return false; }
 
   StateDict state_dict() const override;
-  void load_state_dict(const StateDict& state) override { copy_state(state, state_dict()); }
+  void load_state_dict(const StateDict& state) override;
 
  private:
   torch::nn::Module& module_;
+  // As the last Refresh() found them.
+  NamedTensors parameters_;
+  NamedTensors buffers_;
 };
 
 }  // namespace lockstep::engine

@@ -13,7 +13,7 @@ class OverlappingReducer final : public Reducer {
  public:
   explicit OverlappingReducer(const Context& context) : context_(context) {}
 
-  void Backward(int64_t micro_batch, const at::Tensor& loss, double scale) override {
+  void Backward(int64_t micro_batch, const at::Tensor& loss, const Scale& scale) override {
     if (context_.gradients.storage().flat && context_.group.size() > 1 &&
         micro_batch + 1 == context_.deal.of(context_.group.rank()).end) {
       context_.gradients.Backward(loss, scale, [this](size_t bucket) { Send(bucket); });

@@ -32,7 +32,7 @@ class Reducer {
 
   virtual ~Reducer() = default;
 
-  virtual void Backward(int64_t micro_batch, const at::Tensor& loss, double scale) = 0;
+  virtual void Backward(int64_t micro_batch, const at::Tensor& loss, const Scale& scale) = 0;
   virtual void EndMicroBatch(int64_t micro_batch) = 0;
   // Later work on the caller's stream finds the sums, which count once the group's Wait() succeeds.
   virtual absl::Status Finish() = 0;

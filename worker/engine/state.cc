@@ -8,8 +8,8 @@
 #include <absl/strings/str_join.h>
 #include <c10/core/GradMode.h>
 
-#include "common/hash.h"
 #include "worker/collective/streams.h"
+#include "worker/engine/digest.h"
 #include "worker/engine/tensors.h"
 #include "worker/torch_types.h"
 
@@ -37,7 +37,19 @@ namespace {
 
 // No registered part can have these names.
 constexpr char kRequestPart[] = "-request";
-constexpr char kOrderPart[] = "-order";
+constexpr char kLayoutPart[] = "-layout";
+
+// A larger buffer has persistent=False just so that it does not fill every checkpoint.
+constexpr size_t kUnsavedBufferBytes = 16 << 20;
+
+bool IsImplicit(const std::string& part) {
+  return part == kValuesPart || part == kUnsavedBuffersPart;
+}
+
+void DropEmpty(State::Tensors& tensors) {
+  std::erase_if(tensors,
+                [](const auto& part) { return IsImplicit(part.first) && part.second.empty(); });
+}
 
 }  // namespace
 
@@ -55,16 +67,15 @@ State::Tensors ViewTensors(const checkpoint::Parts& parts) {
 
 State::Tensors State::Collect() const {
   AwaitSnapshot();
-  Tensors tensors = Stored();
+  Tensors tensors = OfParts();
   tensors[kRequestPart] = request_.state_dict();
-  tensors[kOrderPart] = gradient_order_.state_dict();
+  tensors[kLayoutPart] = layout_.state_dict();
   return tensors;
 }
 
-State::Tensors State::Stored() const {
+State::Tensors State::OfParts() const {
   Tensors tensors;
   for (const auto& [name, part] : parts_) tensors[name] = part->state_dict();
-  if (tensors[kValuesPart].empty()) tensors.erase(kValuesPart);
   return tensors;
 }
 
@@ -74,15 +85,19 @@ void State::Load(const Tensors& tensors) {
     const auto found = tensors.find(name);
     part.load_state_dict(found == tensors.end() ? StateDict() : found->second);
   };
-  for (const auto& [name, part] : parts_) load(name, *part);
+  if (parts_.contains(kModelSettingsPart)) load(kModelSettingsPart, *parts_.at(kModelSettingsPart));
+  load(checkpoint::kModelPart, *parts_.at(checkpoint::kModelPart));
+  for (const auto& [name, part] : parts_) {
+    if (name != kModelSettingsPart && name != checkpoint::kModelPart) load(name, *part);
+  }
   load(kRequestPart, request_);
-  load(kOrderPart, gradient_order_);
+  load(kLayoutPart, layout_);
 }
 
 Facts State::Describe() const {
   Facts facts;
   for (const auto& [name, part] : parts_) {
-    if (name != kValuesPart) facts["state." + name] = "registered";
+    if (!IsImplicit(name)) facts["state." + name] = "registered";
   }
   for (const auto& [name, tensor] : parts_.at(checkpoint::kModelPart)->state_dict()) {
     const checkpoint::TensorView view = DescribeTensor(name, tensor);
@@ -91,14 +106,11 @@ Facts State::Describe() const {
   return facts;
 }
 
-std::string State::Hash() const {
-  Hasher hasher;
-  for (const auto& [part, state] : Stored()) {
-    for (const auto& [name, tensor] : state) {
-      hasher.Add(name).Add(BytesOf(tensor.cpu().contiguous()));
-    }
-  }
-  return hasher.Hex();
+std::map<std::string, uint64_t> State::Digest(c10::Device device) const {
+  Tensors tensors = OfParts();
+  tensors.erase(kUnsavedBuffersPart);
+  if (tensors.contains(kModelSettingsPart)) tensors[kModelSettingsPart].erase(kAttributesTensor);
+  return DigestPieces(tensors, device);
 }
 
 void State::AwaitSnapshot() const {
@@ -109,7 +121,10 @@ void State::AwaitSnapshot() const {
 
 Snapshot State::TakeSnapshot() const {
   const c10::NoGradGuard no_grad;
-  const Tensors tensors = Stored();
+  Tensors tensors = OfParts();
+  std::erase_if(tensors[kUnsavedBuffersPart],
+                [](const auto& named) { return named.second.nbytes() > kUnsavedBufferBytes; });
+  DropEmpty(tensors);
   std::vector<at::Tensor> all;
   for (const auto& [name, file] : request_.files()) all.push_back(file);
   for (const auto& [part, state] : tensors) {

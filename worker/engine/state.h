@@ -9,7 +9,7 @@
 #include "checkpoint/store.h"
 #include "common/text.h"
 #include "lockstep/stateful.h"
-#include "worker/engine/gradient_order.h"
+#include "worker/engine/layout.h"
 #include "worker/engine/save_request.h"
 #include "worker/engine/snapshot.h"
 
@@ -18,15 +18,18 @@ namespace lockstep::engine {
 inline constexpr char kOptimizerPart[] = "optimizer";
 // The part with the Run's own values. Every job has it, and it is stored only if it has any.
 inline constexpr char kValuesPart[] = "values";
+// The same goes for the model's buffers with persistent=False. No registered part can have this
+// name.
+inline constexpr char kUnsavedBuffersPart[] = "unsaved-buffers";
+// The part that gives a model the structure for its tensors, and so is loaded first.
+inline constexpr char kModelSettingsPart[] = "model_settings";
+// Its tensor with the modules' plain attributes.
+inline constexpr char kAttributesTensor[] = "attributes";
 
 // Everything that a trainer must hold to go on with a job, apart from its position.
 class State {
  public:
   using Tensors = std::map<std::string, StateDict>;
-
-  // `parameters` are the model's.
-  explicit State(std::vector<at::Tensor> parameters = {})
-      : gradient_order_(std::move(parameters)) {}
 
   // `part` must outlive the state. Returns false if the name is taken.
   bool Add(const std::string& name, Stateful& part) {
@@ -37,7 +40,7 @@ class State {
   SaveRequest& request() { return request_; }
 
   // This goes to a joiner too, and is never stored.
-  GradientOrder& gradient_order() { return gradient_order_; }
+  Layout& layout() { return layout_; }
 
   // The live tensors, by part.
   Tensors Collect() const;
@@ -45,7 +48,9 @@ class State {
 
   // The parts' names, and the type and shape of each of the model's tensors.
   Facts Describe() const;
-  std::string Hash() const;
+  // See DigestPieces(). It leaves out unsaved buffers and plain attributes, among which are each
+  // trainer's own caches and counters.
+  std::map<std::string, uint64_t> Digest(c10::Device device) const;
 
   // On a GPU, the optimizer's state is copied beside the next step's forward and backward passes.
   Snapshot TakeSnapshot() const;
@@ -53,11 +58,11 @@ class State {
   void AwaitSnapshot() const;
 
  private:
-  Tensors Stored() const;
+  Tensors OfParts() const;
 
   std::map<std::string, Stateful*> parts_;
   SaveRequest request_;
-  GradientOrder gradient_order_;
+  Layout layout_;
   mutable std::shared_ptr<c10::Event> snapshot_copied_;
 };
 

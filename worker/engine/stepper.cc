@@ -1,10 +1,11 @@
 #include "worker/engine/stepper.h"
 
 #include <algorithm>
-#include <iterator>
 #include <utility>
 
 #include <absl/cleanup/cleanup.h>
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_join.h>
 #include <c10/core/GradMode.h>
 
 #include "common/status.h"
@@ -18,58 +19,92 @@ namespace {
 // micro-batch would otherwise compute most steps twice.
 constexpr int64_t kWarySteps = 100;
 
-}  // namespace
-
-Stepper::Stepper(Model& model, Source& data, GradientOrder& gradient_order, Batching batching,
-                 const Numerics& numerics, const LossOf& loss, int64_t epoch)
-    : data_(data),
-      gradient_order_(gradient_order),
-      batching_(std::move(batching)),
-      numerics_(numerics),
-      parameters_(model.parameters()),
-      buffers_([&model] { return model.buffers(); }),
-      order_(batching_, epoch),
-      shares_memory_(!numerics.uses_streams),
-      timer_(numerics.device) {
-  buffers_.Remember();
-  WarmUp(model, loss);
-  buffers_.Restore();
+uint64_t HashOfLayout(const NamedTensors& trainable, const std::vector<size_t>& order,
+                      const std::vector<std::string>& metrics) {
+  Hasher hasher;
+  for (const size_t index : order) {
+    const auto& [name, parameter] = trainable[index];
+    hasher.Add(absl::StrCat(name, Form(parameter).ToString()));
+    if (!parameter.is_contiguous()) hasher.Add(absl::StrJoin(parameter.strides(), ","));
+  }
+  return ShortHash(hasher.Add(absl::StrJoin(metrics, ",")));
 }
 
-void Stepper::WarmUp(Model& model, const LossOf& loss) {
-  const c10::AutoGradMode with_gradients(true);
-  const auto train_on = [&](const Loaded& input) {
-    const LossResult result = Forward(loss, input, numerics_);
-    metrics_.clear();
-    for (const auto& [name, value] : result.metrics) metrics_.push_back(name);
-    FitGradients();
-    gradients_->Backward(result.value, 1);
-    gradients_->Clear();
-  };
-  const Loaded input = LoadFirst(batching_.CutOf(0, 1));
-  // At the second size that it sees, the compiler makes code for any, and tunes it for that one.
-  if (model.compiles() && batching_.recut && HasWorker() && input.samples > 2 &&
-      batching_.IsWhole(0)) {
-    const absl::Cleanup report_again = KeepRefusalsHere();
-    try {
-      train_on(LoadFirst({.count = batching_.global_batch / 2}));
-    } catch (const std::exception&) {
-      // The model may never be given another size.
-      if (gradients_ != nullptr) gradients_->Clear();
-    }
-  }
-  train_on(input);
-  gradient_order_.Learn(gradients_->Arrivals());
-  if (!model.compiles()) return;
+}  // namespace
 
+Stepper::Stepper(Model& model, Source& data, Layout& layout, Batching batching,
+                 const Numerics& numerics, int64_t epoch)
+    : model_(model),
+      data_(data),
+      layout_(layout),
+      batching_(std::move(batching)),
+      numerics_(numerics),
+      buffers_(model, layout, numerics.device),
+      digester_(numerics.device),
+      order_(batching_, epoch),
+      shares_memory_(!numerics.uses_streams),
+      timer_(numerics.device) {}
+
+void Stepper::WarmUp(const LossOf& loss, std::optional<int64_t> steps) {
+  model_.Refresh();
+  const Loaded input = LoadFirst(batching_.CutOf(0, 1));
+  const auto warm_up = [&](AroundForward around) {
+    // At the second size that it sees, the compiler makes code for any, and tunes it for that one.
+    if (model_.compiles() && batching_.recut && HasWorker() && input.samples > 2 &&
+        batching_.IsWhole(0)) {
+      const absl::Cleanup report_again = KeepRefusalsHere();
+      try {
+        Rehearse(loss, LoadFirst({.count = batching_.global_batch / 2}), around);
+      } catch (const std::exception&) {
+        // The model may never be given another size.
+        if (gradients_ != nullptr) gradients_->Clear();
+      }
+    }
+    Rehearse(loss, input, around);
+  };
+  if (steps) {
+    layout_.LearnWrites(LearnWrites(model_, numerics_.device, *steps == 0, warm_up),
+                        model_.tensors());
+    std::vector<std::string> reached;
+    const NamedTensors trainable = Trainable();
+    for (const size_t index : gradients_->arrivals()) reached.push_back(trainable[index].first);
+    layout_.LearnOrder(std::move(reached));
+  } else {
+    buffers_.Remember();
+    warm_up([](absl::FunctionRef<void()> forward) { forward(); });
+    buffers_.Restore();
+  }
+  if (model_.compiles()) WarmUpEvaluation(loss, input);
+}
+
+void Stepper::Rehearse(const LossOf& loss, const Loaded& input, AroundForward around) {
+  const c10::AutoGradMode with_gradients(true);
+  // What a pass draws once and keeps is then the same on every trainer.
+  SeedRandom(numerics_.device, SeedFor(batching_.seed, RandomUse::kMicroBatch, 0));
+  LossResult result;
+  around([&] { result = Forward(loss, input, numerics_); });
+  if (gradients_ == nullptr) {
+    for (const auto& [name, value] : result.metrics) metrics_.push_back(name);
+  }
+  model_.Refresh();
+  FitGradients();
+  gradients_->Backward(result.value, 1.0);
+  gradients_->Clear();
+  model_.Refresh();
+}
+
+void Stepper::WarmUpEvaluation(const LossOf& loss, const Loaded& input) {
   const c10::NoGradGuard no_grad;
-  const absl::Cleanup restore_mode = model.EnterEvalMode();
+  const absl::Cleanup restore_mode = model_.EnterEvalMode();
   const absl::Cleanup report_again = KeepRefusalsHere();
+  buffers_.Remember();
   try {
     Forward(loss, input, numerics_);
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
     // This loss function is for training only.
   }
+  model_.Refresh();
+  buffers_.Restore();
 }
 
 // The smallest micro-batch of the epoch's first step.
@@ -92,22 +127,62 @@ void Stepper::TakeSeat(const collective::Group& group) {
   ClearTimeline();
 }
 
-// Follows the group, and the program's freezing and unfreezing of parameters.
+// The program may have done anything to the model since the last step.
+void Stepper::FollowModel(const LossOf& loss, int64_t step) {
+  model_.Refresh();
+  for (const NamedTensors* list : {&model_.tensors().parameters, &model_.tensors().buffers}) {
+    for (const auto& [name, tensor] : *list) RequireOnDevice(name, tensor, numerics_.device);
+  }
+  if (layout_.Fits(model_.tensors())) return;
+  // Every trainer gets here in the same step, and learns the same from the same micro-batch. Only
+  // the order of the gradients could differ, so that stays as it is.
+  feed_.reset();
+  cursor_ = {};
+  FitGradients();
+  gradients_->Clear();
+  const Loaded input = LoadFirst(batching_.CutOf(0, 1));
+  const auto pass = [&](AroundForward around) { Rehearse(loss, input, around); };
+  layout_.LearnWrites(LearnWrites(model_, numerics_.device, step == 1, pass), model_.tensors());
+}
+
+NamedTensors Stepper::Trainable() const {
+  NamedTensors trainable = model_.tensors().parameters;
+  std::erase_if(trainable, [](const auto& named) { return !named.second.requires_grad(); });
+  return trainable;
+}
+
+void Stepper::CheckFrozenParameters() const {
+  for (const at::Tensor& parameter : frozen_) {
+    if (!parameter.grad().defined()) continue;
+    Refuse(
+        absl::StrCat("the parameter ", NameOf(model_.tensors().parameters, parameter),
+                     " got a gradient, but was frozen when the step began; let the loss function "
+                     "leave requires_grad true on all that it trains"));
+  }
+}
+
+// Follows the group, the layout and the model's parameters.
 void Stepper::FitGradients() {
   std::vector<at::Tensor> trainable;
-  std::ranges::copy_if(parameters_, std::back_inserter(trainable), &at::Tensor::requires_grad);
-  if (gradients_ != nullptr &&
-      !std::ranges::equal(trainable, gradients_->parameters(), &at::Tensor::is_same)) {
+  frozen_.clear();
+  for (const auto& [name, parameter] : model_.tensors().parameters) {
+    (parameter.requires_grad() ? trainable : frozen_).push_back(parameter);
+  }
+  for (const at::Tensor& parameter : frozen_) parameter.mutable_grad().reset();
+  if (gradients_ != nullptr && !gradients_->IsFor(trainable)) {
     gradients_->Clear();
     gradients_.reset();
   }
-  if (tally_ == nullptr || gradients_ == nullptr || order_revision_ != gradient_order_.revision()) {
+  if (tally_ == nullptr || gradients_ == nullptr || layout_revision_ != layout_.revision() ||
+      packed_buffers_ != buffers_.packed_size()) {
+    layout_revision_ = layout_.revision();
+    packed_buffers_ = buffers_.packed_size();
     tally_ = std::make_unique<Tally>(metrics_, std::ssize(trainable), dealer_.deal().trainers(),
-                                     buffers_.packed_size(), numerics_.device);
-    Gradients::Storage storage{.flat = !shares_memory_,
-                               .tail_size = tally_->size(),
-                               .order = gradient_order_.Sort(trainable)};
-    order_revision_ = gradient_order_.revision();
+                                     packed_buffers_, numerics_.device);
+    const NamedTensors named = Trainable();
+    Gradients::Storage storage{
+        .flat = !shares_memory_, .tail_size = tally_->size(), .order = layout_.Sort(named)};
+    layout_hash_ = HashOfLayout(named, storage.order, metrics_);
     if (gradients_ == nullptr) {
       gradients_ =
           std::make_unique<Gradients>(std::move(trainable), numerics_.device, std::move(storage));
@@ -152,22 +227,38 @@ bool Stepper::Seek(int64_t step) {
 }
 
 absl::StatusOr<Totals> Stepper::Run(int64_t step, const LossOf& loss, collective::Group& group,
-                                    bool ask_for_halt) {
+                                    Requests requests) {
   NoteStep(step);
   Beat(v1::ACTIVITY_LOADING);
+  FollowModel(loss, step);
   const bool cold = Seek(step);
-  FitGradients();
   buffers_.Remember();
-  if (const absl::Status status = Reduce(step, loss, group, ask_for_halt); !status.ok()) {
+  FitGradients();
+  Remarks remarks{.rank = rank_, .requests = requests, .pace = pace_, .layout = layout_hash_};
+  std::optional<SpotCheck> spot_check;
+  if (group.size() > 1) {
+    remarks.spot_check =
+        digester_.Digest(spot_check.emplace(model_.tensors().parameters, step).bytes);
+  }
+  if (const absl::Status status = Reduce(step, loss, group, remarks); !status.ok()) {
     cursor_ = {};
     abandoned_ = true;
     return status;
   }
-  ++cursor_.step;
   Totals totals = tally_->Read();
+  if (totals.layouts_differ) {
+    return absl::DataLossError(
+        "the names, shapes or types of their trainable parameters, or in their metrics");
+  }
+  if (spot_check && totals.parameters_differ) return absl::DataLossError(spot_check->subject);
+  if (!requests.interrupt || !totals.requests.interrupt) ++cursor_.step;
+  if (totals.requests.interrupt) {
+    gradients_->Clear();
+    return totals;
+  }
   if (totals.bad_weight) {
     wary_until_ = step + kWarySteps;
-    return Run(step, loss, group, ask_for_halt);
+    return Run(step, loss, group, requests);
   }
   const int64_t offset = (step - 1) % batching_.steps_per_epoch();
   Measure(totals, /*typical=*/!cold && batching_.IsWhole(offset));
@@ -179,7 +270,7 @@ absl::StatusOr<Totals> Stepper::Run(int64_t step, const LossOf& loss, collective
                           " depends on no trainable parameter of the model; do not detach it"));
     }
     const auto samples = static_cast<double>(batching_.StepSize(offset));
-    gradients_->Publish(totals.used, samples / totals.weight);
+    gradients_->Publish(totals.used, samples / totals.weight, totals.sparse_dims);
     buffers_.Unpack(totals.buffers);
   }
   return totals;
@@ -194,15 +285,11 @@ void Stepper::Measure(const Totals& totals, bool typical) {
 }
 
 absl::Status Stepper::Reduce(int64_t step, const LossOf& loss, collective::Group& group,
-                             bool ask_for_halt) {
+                             const Remarks& remarks) {
   const c10::AutoGradMode with_gradients(true);
   const int64_t offset = (step - 1) % batching_.steps_per_epoch();
-  const Reducer::Context context{*gradients_,
-                                 *tally_,
-                                 group,
-                                 DealOf(offset),
-                                 {rank_, ask_for_halt, pace_},
-                                 numerics_.bf16_gradients};
+  const Reducer::Context context{*gradients_,    *tally_, group,
+                                 DealOf(offset), remarks, numerics_.bf16_gradients};
   const auto reducer =
       numerics_.reproducible ? MakeTreeReducer(context) : MakeOverlappingReducer(context);
   gradients_->Clear();
@@ -212,6 +299,10 @@ absl::Status Stepper::Reduce(int64_t step, const LossOf& loss, collective::Group
   timer_.Start();
   for (int64_t index = share.begin; index < share.end; ++index) {
     RETURN_IF_ERROR(group.status());
+    if (remarks.requests.interrupt) {
+      reducer->EndMicroBatch(index);
+      continue;
+    }
     Beat(v1::ACTIVITY_LOADING);
     const Loaded input = feed_->Next();
     SeedRandom(numerics_.device, SeedFor(batching_.seed, RandomUse::kMicroBatch, step, index));
@@ -219,7 +310,11 @@ absl::Status Stepper::Reduce(int64_t step, const LossOf& loss, collective::Group
     const LossResult result = Forward(loss, input, numerics_);
     Beat(v1::ACTIVITY_BACKWARD);
     Accumulate(step, index, result, *reducer);
+    gradients_->Hide();
     // Not before backward, in which activation checkpointing runs layers again.
+    model_.Refresh();
+    buffers_.CheckOtherParameters();
+    CheckFrozenParameters();
     if (index == 0) tally_->SetBuffers(buffers_.Pack());
     buffers_.Restore();
     reducer->EndMicroBatch(index);
@@ -252,8 +347,7 @@ void Stepper::Accumulate(int64_t step, int64_t micro_batch, const LossResult& re
   const at::Tensor& weight = result.tensor_weight;
   if (step <= wary_until_ && CheckedWeight(weight.item<double>()) == 0) return;
   tally_->Add(result, weight);
-  const at::Tensor wide = Widened(result.value);
-  reducer.Backward(micro_batch, wide.mul(weight.div(samples).to(wide.scalar_type())), 1);
+  reducer.Backward(micro_batch, result.value, weight.div(samples));
 }
 
 }  // namespace lockstep::engine

@@ -10,9 +10,11 @@
 #include "worker/collective/group.h"
 #include "worker/engine/buffers.h"
 #include "worker/engine/dealer.h"
+#include "worker/engine/digest.h"
 #include "worker/engine/forward.h"
-#include "worker/engine/gradient_order.h"
+#include "worker/engine/forward_writes.h"
 #include "worker/engine/gradients.h"
+#include "worker/engine/layout.h"
 #include "worker/engine/model.h"
 #include "worker/engine/reducer.h"
 #include "worker/engine/sampler.h"
@@ -26,23 +28,28 @@ namespace lockstep::engine {
 // next.
 class Stepper {
  public:
-  // Runs one micro-batch and discards it. That pays for every lazy start-up before any other
-  // trainer waits for this one, and shows which metrics there are and in which order the gradients
-  // come. The first three arguments must outlive the stepper.
-  Stepper(Model& model, Source& data, GradientOrder& gradient_order, Batching batching,
-          const Numerics& numerics, const LossOf& loss, int64_t epoch);
+  // The first three arguments must outlive the stepper.
+  Stepper(Model& model, Source& data, Layout& layout, Batching batching, const Numerics& numerics,
+          int64_t epoch);
+
+  // Runs a micro-batch and discards it. That pays for every lazy start-up before any other trainer
+  // waits for this one, and shows which metrics there are. If the trainer holds the job's state, of
+  // so many `steps`, it also learns the layout.
+  void WarmUp(const LossOf& loss, std::optional<int64_t> steps);
 
   // Call it whenever a generation begins.
   void TakeSeat(const collective::Group& group);
 
   // Computes this trainer's share of `step`, which counts from 1, and reduces it over `group`. If
-  // the totals are finite and have weight, .grad then holds the step's gradient and the buffers are
-  // micro-batch 0's. Otherwise, and after an error, the model is as it was.
+  // the totals are finite, have weight and show no interrupt, .grad then holds the step's gradient
+  // and the buffers are micro-batch 0's. Otherwise, and after an error, the model is as it was.
   //
   // The host waits for the device once. So a weight that is on the device is taken to be positive,
   // and if one turns out to be 0, all trainers compute the step again and leave that one out.
+  //
+  // The error is DataLoss if the trainers' models differ, and its message then says in what.
   absl::StatusOr<Totals> Run(int64_t step, const LossOf& loss, collective::Group& group,
-                             bool ask_for_halt);
+                             Requests requests);
 
  private:
   // What this trainer does of a step.
@@ -63,8 +70,12 @@ class Stepper {
     int64_t step = 0;
   };
 
-  void WarmUp(Model& model, const LossOf& loss);
+  void Rehearse(const LossOf& loss, const Loaded& input, AroundForward around);
+  void WarmUpEvaluation(const LossOf& loss, const Loaded& input);
   Loaded LoadFirst(Cut cut);
+  void FollowModel(const LossOf& loss, int64_t step);
+  NamedTensors Trainable() const;
+  void CheckFrozenParameters() const;
   void FitGradients();
   const Deal& DealOf(int64_t offset) const {
     return batching_.IsWhole(offset) ? dealer_.deal() : short_deal_;
@@ -74,21 +85,26 @@ class Stepper {
   bool Seek(int64_t step);
   void Measure(const Totals& totals, bool typical);
   absl::Status Reduce(int64_t step, const LossOf& loss, collective::Group& group,
-                      bool ask_for_halt);
+                      const Remarks& remarks);
   void Accumulate(int64_t step, int64_t micro_batch, const LossResult& result, Reducer& reducer);
 
+  Model& model_;
   Source& data_;
-  GradientOrder& gradient_order_;
+  Layout& layout_;
   const Batching batching_;
   const Numerics numerics_;
-  const std::vector<at::Tensor> parameters_;
   Buffers buffers_;
+  // The parameters that needed no gradient when the step began.
+  std::vector<at::Tensor> frozen_;
   std::vector<std::string> metrics_;
   // Null when the trainers have changed.
   std::unique_ptr<Tally> tally_;
   std::unique_ptr<Gradients> gradients_;
-  // The revision of the gradients' order that `gradients_` follows.
-  int64_t order_revision_ = 0;
+  // What those two were made for, and a hash of where that puts each tensor.
+  int64_t layout_revision_ = 0;
+  int64_t packed_buffers_ = 0;
+  uint64_t layout_hash_ = 0;
+  Digester digester_;
   EpochOrder order_;
   Cursor cursor_;
   // The last step failed, and its collectives may still write to the gradients.

@@ -14,6 +14,8 @@
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_join.h>
 
+#include "common/job_spec.h"
+#include "worker/engine/byte_stream.h"
 #include "worker/engine/runtime.h"
 
 namespace lockstep::engine {
@@ -21,11 +23,52 @@ namespace {
 
 // The tail holds what is known on the host, then what is known on the device, then the buffers:
 //
-//   weight / kLimb | weight % kLimb | bad weight | halt | used, for each parameter | pace, for each
-//   rank non-finite | rank * non-finite | rank^2 * non-finite | loss sum | each metric's sum
-constexpr int64_t kHostFields = 4;
+//   host    the fields below
+//           for each parameter, whether it is used
+//           for each parameter, its sparse dimensions, or infinity if it is dense
+//           each rank's pace
+//   device  non-finite, rank * non-finite, rank^2 * non-finite
+//           the loss's sum, and each metric's
+//
+// A hash goes in as a few digits and their squares. The trainers' digits are all the same exactly
+// if their variance is zero.
+constexpr int64_t kHashDigits = 8;
+constexpr int kDigitMask = 15;
+static_assert(kDigitMask * kDigitMask * kMaxTrainers <= 1 << 24);
+
+constexpr int64_t kWeightOverLimb = 0;
+constexpr int64_t kWeightModuloLimb = 1;
+constexpr int64_t kBadWeight = 2;
+constexpr int64_t kHalt = 3;
+constexpr int64_t kCompare = 4;
+constexpr int64_t kInterrupt = 5;
+// The number of trainers that have given the two hashes.
+constexpr int64_t kHashes = 6;
+constexpr int64_t kLayoutHash = 7;
+constexpr int64_t kSpotHash = kLayoutHash + (2 * kHashDigits);
+constexpr int64_t kHostFields = kSpotHash + (2 * kHashDigits);
 constexpr int64_t kFlagFields = 3;
 constexpr double kLimb = 4096;
+
+void WriteHash(uint64_t hash, std::span<float> fields) {
+  for (int64_t index = 0; index < kHashDigits; ++index, hash >>= 8U) {
+    fields[index] = static_cast<float>(hash & unsigned{kDigitMask});
+    fields[kHashDigits + index] = fields[index] * fields[index];
+  }
+}
+
+void WriteHash(const at::Tensor& hash, const at::Tensor& fields) {
+  const at::Tensor both = fields.view({2, kHashDigits});
+  both.copy_(AsBytes(hash).bitwise_and(kDigitMask));
+  both[1].square_();
+}
+
+bool HashesDiffer(std::span<const float> sums, double count) {
+  for (int64_t index = 0; index < kHashDigits; ++index) {
+    if (count * sums[kHashDigits + index] != double{sums[index]} * sums[index]) return true;
+  }
+  return false;
+}
 
 }  // namespace
 
@@ -45,7 +88,8 @@ Tally::Tally(std::vector<std::string> metrics, int64_t parameters, int trainers,
              int64_t packed_buffers, c10::Device device)
     : metrics_(std::move(metrics)),
       device_(device),
-      paces_offset_(kHostFields + parameters),
+      parameters_(parameters),
+      paces_offset_(kHostFields + (2 * parameters)),
       host_size_(paces_offset_ + trainers),
       device_size_(kFlagFields + 1 + std::ssize(metrics_)),
       packed_buffers_(packed_buffers),
@@ -82,8 +126,8 @@ void Tally::WriteDeviceWeights(const at::Tensor& tail) const {
   const at::Tensor weights = at::stack(device_weights_);
   const at::Tensor total = weights.sum().add_(weight_);
   const at::Tensor bad = weights.gt(0).logical_and_(weights.lt(INFINITY)).all().logical_not_();
-  tail.narrow(0, 0, 3).copy_(
-      at::stack({total.div(kLimb).floor_(), total.fmod(kLimb), bad.to(at::kDouble)}));
+  tail.narrow(0, kWeightOverLimb, 3)
+      .copy_(at::stack({total.div(kLimb).floor_(), total.fmod(kLimb), bad.to(at::kDouble)}));
 }
 
 void Tally::Write(const Gradients& gradients, const Remarks& remarks) const {
@@ -91,10 +135,25 @@ void Tally::Write(const Gradients& gradients, const Remarks& remarks) const {
   const at::Tensor host = at::zeros({host_size_ + kFlagFields},
                                     at::TensorOptions(at::kFloat).pinned_memory(!device_.is_cpu()));
   const std::span values(host.data_ptr<float>(), host.numel());
-  values[0] = static_cast<float>(std::floor(weight_ / kLimb));
-  values[1] = static_cast<float>(std::fmod(weight_, kLimb));
-  values[3] = remarks.halt ? 1 : 0;
-  std::ranges::copy(gradients.used(), values.begin() + kHostFields);
+  values[kWeightOverLimb] = static_cast<float>(std::floor(weight_ / kLimb));
+  values[kWeightModuloLimb] = static_cast<float>(std::fmod(weight_, kLimb));
+  values[kHalt] = remarks.requests.halt ? 1 : 0;
+  values[kCompare] = remarks.requests.compare ? 1 : 0;
+  values[kInterrupt] = remarks.requests.interrupt ? 1 : 0;
+  const at::Tensor& spot_check = remarks.spot_check;
+  if (spot_check.defined()) {
+    values[kHashes] = 1;
+    WriteHash(remarks.layout, values.subspan(kLayoutHash));
+    if (spot_check.is_cpu())
+      WriteHash(*spot_check.const_data_ptr<int64_t>(), values.subspan(kSpotHash));
+  }
+  for (int64_t index = 0; index < parameters_; ++index) {
+    if (!gradients.used()[index]) continue;
+    const int64_t sparse_dim = gradients.sparse_dims()[index];
+    values[kHostFields + index] = 1;
+    values[kHostFields + parameters_ + index] =
+        sparse_dim > 0 ? static_cast<float>(sparse_dim) : INFINITY;
+  }
   values[paces_offset_ + remarks.rank] = remarks.pace;
   const auto rank = static_cast<float>(remarks.rank);
   values[host_size_] = 1;
@@ -102,6 +161,9 @@ void Tally::Write(const Gradients& gradients, const Remarks& remarks) const {
   values[host_size_ + 2] = rank * rank;
   tail.narrow(0, 0, host.numel()).copy_(host, /*non_blocking=*/true);
   if (!device_weights_.empty()) WriteDeviceWeights(tail);
+  if (spot_check.defined() && !spot_check.is_cpu()) {
+    WriteHash(spot_check, tail.narrow(0, kSpotHash, 2 * kHashDigits));
+  }
 
   tail.narrow(0, host_size_, kFlagFields)
       .mul_(at::isfinite(gradients.SquaredNorm().add(sums_[0])).logical_not());
@@ -128,12 +190,20 @@ Totals Tally::Read() const {
   const std::span<const float> flags = values.subspan(host_size_, kFlagFields);
   const std::span<const float> sums = values.subspan(host_size_ + kFlagFields);
 
-  Totals totals{.weight = (values[0] * kLimb) + values[1],
-                .halt = values[3] > 0,
-                .bad_weight = values[2] > 0,
+  Totals totals{.weight = (values[kWeightOverLimb] * kLimb) + values[kWeightModuloLimb],
+                .requests = {.halt = values[kHalt] > 0,
+                             .compare = values[kCompare] > 0,
+                             .interrupt = values[kInterrupt] > 0},
+                .layouts_differ = HashesDiffer(values.subspan(kLayoutHash), values[kHashes]),
+                .parameters_differ = HashesDiffer(values.subspan(kSpotHash), values[kHashes]),
+                .bad_weight = values[kBadWeight] > 0,
                 .non_finite = flags[0] > 0};
-  for (const float count : values.subspan(kHostFields, paces_offset_ - kHostFields)) {
-    totals.used.push_back(count > 0);
+  for (int64_t index = 0; index < parameters_; ++index) {
+    const float users = values[kHostFields + index];
+    const float sparse_dims = values[kHostFields + parameters_ + index];
+    totals.used.push_back(users > 0);
+    const bool sparse = users > 0 && std::isfinite(sparse_dims);
+    totals.sparse_dims.push_back(sparse ? std::lround(sparse_dims / users) : 0);
   }
   totals.paces.assign(values.begin() + paces_offset_, values.begin() + host_size_);
   // The flagged ranks are all the same one exactly if their variance is zero.

@@ -11,20 +11,35 @@
 
 namespace lockstep::engine {
 
+// What one trainer can ask of all within a step's reduction.
+struct Requests {
+  // All halt after the step.
+  bool halt = false;
+  // All compare their whole states after the step.
+  bool compare = false;
+  // The trainer has computed nothing, and all compare their states before they begin the step anew.
+  bool interrupt = false;
+};
+
 // What all trainers know about a step once its reduction is done.
 struct Totals {
   double weight = 0;
   // Weighted means, if the weight is not zero.
   double loss = 0;
   std::map<std::string, double> metrics;
-  // Some trainer was asked to halt at a step boundary, so all halt after this step.
-  bool halt = false;
+  // What any trainer has asked for.
+  Requests requests;
+  // The trainers' Remarks::layout or Remarks::spot_check were not all the same.
+  bool layouts_differ = false;
+  bool parameters_differ = false;
   // Some weight that was taken on trust was not a positive number, so nothing else here holds.
   bool bad_weight = false;
   // Some loss or gradient was not finite; and whose, if only one trainer's.
   bool non_finite = false;
   std::optional<int> culprit;
   std::vector<bool> used;
+  // See Gradients::sparse_dims().
+  std::vector<int64_t> sparse_dims;
   // Each rank's Remarks::pace.
   std::vector<float> paces;
   // Micro-batch 0's buffers, as Buffers::Pack() gave them.
@@ -34,10 +49,13 @@ struct Totals {
 // What a trainer tells the others within a step's reduction.
 struct Remarks {
   int rank = 0;
-  // It asks for a halt after the step.
-  bool halt = false;
+  Requests requests;
   // Its seconds per micro-batch in the step before, or 0.
   float pace = 0;
+  // A hash of what it reduces where, and a digest of this step's part of its parameters. Both count
+  // only if the second is defined.
+  uint64_t layout = 0;
+  at::Tensor spot_check;
 };
 
 // Writes a trainer's small values into the gradients' tail, and reads their sums back. Everything
@@ -69,6 +87,7 @@ class Tally {
 
   const std::vector<std::string> metrics_;
   const c10::Device device_;
+  const int64_t parameters_;
   const int64_t paces_offset_;
   const int64_t host_size_;
   const int64_t device_size_;

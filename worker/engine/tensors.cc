@@ -5,8 +5,11 @@
 #include <vector>
 
 #include <ATen/ops/empty.h>
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_join.h>
 
 #include "common/status.h"
+#include "worker/engine/byte_stream.h"
 #include "worker/engine/runtime.h"
 #include "worker/torch_types.h"
 
@@ -19,6 +22,25 @@ at::Tensor Filled(at::Tensor tensor, std::string_view bytes) {
 }
 
 }  // namespace
+
+Form::Form(const at::Tensor& tensor) {
+  if (!tensor.defined()) return;
+  type = tensor.scalar_type();
+  sizes.assign(tensor.sizes().begin(), tensor.sizes().end());
+}
+
+std::string Form::ToString() const {
+  if (type == at::ScalarType::Undefined) return "None";
+  return absl::StrCat(NameOfType(type).value_or(c10::toString(type)), "[",
+                      absl::StrJoin(sizes, ", "), "]");
+}
+
+bool SameBits(const at::Tensor& one, const at::Tensor& other) {
+  const auto bytes = [](const at::Tensor& tensor) {
+    return AsBytes(tensor.detach().resolve_conj().resolve_neg().contiguous());
+  };
+  return bytes(one).equal(bytes(other));
+}
 
 at::Tensor CopyOfBytes(std::string_view bytes) {
   return Filled(at::empty({std::ssize(bytes)}, at::kByte), bytes);

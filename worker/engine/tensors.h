@@ -15,6 +15,22 @@ inline int64_t RoundUp(int64_t count, int64_t multiple) {
   return (count + multiple - 1) / multiple * multiple;
 }
 
+// A tensor's type and shape. An undefined tensor has the default.
+struct Form {
+  Form() = default;
+  explicit Form(const at::Tensor& tensor);
+  bool operator==(const Form&) const = default;
+
+  // As in "F32[3, 4]".
+  std::string ToString() const;
+
+  at::ScalarType type = at::ScalarType::Undefined;
+  c10::DimVector sizes;
+};
+
+// Unlike equal(), it tells -0 from 0 and takes a NaN for itself. Both must be of one form.
+bool SameBits(const at::Tensor& one, const at::Tensor& other);
+
 // `tensor` must be contiguous, and on the CPU.
 inline std::string_view BytesOf(const at::Tensor& tensor) {
   return {static_cast<const char*>(tensor.const_data_ptr()), tensor.nbytes()};

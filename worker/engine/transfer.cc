@@ -9,6 +9,7 @@
 
 #include <algorithm>
 #include <array>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -21,6 +22,7 @@
 #include "common/hash.h"
 #include "common/status.h"
 #include "worker/collective/streams.h"
+#include "worker/engine/byte_stream.h"
 #include "worker/engine/control.h"
 #include "worker/engine/tensors.h"
 #include "worker/torch_types.h"
@@ -36,52 +38,6 @@ constexpr int64_t kGpuChunkBytes = 64 << 20;
 // The header names a tensor PLACE/PART/NAME, where PLACE is one of these.
 constexpr std::string_view kOnDevice = "device";
 constexpr std::string_view kOnHost = "host";
-
-at::Tensor AsBytes(const at::Tensor& contiguous) {
-  // A tensor of one element or none counts as contiguous with any stride.
-  return contiguous.as_strided({contiguous.numel()}, {1}).view(at::kByte);
-}
-
-// Reads or writes a list of tensors as one stream of bytes.
-class ByteStream {
- public:
-  explicit ByteStream(std::vector<at::Tensor> tensors) : tensors_(std::move(tensors)) {}
-
-  // Past the stream's end, `chunk` gets zeros.
-  void Read(const at::Tensor& chunk) {
-    const int64_t size =
-        Advance(chunk, [](const at::Tensor& own, const at::Tensor& piece) { piece.copy_(own); });
-    chunk.slice(0, size).zero_();
-  }
-
-  void Write(const at::Tensor& chunk) {
-    Advance(chunk, [](const at::Tensor& own, const at::Tensor& piece) { own.copy_(piece); });
-  }
-
- private:
-  // Calls `copy` with each next piece of the stream and the piece of `chunk` that matches it.
-  // Returns how many bytes that covered.
-  int64_t Advance(const at::Tensor& chunk,
-                  absl::FunctionRef<void(const at::Tensor&, const at::Tensor&)> copy) {
-    int64_t done = 0;
-    while (done < chunk.numel()) {
-      if (!rest_.defined() || rest_.numel() == 0) {
-        if (next_ == tensors_.size()) break;
-        // A tensor that is not contiguous is copied here, so only one such copy exists at a time.
-        rest_ = AsBytes(tensors_[next_++].contiguous());
-      }
-      const int64_t size = std::min(rest_.numel(), chunk.numel() - done);
-      copy(rest_.narrow(0, 0, size), chunk.narrow(0, done, size));
-      rest_ = rest_.slice(0, size);
-      done += size;
-    }
-    return done;
-  }
-
-  std::vector<at::Tensor> tensors_;
-  size_t next_ = 0;
-  at::Tensor rest_;
-};
 
 // Sums the 64-bit words at each position of a row, weighted by chunk. Unlike a hash it takes a few
 // operators on any device. It shows any damage within one row, and chunks out of order.
@@ -193,13 +149,14 @@ std::string ListForSending(const State::Tensors& own, std::vector<at::Tensor>& t
   return checkpoint::EncodeHeader(views);
 }
 
-// A contiguous tensor for `view` to be received into: the one that `state` has, if that fits.
+// A contiguous tensor for `view` to be received into: the one that `state` has, if that fits and
+// is not `taken`. Two names may share their memory here though they do not on the sender.
 at::Tensor Target(const checkpoint::TensorView& view, const std::string& name, StateDict& state,
-                  c10::Device device) {
+                  c10::Device device, std::set<const void*>& taken) {
   const at::ScalarType type = TypeNamed(view.dtype);
   const auto own = state.find(name);
   if (own != state.end() && own->second.is_contiguous() && own->second.sizes() == view.shape &&
-      own->second.scalar_type() == type) {
+      own->second.scalar_type() == type && taken.insert(own->second.const_data_ptr()).second) {
     return own->second;
   }
   return at::empty(view.shape, at::TensorOptions(device).dtype(type));
@@ -209,18 +166,19 @@ at::Tensor Target(const checkpoint::TensorView& view, const std::string& name, S
 State::Tensors ListForReceiving(const std::vector<checkpoint::TensorView>& views,
                                 State::Tensors own, c10::Device device,
                                 std::vector<at::Tensor>& tensors) {
-  // In any other part, two names may share their memory here though they do not on the sender.
+  // The tensors of any other part may be the model's, or the program's own.
   std::erase_if(own, [](const auto& part) {
     return part.first != checkpoint::kModelPart && part.first != kOptimizerPart;
   });
   const auto list_on = [&](c10::Device home) {
     tensors.clear();
     State::Tensors received;
+    std::set<const void*> taken;
     for (const checkpoint::TensorView& view : views) {
       const std::array<std::string, 3> path = absl::StrSplit(view.name, absl::MaxSplits('/', 2));
       const auto& [place, part, name] = path;
-      tensors.push_back(received[part][name] =
-                            Target(view, name, own[part], place == kOnDevice ? home : c10::kCPU));
+      tensors.push_back(received[part][name] = Target(
+                            view, name, own[part], place == kOnDevice ? home : c10::kCPU, taken));
     }
     return received;
   };

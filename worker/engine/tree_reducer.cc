@@ -97,7 +97,7 @@ class TreeReducer final : public Reducer {
         bracketing_(BracketingOf(context.deal)),
         sums_(context.gradients.bucket_count()) {}
 
-  void Backward(int64_t /*micro_batch*/, const at::Tensor& loss, double scale) override {
+  void Backward(int64_t /*micro_batch*/, const at::Tensor& loss, const Scale& scale) override {
     context_.gradients.Backward(loss, scale);
   }
 

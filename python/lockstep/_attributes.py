@@ -1,0 +1,64 @@
+"""The plain attributes of a model's modules that a loop has changed, such as a dropout's p."""
+
+import functools
+import inspect
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ._structure import modules_by_name
+
+
+def _is_plain(value: object) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_plain, value))
+    # NumPy's float64 is a float, but an enumeration would not come back as one.
+    return value is None or type(value) in (bool, int, str) or isinstance(value, float)
+
+
+def _with_tuples(value: object) -> object:
+    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value
+
+
+@functools.cache
+def _arguments(kind: type) -> set[str]:
+    constructors = (base.__init__ for base in kind.__mro__ if issubclass(base, nn.Module))
+    return {name for each in constructors for name in inspect.signature(each).parameters}
+
+
+def _attributes(model: nn.Module) -> Iterator[tuple[str, str, Any]]:
+    for name, module in modules_by_name(model).items():
+        own = vars(module)
+        # A cache stays on its trainer, and so must what describes it, such as its length.
+        has_cache = module._non_persistent_buffers_set or any(
+            isinstance(value, Tensor) for value in own.values()
+        )
+        for key, value in own.items():
+            if key.startswith("_") or key == "training" or not _is_plain(value):
+                continue
+            if not has_cache or key in _arguments(type(module)):
+                yield name, key, value
+
+
+class Attributes:
+    """Only changes are sent, since a script may give each process an attribute of its own."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._initial = {(name, key): value for name, key, value in _attributes(model)}
+
+    def encode(self) -> Tensor:
+        changes = [
+            (name, key, value)
+            for name, key, value in _attributes(self._model)
+            if self._initial.get((name, key), ...) != value
+        ]
+        return torch.frombuffer(bytearray(json.dumps(changes), "ascii"), dtype=torch.uint8)
+
+    def load(self, encoded: Tensor) -> None:
+        modules = modules_by_name(self._model)
+        for name, key, value in json.loads(bytes(encoded.tolist())):
+            setattr(modules[name], key, _with_tuples(value))

@@ -1,0 +1,173 @@
+"""What a loop has changed of a model's structure, and how to change another model alike.
+
+A trainer that joins or resumes has built the model as it was at the start, and has skipped the
+earlier epochs' code. Tensors can be sent to it, but code cannot.
+"""
+
+from typing import Any, NoReturn, TypeAlias
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import prune
+
+from . import _native
+
+# It maps each module's name to a description that holds plain values only.
+Structure: TypeAlias = dict[str, dict[str, Any]]
+
+
+def plain_name(name: str) -> str:
+    """Without what torch.compile's wrappers add."""
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+
+
+def join(module: str, key: str) -> str:
+    return f"{module}.{key}" if module else key
+
+
+def modules_by_name(model: nn.Module) -> dict[str, nn.Module]:
+    """A shared module comes under each of its names, and a compiled one without its wrapper."""
+    return {plain_name(name): child for name, child in model.named_modules(remove_duplicate=False)}
+
+
+def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
+    both = (*module._parameters.items(), *module._buffers.items())
+    return {
+        key: tensor
+        for key, tensor in sorted(both)
+        if tensor is not None and key not in module._non_persistent_buffers_set
+    }
+
+
+def _describe_tensor(tensor: Tensor, first_name: str) -> dict[str, Any]:
+    return {
+        "is_parameter": isinstance(tensor, nn.Parameter),
+        "dtype": tensor.dtype,
+        "shape": tuple(tensor.shape),
+        "strides": None
+        if tensor.is_contiguous()
+        else torch.empty_like(tensor, device="meta").stride(),
+        "first_name": first_name,
+    }
+
+
+def _pruned(module: nn.Module) -> list[str]:
+    hooks = module._forward_pre_hooks.values()
+    return sorted(hook._tensor_name for hook in hooks if isinstance(hook, prune.BasePruningMethod))
+
+
+def describe(model: nn.Module) -> Structure:
+    structure: Structure = {}
+    first_names: dict[int, str] = {}
+    for name, module in sorted(modules_by_name(model).items()):
+        tensors = {}
+        for key, tensor in _own_tensors(module).items():
+            first_name = join(name, key)
+            if isinstance(tensor, nn.Parameter):
+                first_name = first_names.setdefault(id(tensor), first_name)
+            tensors[key] = _describe_tensor(tensor, first_name)
+        structure[name] = {
+            "class": type(module).__name__,
+            "pruned": _pruned(module),
+            "tensors": tensors,
+        }
+    return structure
+
+
+def changes(model: nn.Module, initial: Structure) -> dict[str, dict[str, Any] | None]:
+    """The modules that are no longer as `initial` has them. Those that are gone map to None."""
+    now, modules = describe(model), modules_by_name(model)
+    changed = {
+        name: now.get(name) for name in sorted(now | initial) if now.get(name) != initial.get(name)
+    }
+    for name, module in changed.items():
+        # A new tensor may be of use only to a new hook, as with weight_norm.
+        if (
+            module
+            and name in initial
+            and module["tensors"].keys() != initial[name]["tensors"].keys()
+        ):
+            module["hooks"] = len(modules[name]._forward_pre_hooks)
+    return changed
+
+
+def _refuse(name: str, difference: str) -> NoReturn:
+    _native.refuse(
+        f"the job's loop has changed {name or 'the model'}: {difference}. A trainer that joins or "
+        "resumes skips the earlier epochs, and cannot be sent code; make that change before an "
+        "epoch's steps, under a test such as `epoch.number >= 2 and not changed`"
+    )
+
+
+def apply(
+    model: nn.Module,
+    initial: Structure,
+    changed: dict[str, dict[str, Any] | None],
+    device: torch.device,
+) -> None:
+    """Gives `model` the structure that had those changes. New tensors get no values."""
+    wanted = {name: module for name, module in (initial | changed).items() if module is not None}
+    own, modules = describe(model), modules_by_name(model)
+    for name in sorted(wanted | own):
+        theirs, ours = (each.get(name, {}).get("class", "nothing") for each in (wanted, own))
+        if theirs != ours:
+            _refuse(name, f"it has {theirs} there, and this trainer {ours}")
+    # A parameter's first name comes before its others.
+    made: dict[str, Tensor] = {}
+    taken: set[int] = set()
+    for name, target in sorted(wanted.items()):
+        module = modules[name]
+        _prune_alike(module, target["pruned"])
+        if _own_tensors(module).keys() != target["tensors"].keys():
+            if target.get("hooks", len(module._forward_pre_hooks)) != len(
+                module._forward_pre_hooks
+            ):
+                _refuse(name, "it has other tensors there, and a hook for them")
+            for key in _own_tensors(module).keys() - target["tensors"].keys():
+                delattr(module, key)
+        for key, description in target["tensors"].items():
+            tensor = made.get(description["first_name"])
+            if tensor is None:
+                tensor = _own_tensors(module).get(key)
+                # It may be tied here, and no longer in the job.
+                is_free = id(tensor) not in taken or not description["is_parameter"]
+                tensor = _fit(tensor if is_free else None, description, device)
+            _install(module, key, tensor)
+            made[join(name, key)] = tensor
+            taken.add(id(tensor))
+
+
+def _prune_alike(module: nn.Module, wanted: list[str]) -> None:
+    """Pruning's hook only applies a mask, which comes with the tensors."""
+    pruned = _pruned(module)
+    for key in sorted(set(wanted) - set(pruned)):
+        prune.identity(module, key)
+    for key in sorted(set(pruned) - set(wanted)):
+        prune.remove(module, key)
+
+
+def _fit(tensor: Tensor | None, wanted: dict[str, Any], device: torch.device) -> Tensor:
+    """Keeps the tensor object where it can, as the script may have a name for it."""
+    if tensor is None or isinstance(tensor, nn.Parameter) != wanted["is_parameter"]:
+        tensor = torch.empty(0, device=device)
+        tensor = nn.Parameter(tensor, requires_grad=False) if wanted["is_parameter"] else tensor
+    if _describe_tensor(tensor, wanted["first_name"]) != wanted:
+        shape, strides, dtype = wanted["shape"], wanted["strides"], wanted["dtype"]
+        tensor.grad = None
+        tensor.data = (
+            torch.empty(shape, dtype=dtype, device=device)
+            if strides is None
+            else torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        )
+    return tensor
+
+
+def _install(module: nn.Module, key: str, tensor: Tensor) -> None:
+    if getattr(module, key, None) is tensor:
+        return
+    if isinstance(tensor, nn.Parameter):
+        setattr(module, key, tensor)
+        return
+    if key not in module._buffers and hasattr(module, key):
+        delattr(module, key)
+    module.register_buffer(key, tensor)

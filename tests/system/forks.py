@@ -1,0 +1,38 @@
+"""Jobs whose Python trainers start at once, as forks of a server that has imported PyTorch."""
+
+import contextlib
+import json
+import re
+import sys
+import tempfile
+
+from programs import NCCL_STAND_IN, ROOT, Program, environment
+
+SERVER = ROOT / "tests/programs/fork_server.py"
+
+
+class Forks(contextlib.ExitStack):
+    """With `nccl`, the trainers take the GPU's path over the stand-in for NCCL."""
+
+    def __init__(self, nccl=False):
+        super().__init__()
+        # A socket's path must be short.
+        self._address = self.enter_context(tempfile.TemporaryDirectory()) + "/socket"
+        variables = environment(LD_PRELOAD=str(NCCL_STAND_IN)) if nccl else environment()
+        server = Program(sys.executable, SERVER, "serve", self._address, env=variables)
+        self.enter_context(server).expect(re.compile("ready").match)
+
+    def run(self, folder, trainers, script, *arguments, **keys):
+        """The events of a job in `folder`, however it ends. By default it needs all trainers."""
+        stand_in = [sys.executable, "-I", "-S", SERVER, "run", self._address]
+        job = {
+            "command": [*map(str, (*stand_in, script, *arguments))],
+            "working_dir": ".",
+            "recovery": "in_place",
+            "checkpoint": {"dir": "out", "every_steps": 0} | keys.pop("checkpoint", {}),
+            "workers": {"min": trainers, "take_all": True} | keys.pop("workers", {}),
+        }
+        (folder / "job.yaml").write_text(json.dumps(job | keys))
+        with Program("lockstep", "run", folder / "job.yaml", "-w", trainers, "--json") as running:
+            running.wait()
+            return running.events()

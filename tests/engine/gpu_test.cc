@@ -1,5 +1,7 @@
 // What one GPU can show. system/test_gpu.py has what takes two.
 
+#include <set>
+
 #include <ATen/Context.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/full.h>
@@ -12,6 +14,7 @@
 #include "worker/collective/cuda.h"
 #include "worker/collective/nccl.h"
 #include "worker/collective/streams.h"
+#include "worker/engine/digest.h"
 #include "worker/engine/gradients.h"
 #include "worker/engine/prefetcher.h"
 #include "worker/engine/state.h"
@@ -125,6 +128,24 @@ TEST_F(Gpu, Snapshot_StateChangesRightAfterwards_HoldsTheOldValues) {
   for (const auto& [part, views] : snapshot.parts) {
     EXPECT_EQ(std::ranges::count(views.at(0).bytes, 1), 1 << 26) << part;
   }
+}
+
+TEST_F(Gpu, Digest_AnyChangeInAnyChunk_Shows) {
+  const c10::Device gpu(c10::kCUDA, 0);
+  engine::Digester digester(gpu);
+  const auto digest = [&](const at::Tensor& values) {
+    return digester.Digest({at::ones({3}, at::TensorOptions(gpu).dtype(at::kByte)), values})
+        .item<int64_t>();
+  };
+  const at::Tensor values = at::arange(10'000'001, at::TensorOptions(gpu).dtype(at::kDouble));
+  EXPECT_EQ(digest(values), digest(values.clone()));
+  std::set<int64_t> digests{digest(values), digest(values.neg()), digest(values.flip(0))};
+  for (const int64_t index : {1, 512, 5'000'000, 10'000'000}) {
+    const at::Tensor changed = values.clone();
+    changed[index].neg_();
+    digests.insert(digest(changed));
+  }
+  EXPECT_THAT(digests, testing::SizeIs(7));
 }
 
 TEST_F(Gpu, WorkTimer_KernelsOutlastTheirLaunch_TakesTheDevicesTime) {

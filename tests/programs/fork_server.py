@@ -61,11 +61,9 @@ def serve(address):
     import signal
     from pathlib import Path
 
-    import torch
-    import torch.nn.utils.prune
-
-    # An optimizer's first step imports much more. The package reads its environment when imported.
-    torch.optim.SGD([torch.ones(1, requires_grad=True)]).step()
+    # An optimizer imports the compiler. Our package reads its environment when it is imported.
+    for module in ("torch._dynamo", "torch.nn.utils.prune"):
+        importlib.import_module(module)
     ctypes.CDLL(next(Path(importlib.util.find_spec("lockstep").origin).parent.glob("_native*.so")))
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)

@@ -5,7 +5,7 @@ from forks import Forks
 from network import Network
 from programs import Cluster
 
-pytest.register_assert_rewrite("chaos", "harness", "probe")
+pytest.register_assert_rewrite("chaos", "differential.checks", "harness", "probe")
 
 
 @pytest.fixture

@@ -14,11 +14,13 @@ SERVER = ROOT / "tests/programs/fork_server.py"
 class Forks(contextlib.ExitStack):
     """With `nccl`, the trainers take the GPU's path over the stand-in for NCCL."""
 
-    def __init__(self, nccl=False):
+    def __init__(self, nccl=False, gpus=False):
         super().__init__()
         # A socket's path must be short.
         self._address = self.enter_context(tempfile.TemporaryDirectory()) + "/socket"
-        variables = environment(LD_PRELOAD=str(NCCL_STAND_IN)) if nccl else environment()
+        # Asking CUDA itself whether there is a GPU would keep the forks from using it.
+        variables = environment(gpus, PYTORCH_NVML_BASED_CUDA_CHECK="1")
+        variables |= {"LD_PRELOAD": str(NCCL_STAND_IN)} if nccl else {}
         server = Program(sys.executable, SERVER, "serve", self._address, env=variables)
         self.enter_context(server).expect(re.compile("ready").match)
 
@@ -30,9 +32,13 @@ class Forks(contextlib.ExitStack):
             "working_dir": ".",
             "recovery": "in_place",
             "checkpoint": {"dir": "out", "every_steps": 0} | keys.pop("checkpoint", {}),
-            "workers": {"min": trainers, "take_all": True} | keys.pop("workers", {}),
+            "workers": {"min": trainers, "max": trainers, "take_all": True}
+            | keys.pop("workers", {}),
         }
         (folder / "job.yaml").write_text(json.dumps(job | keys))
-        with Program("lockstep", "run", folder / "job.yaml", "-w", trainers, "--json") as running:
+        with self.start(folder / "job.yaml", trainers) as running:
             running.wait()
             return running.events()
+
+    def start(self, job, trainers):
+        return Program("lockstep", "run", job, "--workers", trainers, "--json")

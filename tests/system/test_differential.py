@@ -1,44 +1,13 @@
 """Whatever a program does and whoever dies, it ends as in plain PyTorch, or is refused."""
 
 import concurrent.futures
-import dataclasses
-import json
 import os
 import random
 import shutil
-import threading
-from pathlib import Path
 
 import pytest
-import torch
-from differential import reference
+from differential.checks import KNOWN_TRAPS, after_epoch_0, check, check_trap
 from differential.program import Plan
-
-TRAINER = Path(__file__).parent / "differential/trainer.py"
-# The reference changes the default type and the seed.
-one_reference_at_a_time = threading.Lock()
-
-
-def check(forks, folder, plan, sittings, **keys):
-    """Each sitting is a job of so many trainers, which resumes the last and ends after an epoch."""
-    folder.mkdir()
-    (folder / "plan.json").write_text(json.dumps(dataclasses.asdict(plan)))
-    for trainers, epochs in sittings:
-        events = forks.run(folder, trainers, TRAINER, epochs, **keys)
-        error = events.finished.get("error", "")
-        if any(refusal in error for refusal in plan.refusals):
-            return "refused"
-        assert events.finished["state"] == "succeeded", error
-        # Going back would hide a fault of ours.
-        assert not [text for text in events.values("warning", "message") if "differed" in text]
-    assert "step_in_loss" not in plan.in_loss
-    with one_reference_at_a_time:
-        expected = reference.train(plan)
-    in_float32 = "Float32" in plan.layers or any("cast" in row[1] for row in plan.between_epochs)
-    tolerance = 1e-4 if in_float32 else 1e-8
-    result = torch.load(folder / "result.pt")
-    torch.testing.assert_close(result, expected, atol=tolerance, rtol=tolerance)
-    return "equal"
 
 
 def check_seed(backends, folder, seed):
@@ -69,32 +38,9 @@ def check_seeds(backends, folder, seeds):
     assert outcomes.count("equal") > 0.8 * len(outcomes)
 
 
-def after_epoch_0(*changes):
-    return {"between_epochs": [(0, change, 0) for change in changes]}
-
-
-# Each runs on two trainers, one of which is replaced, and then resumes on one.
-KNOWN_TRAPS = {
-    "any_order_of_registration": {"layers": ["BatchNorm", "Plain", "Tied"], "any_order": True},
-    "cast_and_back": after_epoch_0("cast_and_back"),
-    "new_types_and_tensors": after_epoch_0("cast", "add_buffer", "change_setting"),
-    "new_names": after_epoch_0("prune", "add_parameter", "replace_head", "tie"),
-    "assignment_to_grad_data": {"in_body": ["assign_grad"]},
-    "buffers_shaped_by_the_first_pass": {"layers": ["Observer", "LateBuffer"]},
-    "parameters_written_by_forward": {
-        "layers": ["Teacher", "TeacherThroughData", "TeacherByAssignment", "RenormedEmbedding"]
-    },
-    "unsaved_buffers": {"layers": ["UnsavedProjection", "UnsavedMean", "GrowingCache"]},
-    "backward_in_the_loss": {"in_loss": ["backward", "gan"], "weight": "tensor"},
-    "hooks": {"layers": ["ParameterHook", "AccumulationHook", "ActivationHook", "CustomFunction"]},
-    "sparse_gradients": {"layers": ["SparseEmbedding"]},
-}
-
-
 @pytest.mark.parametrize("trap", KNOWN_TRAPS)
 def test_known_trap(backends, tmp_path, trap):
-    plan = Plan(kills=[(5, "body", "other")], **KNOWN_TRAPS[trap])
-    assert check(backends["nccl"], tmp_path / "job", plan, [(2, 2), (1, 3)]) == "equal"
+    check_trap(backends["nccl"], tmp_path / "job", trap)
 
 
 def test_module_that_a_joiner_lacks_is_refused(backends, tmp_path):

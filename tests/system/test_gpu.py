@@ -1,9 +1,12 @@
 """Whole jobs on GPUs."""
 
 import pytest
+import scripts
 import torch
+from differential.checks import KNOWN_TRAPS, check_trap
+from forks import Forks
 from harness import kill, run, write_job
-from programs import Program, environment
+from programs import Cluster, Program, environment
 
 MODEL = {"kind": "cnn", "channels": [8], "hidden": [4096], "classes": 4, "batch_norm": True}
 ON_GPUS = environment(gpus=True)
@@ -34,6 +37,52 @@ def test_checkpoint_moves_from_gpu_to_cpu_and_back(tmp_path):
     events = run(job, 1, "--device", "cuda", env=ON_GPUS)
     assert events.values("resumed", "step") == [12]
     assert events.of("epoch")[-1]["eval"]["accuracy"] > 0.9
+
+
+class ForksOnOneGpu(Forks):
+    """NCCL lets two ranks share a GPU if it takes them for ranks on two hosts."""
+
+    def __init__(self, state_dir):
+        super().__init__(gpus=True)
+        self._cluster = self.enter_context(Cluster(state_dir))
+        for name in "ab":
+            nccl = {"NCCL_HOSTID": name, "NCCL_MNNVL_ENABLE": "0", "NCCL_SOCKET_IFNAME": "lo"}
+            self._cluster.worker(name, 1, "--device", "cuda", env=ON_GPUS | nccl)
+
+    def start(self, job, trainers):
+        return self._cluster.watch(self._cluster.submit(job))
+
+
+@pytest.fixture(scope="module")
+def on_one_gpu(tmp_path_factory):
+    with ForksOnOneGpu(tmp_path_factory.mktemp("state")) as forks:
+        yield forks
+
+
+@needs(1)
+@pytest.mark.parametrize("trap", KNOWN_TRAPS)
+def test_known_trap_of_the_differential_test(on_one_gpu, tmp_path, trap):
+    check_trap(on_one_gpu, tmp_path / "job", trap)
+
+
+@needs(1)
+@pytest.mark.parametrize("steps_after_it", [0, 100])
+def test_flipped_bit_is_noticed(on_one_gpu, tmp_path, steps_after_it):
+    script = f"""
+model = nn.Linear(4, 400, device=lockstep.device())
+optimizer = torch.optim.SGD(model.parameters(), 0)
+run = lockstep.Run(model, optimizer, torch.ones(6000, 4), global_batch=6, micro_batch=3)
+for step in run.steps(loss, max_steps={5 + steps_after_it}):
+    optimizer.step()
+    if step.number == 5 and run.is_leader and first_to("flipped"):
+        model.weight.data.view(torch.int32)[7, 1] ^= 1
+"""
+    (tmp_path / "train.py").write_text(scripts.PRELUDE + script)
+    events = on_one_gpu.run(tmp_path, 2, "train.py")
+    assert events.finished["state"] == "succeeded"
+    (warning,) = (text for text in events.values("warning", "message") if "differed" in text)
+    assert "in the model's weight" in warning
+    assert ("the trainers differed" in warning) == (steps_after_it > 0)
 
 
 @needs(2)

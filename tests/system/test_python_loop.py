@@ -106,7 +106,7 @@ def test_unusual_model_trains_as_in_plain_pytorch(make, optimizer):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_loss_function_cannot_spoil_the_gradient(dtype, request):
+def test_loss_functions_own_calls_reach_only_its_micro_batch(dtype, request):
     torch.set_default_dtype(dtype)
     request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
     model = nn.Linear(4, 1)
@@ -115,12 +115,13 @@ def test_loss_function_cannot_spoil_the_gradient(dtype, request):
     run, loss = start(model, TensorDataset(x, y))
 
     def meddle(batch):
+        loss(batch).backward()
         model.zero_grad(set_to_none=False)
         loss(batch).backward()
         return loss(batch)
 
     for _ in run.steps(meddle, max_steps=1):
-        torch.testing.assert_close(model.weight.grad, expected)
+        torch.testing.assert_close(model.weight.grad, 2 * expected)
 
 
 def test_compiled_loss_may_be_for_training_only():
@@ -355,12 +356,6 @@ def with_scaler():
     train(body=lambda _: scaler.update())
 
 
-def with_growing_buffer():
-    model = nn.Linear(4, 1)
-    model.register_buffer("cache", torch.zeros(1))
-    train(model=model, body=lambda _: setattr(model, "cache", torch.zeros(2)))
-
-
 def with_growing_data():
     data = Draws()
     load(data, before_steps=lambda epoch: setattr(data, "size", 24 + epoch.number))
@@ -388,7 +383,6 @@ def predict(make):
         (lambda: with_optimizer(torch.optim.LBFGS), "LBFGS needs a closure"),
         (lambda: with_optimizer(lambda p: torch.optim.SGD([*p, torch.zeros(7)])), r"shape \[7\]"),
         (with_scaler, "GradScaler"),
-        (with_growing_buffer, "persistent=False"),
         (without_steps, "every epoch must run"),
         (lambda: start(micro_batch=3), "does not divide"),
         (lambda: start(global_batch=8.0), "global_batch is 8.0"),

@@ -14,6 +14,7 @@
 #include <c10/core/GradMode.h>
 
 #include "checkpoint/store.h"
+#include "worker/collective/streams.h"
 #include "worker/engine/byte_stream.h"
 #include "worker/engine/tensors.h"
 
@@ -73,12 +74,9 @@ at::Tensor Digester::Digest(std::vector<at::Tensor> tensors) {
   return digest.defined() ? digest : at::zeros({}, words);
 }
 
-std::map<std::string, uint64_t> DigestPieces(const std::map<std::string, StateDict>& parts,
-                                             c10::Device device) {
+StateDigest::StateDigest(const std::map<std::string, StateDict>& parts, c10::Device device) {
   Digester digester(device);
-  std::map<std::string, uint64_t> pieces;
-  std::vector<uint64_t*> unfinished;
-  std::vector<at::Tensor> on_device;
+  std::vector<at::Tensor> digests;
   const auto add = [&](const std::string& piece, auto begin, auto end) {
     Hasher hasher;
     std::vector<at::Tensor> remote;
@@ -90,10 +88,10 @@ std::map<std::string, uint64_t> DigestPieces(const std::map<std::string, StateDi
         remote.push_back(tensor);
       }
     }
-    pieces[piece] = ShortHash(hasher);
+    of_host_tensors_[piece] = ShortHash(hasher);
     if (remote.empty()) return;
-    unfinished.push_back(&pieces[piece]);
-    on_device.push_back(digester.Digest(std::move(remote)));
+    on_device_.push_back(piece);
+    digests.push_back(digester.Digest(std::move(remote)));
   };
   for (const auto& [part, state] : parts) {
     if (part != checkpoint::kModelPart) {
@@ -107,10 +105,18 @@ std::map<std::string, uint64_t> DigestPieces(const std::map<std::string, StateDi
       begin = end;
     }
   }
-  if (on_device.empty()) return pieces;
-  const at::Tensor host = at::stack(on_device).cpu();
-  for (const int64_t* digest = host.const_data_ptr<int64_t>(); uint64_t* hash : unfinished) {
-    *hash ^= std::bit_cast<uint64_t>(*digest++);
+  if (digests.empty()) return;
+  downloaded_ = at::empty({std::ssize(digests)}, at::TensorOptions(at::kLong).pinned_memory(true))
+                    .copy_(at::stack(digests), /*non_blocking=*/true);
+  done_ = collective::RecordEvent(collective::CurrentStream(device));
+}
+
+std::map<std::string, uint64_t> StateDigest::Read() const {
+  if (done_ != nullptr && !done_->query()) done_->synchronize();
+  std::map<std::string, uint64_t> pieces = of_host_tensors_;
+  for (size_t index = 0; index < on_device_.size(); ++index) {
+    pieces[on_device_[index]] ^=
+        std::bit_cast<uint64_t>(downloaded_.const_data_ptr<int64_t>()[index]);
   }
   return pieces;
 }

@@ -2,8 +2,11 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <string>
 #include <vector>
+
+#include <c10/core/Event.h>
 
 #include "common/hash.h"
 #include "worker/engine/model.h"
@@ -28,10 +31,22 @@ class Digester {
   at::Tensor factors_;
 };
 
-// A hash of each of the state's parts, and of the model's tensors in a few groups, under names for
-// people. It waits for the device once.
-std::map<std::string, uint64_t> DigestPieces(const std::map<std::string, StateDict>& parts,
-                                             c10::Device device);
+// A hash of each of the state's parts, and of the model's tensors in a few groups.
+class StateDigest {
+ public:
+  // It only queues the work for tensors that are on a GPU.
+  StateDigest(const std::map<std::string, StateDict>& parts, c10::Device device);
+
+  // The hashes, under names for people. It waits for that work if it is not done yet.
+  std::map<std::string, uint64_t> Read() const;
+
+ private:
+  std::map<std::string, uint64_t> of_host_tensors_;
+  // The pieces that have tensors on the device, and the digests of those.
+  std::vector<std::string> on_device_;
+  at::Tensor downloaded_;
+  std::shared_ptr<c10::Event> done_;
+};
 
 // The part of a model's parameters that the trainers compare within one step's reduction.
 struct SpotCheck {

@@ -310,6 +310,7 @@ bool Loop::Advance() {
 bool Loop::RunStep(Requests requests) {
   const int64_t number = member_->position().step() + 1;
   absl::StatusOr<Totals> totals = stepper_->Run(number, loss_, *member_->group(), requests);
+  member_->FinishComparing();
   if (absl::IsDataLoss(totals.status())) {
     member_->ReportDrift(totals.status().message());
     return false;
@@ -336,7 +337,7 @@ bool Loop::RunStep(Requests requests) {
 }
 
 void Loop::AfterStep() {
-  if (agreed_.compare || agreed_.halt) member_->Compare();
+  if (agreed_.compare || agreed_.halt) member_->StartComparing();
   member_->SaveIfDue();
 }
 

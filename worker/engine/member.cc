@@ -134,14 +134,26 @@ bool Member::has_compared() const {
 }
 
 void Member::Compare() {
+  StartComparing();
+  FinishComparing();
+}
+
+void Member::StartComparing() {
   if (has_compared()) return;
   Beat(v1::ACTIVITY_COPYING);
-  const std::map<std::string, uint64_t> pieces = state_.Digest(backend_.device);
+  unsent_digest_ = state_.Digest(backend_.device);
   compared_at_ = position_;
   saved_since_ = false;
+  if (backend_.device.is_cpu()) FinishComparing();
+}
+
+void Member::FinishComparing() {
+  const std::optional<StateDigest> unsent = std::exchange(unsent_digest_, std::nullopt);
+  if (!unsent || !compared_at_) return;
+  const std::map<std::string, uint64_t> pieces = unsent->Read();
   control_->Update([&](v1::TrainerStatus& status) {
     v1::StateDigest& digest = *status.mutable_digest();
-    *digest.mutable_position() = position_;
+    *digest.mutable_position() = *compared_at_;
     digest.clear_pieces();
     Hasher whole;
     for (const auto& [name, hash] : pieces) {
@@ -177,6 +189,7 @@ Control::Orders Member::AwaitSaving(absl::FunctionRef<bool(const v1::TrainerOrde
 }
 
 bool Member::TakeSeat() {
+  FinishComparing();
   const int64_t epoch = epoch_.value_or(0);
   while (true) {
     Report(v1::PHASE_HALTED);

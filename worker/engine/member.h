@@ -54,6 +54,9 @@ class Member {
 
   // Sends the coordinator a digest of the whole state, unless it has one or there are no peers.
   void Compare();
+  // The same in two halves. Once a step lies between them, the host need not wait for a GPU.
+  void StartComparing();
+  void FinishComparing();
   bool has_compared() const;
   // A step has shown that the members differ in `subject`, so the state is worth nothing.
   void ReportDrift(std::string_view subject);
@@ -103,6 +106,7 @@ class Member {
   // Where the state was last compared in this generation; and whether a checkpoint awaits the next.
   std::optional<v1::Position> compared_at_;
   bool saved_since_ = false;
+  std::optional<StateDigest> unsent_digest_;
   int64_t abandoned_step_ = 0;
   // Since when it has been waiting for an aborted group to end.
   std::optional<absl::Time> aborting_since_;

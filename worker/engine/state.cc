@@ -9,7 +9,6 @@
 #include <c10/core/GradMode.h>
 
 #include "worker/collective/streams.h"
-#include "worker/engine/digest.h"
 #include "worker/engine/tensors.h"
 #include "worker/torch_types.h"
 
@@ -106,11 +105,11 @@ Facts State::Describe() const {
   return facts;
 }
 
-std::map<std::string, uint64_t> State::Digest(c10::Device device) const {
+StateDigest State::Digest(c10::Device device) const {
   Tensors tensors = OfParts();
   tensors.erase(kUnsavedBuffersPart);
   if (tensors.contains(kModelSettingsPart)) tensors[kModelSettingsPart].erase(kAttributesTensor);
-  return DigestPieces(tensors, device);
+  return {tensors, device};
 }
 
 void State::AwaitSnapshot() const {

@@ -9,6 +9,7 @@
 #include "checkpoint/store.h"
 #include "common/text.h"
 #include "lockstep/stateful.h"
+#include "worker/engine/digest.h"
 #include "worker/engine/layout.h"
 #include "worker/engine/save_request.h"
 #include "worker/engine/snapshot.h"
@@ -48,9 +49,9 @@ class State {
 
   // The parts' names, and the type and shape of each of the model's tensors.
   Facts Describe() const;
-  // See DigestPieces(). It leaves out unsaved buffers and plain attributes, among which are each
+  // It leaves out unsaved buffers and plain attributes, among which are each
   // trainer's own caches and counters.
-  std::map<std::string, uint64_t> Digest(c10::Device device) const;
+  StateDigest Digest(c10::Device device) const;
 
   // On a GPU, the optimizer's state is copied beside the next step's forward and backward passes.
   Snapshot TakeSnapshot() const;

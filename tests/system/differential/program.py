@@ -124,15 +124,15 @@ class Model(nn.Module):
 class Program:
     """All of it but the loop. The default type must be float64."""
 
-    def __init__(self, plan):
-        self.plan = plan
+    def __init__(self, plan, device="cpu"):
+        self.plan, self.device = plan, device
         torch.manual_seed(plan.seed)
         samples = STEPS_PER_EPOCH * plan.global_batch - plan.missing_samples
         x = torch.randn(samples, WIDTH)
         self.data = torch.utils.data.TensorDataset(
             x, torch.randint(ROWS, (samples,)), x.prod(1, keepdim=True).tanh()
         )
-        self.model = Model(plan)
+        self.model = Model(plan).to(device)
         named = sorted(self.model.named_parameters())
         self.optimizer = OPTIMIZERS[plan.optimizer]([p for n, p in named if "table" not in n])
         self.state = {}
@@ -204,7 +204,8 @@ class Program:
 
     def _cast_and_back(self, layer):
         dtype = layer.linear.bias.dtype
-        layer.to(torch.float32 if dtype == torch.float64 else torch.float64).to(dtype)
+        layer.to(torch.float32 if dtype == torch.float64 else torch.float64).cpu()
+        layer.to(self.device, dtype)
 
     def _cast(self, layer):
         layer.float()
@@ -227,22 +228,22 @@ class Program:
         layer.linear.requires_grad_(True)
 
     def _replace_head(self, _):
-        self.model.head = nn.Linear(WIDTH, 1)
+        self.model.head = nn.Linear(WIDTH, 1, device=self.device)
         for parameter in self.model.head.parameters():
             nn.init.constant_(parameter, 0.1)
         self._train_too(self.model.head.parameters())
 
     def _add_parameter(self, layer):
         if not hasattr(layer, "offset"):
-            layer.offset = nn.Parameter(torch.full((WIDTH,), 0.1))
+            layer.offset = nn.Parameter(torch.full((WIDTH,), 0.1, device=self.device))
             self._train_too([layer.offset])
 
     def _add_buffer(self, layer):
         if not hasattr(layer, "offset"):
-            layer.register_buffer("offset", torch.linspace(0, 0.3, WIDTH))
+            layer.register_buffer("offset", torch.linspace(0, 0.3, WIDTH, device=self.device))
 
     def _prune(self, layer):
-        prune.custom_from_mask(layer.linear, "weight", torch.eye(WIDTH) == 0)
+        prune.custom_from_mask(layer.linear, "weight", torch.eye(WIDTH, device=self.device) == 0)
 
     def _tie(self, _):
         self.model.critic.weight = self.model.head.weight
@@ -251,7 +252,7 @@ class Program:
         layer.gain = 0.5
 
     def _add_module(self, _):
-        self.model.layer9 = Plain()
+        self.model.layer9 = Plain().to(self.device)
         for parameter in self.model.layer9.parameters():
             nn.init.constant_(parameter, 0.1)
         self._train_too(self.model.layer9.parameters())

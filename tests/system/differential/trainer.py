@@ -18,7 +18,7 @@ from differential.program import STEPS_PER_EPOCH, Plan, Program
 
 torch.set_default_dtype(torch.float64)
 plan = Plan(**json.loads(Path("plan.json").read_text()))
-program = Program(plan)
+program = Program(plan, lockstep.device())
 run = lockstep.Run(
     program.model,
     program.optimizer,

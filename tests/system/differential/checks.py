@@ -1,0 +1,64 @@
+"""Runs a plan both ways and compares the results."""
+
+import dataclasses
+import json
+import threading
+from pathlib import Path
+
+import torch
+
+from . import reference
+from .program import Plan
+
+TRAINER = Path(__file__).with_name("trainer.py")
+# The reference changes the default type and the seed.
+one_reference_at_a_time = threading.Lock()
+
+
+def check(forks, folder, plan, sittings, **keys):
+    """Each sitting is a job of so many trainers, which resumes the last and ends after an epoch."""
+    folder.mkdir()
+    (folder / "plan.json").write_text(json.dumps(dataclasses.asdict(plan)))
+    for trainers, epochs in sittings:
+        events = forks.run(folder, trainers, TRAINER, epochs, **keys)
+        error = events.finished.get("error", "")
+        if any(refusal in error for refusal in plan.refusals):
+            return "refused"
+        assert events.finished["state"] == "succeeded", error
+        # Going back would hide a fault of ours.
+        assert not [text for text in events.values("warning", "message") if "differed" in text]
+    assert "step_in_loss" not in plan.in_loss
+    with one_reference_at_a_time:
+        expected = reference.train(plan)
+    in_float32 = "Float32" in plan.layers or any("cast" in row[1] for row in plan.between_epochs)
+    tolerance = 1e-4 if in_float32 else 1e-8
+    result = torch.load(folder / "result.pt", map_location="cpu")
+    torch.testing.assert_close(result, expected, atol=tolerance, rtol=tolerance)
+    return "equal"
+
+
+def after_epoch_0(*changes):
+    return {"between_epochs": [(0, change, 0) for change in changes]}
+
+
+KNOWN_TRAPS = {
+    "any_order_of_registration": {"layers": ["BatchNorm", "Plain", "Tied"], "any_order": True},
+    "cast_and_back": after_epoch_0("cast_and_back"),
+    "new_types_and_tensors": after_epoch_0("cast", "add_buffer", "change_setting"),
+    "new_names": after_epoch_0("prune", "add_parameter", "replace_head", "tie"),
+    "assignment_to_grad_data": {"in_body": ["assign_grad"]},
+    "buffers_shaped_by_the_first_pass": {"layers": ["Observer", "LateBuffer"]},
+    "parameters_written_by_forward": {
+        "layers": ["Teacher", "TeacherThroughData", "TeacherByAssignment", "RenormedEmbedding"]
+    },
+    "unsaved_buffers": {"layers": ["UnsavedProjection", "UnsavedMean", "GrowingCache"]},
+    "backward_in_the_loss": {"in_loss": ["backward", "gan"], "weight": "tensor"},
+    "hooks": {"layers": ["ParameterHook", "AccumulationHook", "ActivationHook", "CustomFunction"]},
+    "sparse_gradients": {"layers": ["SparseEmbedding"]},
+}
+
+
+def check_trap(forks, folder, trap):
+    """It runs on two trainers, one of which is replaced, and then resumes on one."""
+    plan = Plan(kills=[(5, "body", "other")], **KNOWN_TRAPS[trap])
+    assert check(forks, folder, plan, [(2, 2), (1, 3)]) == "equal"

@@ -85,13 +85,14 @@ class Gpt(nn.Module):
         heads: int = 4,
         context: int = 64,
         dropout: float = 0.0,
+        vocab_size: int = BYTE_VALUES,
     ) -> None:
         super().__init__()
-        self.tokens = nn.Embedding(BYTE_VALUES, width)
+        self.tokens = nn.Embedding(vocab_size, width)
         self.positions = nn.Embedding(context, width)
         self.blocks = nn.Sequential(*(Block(width, heads, dropout) for _ in range(layers)))
         self.norm = nn.LayerNorm(width)
-        self.head = nn.Linear(width, BYTE_VALUES)
+        self.head = nn.Linear(width, vocab_size)
 
     def forward(self, tokens: Tensor) -> Tensor:
         x = self.blocks(self.tokens(tokens) + self.positions.weight)

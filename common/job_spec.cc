@@ -96,7 +96,8 @@ class Checks {
 };
 
 void CompleteGpt(v1::ModelSpec& model, Checks& check) {
-  check.Only(model, "model.", {"kind", "dropout", "layers", "width", "heads", "context"}, "a gpt");
+  check.Only(model, "model.",
+             {"kind", "dropout", "layers", "width", "heads", "context", "vocab_size"}, "a gpt");
   if (!model.has_layers()) model.set_layers(4);
   if (!model.has_width()) model.set_width(256);
   if (!model.has_heads()) model.set_heads(4);
@@ -105,6 +106,8 @@ void CompleteGpt(v1::ModelSpec& model, Checks& check) {
   check.Between("model.width", model.width(), 1);
   check.Between("model.heads", model.heads(), 1);
   check.Between("model.context", model.context(), 1);
+  // Its default stays unset, since the first release's checkpoints do not record it.
+  if (model.has_vocab_size()) check.Between("model.vocab_size", model.vocab_size(), 2);
   check.That(model.heads() < 1 || model.width() % model.heads() == 0, "model.heads", "is ",
              model.heads(), ", which does not divide model.width ", model.width(),
              "; choose a divisor");
@@ -210,6 +213,8 @@ void CompleteBuiltin(v1::JobSpec& spec, Checks& check) {
   model.set_dropout(model.dropout());
   check.Fraction("model.dropout", model.dropout());
 
+  if (model.kind() != "cnn")
+    check.Only(spec.data(), "data.", {"train", "eval"}, gpt ? "a gpt" : "an mlp");
   CheckSplit(spec.data().train(), "data.train", gpt, check);
   if (spec.data().has_eval()) CheckSplit(spec.data().eval(), "data.eval", gpt, check);
   CompleteOptimizer(*spec.mutable_optimizer(), check);

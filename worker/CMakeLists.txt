@@ -73,7 +73,7 @@ lockstep_precompile(lockstep_daemon lockstep_link)
 add_executable(lockstep-worker daemon/main.cc)
 target_link_libraries(lockstep-worker PRIVATE lockstep_daemon lockstep_command_line)
 
-add_library(lockstep_arrays STATIC trainer/array.cc)
+add_library(lockstep_arrays STATIC trainer/array.cc trainer/zip.cc)
 target_link_libraries(lockstep_arrays PUBLIC lockstep_checkpoint PRIVATE ZLIB::ZLIB)
 add_executable(lockstep-trainer
   trainer/datasets.cc trainer/export.cc trainer/main.cc trainer/models.cc trainer/train.cc)

@@ -1,6 +1,7 @@
 #include "worker/trainer/array.h"
 
 #include <algorithm>
+#include <array>
 #include <map>
 #include <utility>
 
@@ -16,12 +17,33 @@
 #include "common/files.h"
 #include "common/hash.h"
 #include "common/status.h"
+#include "common/text.h"
+#include "worker/trainer/zip.h"
 
 namespace lockstep::trainer {
 namespace {
 
+using std::string_view_literals::operator""sv;
+
 constexpr std::string_view kGzipMagic = "\x1f\x8b";
 constexpr std::string_view kNpyMagic = "\x93NUMPY";
+
+// These files would pass for text, and a gpt would learn their encoding.
+struct ForeignFormat {
+  std::string_view magic;
+  std::string_view complaint;
+};
+constexpr auto kForeignFormats = std::to_array<ForeignFormat>({
+    {"\x28\xb5\x2f\xfd", "is compressed with zstd; unpack it"},
+    {"\xfd\x37zXZ\0"sv, "is compressed with xz; unpack it"},
+    {"BZh91AY&SY", "is compressed with bzip2; unpack it"},
+    {"PAR1\x15", "is a Parquet file; convert it with numpy.save, or to plain text"},
+    {"ARROW1\0"sv, "is an Arrow file; convert it with numpy.save, or to plain text"},
+    {"\x89HDF\r\n", "is an HDF5 file; convert it with numpy.save"},
+    {"\x80\x04\x95", "is a pickle; convert it with numpy.save"},
+    {"\x80\x05\x95", "is a pickle; convert it with numpy.save"},
+    {"version https://git-lfs.github.com/", "is a Git LFS pointer; run 'git lfs pull'"},
+});
 
 // What a file says of its array.
 struct Header {
@@ -37,11 +59,13 @@ Contents Own(std::string bytes) {
   return {*owner, owner};
 }
 
+enum class Framing : uint8_t { kGzip, kNone };
+
 // Also takes several gzip streams in a row, as parallel compressors write them.
-absl::StatusOr<std::string> Gunzip(std::string_view input) {
+absl::StatusOr<std::string> Inflate(std::string_view input, Framing framing) {
   constexpr size_t kStep = 1U << 20U;
   z_stream stream{};
-  if (inflateInit2(&stream, MAX_WBITS + 16) != Z_OK) {
+  if (inflateInit2(&stream, framing == Framing::kGzip ? MAX_WBITS + 16 : -MAX_WBITS) != Z_OK) {
     return absl::ResourceExhaustedError("cannot be decompressed");
   }
   const absl::Cleanup end = [&] { inflateEnd(&stream); };
@@ -62,9 +86,57 @@ absl::StatusOr<std::string> Gunzip(std::string_view input) {
     } else if (result == Z_BUF_ERROR) {
       return CutShort();
     } else if (result != Z_OK) {
-      return BadInput("is a damaged gzip file; copy or download it again");
+      return BadInput("is a damaged ", framing == Framing::kGzip ? "gzip file" : "ZIP archive",
+                      "; copy or download it again");
     }
   }
+}
+
+// Returns the array called `name` in a .npz file, or its only one if `name` is empty.
+absl::StatusOr<Contents> ExtractArray(const Contents& file, const std::filesystem::path& path,
+                                      std::string_view name) {
+  ASSIGN_OR_RETURN(std::vector<ZipMember> members, ListZip(file.bytes));
+  const bool from_torch = std::ranges::any_of(
+      members, [](const ZipMember& member) { return member.name.ends_with("/data.pkl"); });
+  if (from_torch) return BadInput("was written by torch.save; convert it with numpy.save");
+  std::erase_if(members, [](const ZipMember& member) { return !member.name.ends_with(".npy"); });
+  if (members.empty()) return BadInput("is a ZIP archive without NumPy arrays; unpack it");
+  std::vector<std::string> names;
+  names.reserve(members.size());
+  for (const ZipMember& member : members)
+    names.push_back(Printable(absl::StripSuffix(member.name, ".npy")));
+  const auto found = name.empty() && names.size() == 1
+                         ? names.begin()
+                         : std::ranges::find(names, absl::StripSuffix(name, ".npy"));
+  if (found == names.end()) {
+    return BadInput("holds the arrays ", absl::StrJoin(names, ", "), "; name one of them, as in ",
+                    (path.filename() / names[0]).string());
+  }
+  const ZipMember& member = members[found - names.begin()];
+  Contents array{member.stored, file.owner};
+  if (member.deflated) {
+    ASSIGN_OR_RETURN(std::string bytes, Inflate(member.stored, Framing::kNone));
+    array = Own(std::move(bytes));
+  }
+  if (crc32_z(0, reinterpret_cast<const Bytef*>(array.bytes.data()), array.bytes.size()) !=
+      member.crc32) {
+    return BadInput("fails its checksum; copy or download it again");
+  }
+  return array;
+}
+
+absl::StatusOr<Contents> Unpack(Contents file, const std::filesystem::path& path,
+                                std::string_view array_name) {
+  if (file.bytes.starts_with(kGzipMagic)) {
+    ASSIGN_OR_RETURN(std::string bytes, Inflate(file.bytes, Framing::kGzip));
+    file = Own(std::move(bytes));
+  }
+  if (IsZip(file.bytes)) return ExtractArray(file, path, array_name);
+  if (!array_name.empty()) return BadInput("is neither a folder nor a .npz file; correct the path");
+  for (const ForeignFormat& format : kForeignFormats) {
+    if (file.bytes.starts_with(format.magic)) return BadInput(format.complaint);
+  }
+  return file;
 }
 
 uint64_t Unsigned(std::string_view bytes, bool big_endian) {
@@ -131,8 +203,7 @@ absl::StatusOr<Header> ParseNpy(std::string_view file) {
 
 absl::StatusOr<Array> ParseArray(Contents file) {
   if (file.bytes.empty()) return BadInput("is empty; copy or download it again");
-  ASSIGN_OR_RETURN(Header header,
-                   file.bytes.starts_with(kNpyMagic) ? ParseNpy(file.bytes) : ParseIdx(file.bytes));
+  ASSIGN_OR_RETURN(Header header, IsNpy(file) ? ParseNpy(file.bytes) : ParseIdx(file.bytes));
   Array& array = header.array;
   const absl::StatusOr<uint64_t> size = checkpoint::ByteSize(array.dtype, array.shape);
   if (!size.ok()) return BadInput("has a damaged header");
@@ -145,7 +216,8 @@ absl::StatusOr<Array> ParseArray(Contents file) {
   }
 
   const auto width = static_cast<ptrdiff_t>(*checkpoint::ByteSize(array.dtype, {}));
-  if (width > 1 && (header.big_endian || header.size % width != 0)) {
+  const bool aligned = reinterpret_cast<uintptr_t>(file.bytes.data()) % width == 0;
+  if (width > 1 && (header.big_endian || !aligned)) {
     std::string copy(file.bytes);
     for (auto number = copy.begin(); header.big_endian && number != copy.end(); number += width) {
       std::reverse(number, number + width);
@@ -175,25 +247,32 @@ std::string Contents::Fingerprint() const {
 }
 
 absl::StatusOr<Contents> ReadContents(const std::filesystem::path& path) {
-  absl::StatusOr<MappedFile> file = MappedFile::Open(path);
-  if (!file.ok()) {
-    return absl::Status(file.status().code(),
-                        absl::StrCat(file.status().message(), "; correct the path"));
+  std::error_code ignored;
+  const bool in_archive = std::filesystem::is_regular_file(path.parent_path(), ignored);
+  const std::filesystem::path file = in_archive ? path.parent_path() : path;
+  absl::StatusOr<MappedFile> mapped = MappedFile::Open(file);
+  if (!mapped.ok()) {
+    return absl::Status(mapped.status().code(),
+                        absl::StrCat(mapped.status().message(), "; correct the path"));
   }
-  if (!file->bytes().starts_with(kGzipMagic)) {
-    const auto owner = std::make_shared<const MappedFile>(*std::move(file));
-    return Contents{owner->bytes(), owner};
-  }
-  absl::StatusOr<std::string> bytes = Gunzip(file->bytes());
-  if (!bytes.ok()) return Blame(path, bytes.status());
-  return Own(*std::move(bytes));
+  const auto owner = std::make_shared<const MappedFile>(*std::move(mapped));
+  absl::StatusOr<Contents> contents =
+      Unpack({owner->bytes(), owner}, file, in_archive ? path.filename().string() : "");
+  if (!contents.ok()) return Blame(file, contents.status());
+  return contents;
+}
+
+bool IsNpy(const Contents& contents) { return contents.bytes.starts_with(kNpyMagic); }
+
+absl::StatusOr<Array> ToArray(Contents contents, const std::filesystem::path& path) {
+  absl::StatusOr<Array> array = ParseArray(std::move(contents));
+  if (!array.ok()) return Blame(path, array.status());
+  return array;
 }
 
 absl::StatusOr<Array> ReadArray(const std::filesystem::path& path) {
   ASSIGN_OR_RETURN(Contents contents, ReadContents(path));
-  absl::StatusOr<Array> array = ParseArray(std::move(contents));
-  if (!array.ok()) return Blame(path, array.status());
-  return array;
+  return ToArray(std::move(contents), path);
 }
 
 }  // namespace lockstep::trainer

@@ -21,6 +21,8 @@ struct Contents {
   std::shared_ptr<const void> owner;
 };
 
+// Unpacks gzip, and a .npz file's only array or the one that "FILE.npz/NAME" names. Refuses the
+// formats that hold their data in some other way, such as Parquet.
 absl::StatusOr<Contents> ReadContents(const std::filesystem::path& path);
 
 // An array with at least one dimension and one element, in this machine's byte order.
@@ -33,7 +35,10 @@ struct Array {
   Contents data;
 };
 
-// From an IDX or .npy file.
+bool IsNpy(const Contents& contents);
+
+// `contents` are those of the IDX, .npy or .npz file `path`.
+absl::StatusOr<Array> ToArray(Contents contents, const std::filesystem::path& path);
 absl::StatusOr<Array> ReadArray(const std::filesystem::path& path);
 
 }  // namespace lockstep::trainer

@@ -17,8 +17,6 @@ namespace {
 
 namespace nn = torch::nn;
 
-constexpr int64_t kByteValues = 256;
-
 // Layers of one type, named as in Python's ModuleList.
 template <typename Layer>
 class Layers final : public nn::Module {
@@ -131,12 +129,12 @@ class Block final : public nn::Module {
 class Gpt final : public Network {
  public:
   explicit Gpt(const v1::ModelSpec& spec)
-      : tokens_(register_module("tokens", nn::Embedding(kByteValues, spec.width()))),
+      : tokens_(register_module("tokens", nn::Embedding(VocabSize(spec), spec.width()))),
         positions_(register_module("positions", nn::Embedding(spec.context(), spec.width()))),
         blocks_(register_module("blocks", std::make_shared<Layers<std::shared_ptr<Block>>>())) {
     for (int64_t i = 0; i < spec.layers(); ++i) blocks_->Add(std::make_shared<Block>(spec));
     norm_ = register_module("norm", nn::LayerNorm(std::vector{spec.width()}));
-    head_ = register_module("head", nn::Linear(spec.width(), kByteValues));
+    head_ = register_module("head", nn::Linear(spec.width(), VocabSize(spec)));
   }
 
   at::Tensor Forward(at::Tensor inputs) override {
@@ -174,7 +172,8 @@ absl::StatusOr<std::shared_ptr<Network>> MakeNetwork(const v1::ModelSpec& spec,
   for (int i = 0; i < spec.channels_size(); ++i) side /= 2;
   if (side == 0) {
     return BadInput("samples of ", given, " are too small to be halved by ", spec.channels_size(),
-                    " convolutions; shorten model.channels, or put the inputs' channels first");
+                    " convolutions; shorten model.channels, or set data.channels_last if the "
+                    "channels are last");
   }
   return std::make_shared<Classifier>(spec, std::move(sample_shape));
 }

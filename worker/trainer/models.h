@@ -11,6 +11,12 @@
 
 namespace lockstep::trainer {
 
+inline constexpr int64_t kByteValues = 256;
+
+inline int64_t VocabSize(const v1::ModelSpec& spec) {
+  return spec.has_vocab_size() ? spec.vocab_size() : kByteValues;
+}
+
 // A built-in model. bench/reference_models.py has the same ones in Python: they begin with the same
 // weights from the same seed, and load what `lockstep export` writes.
 class Network : public torch::nn::Module {

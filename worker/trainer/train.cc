@@ -1,6 +1,7 @@
 #include "worker/trainer/train.h"
 
 #include <algorithm>
+#include <iostream>
 
 #include <absl/strings/str_join.h>
 
@@ -38,6 +39,7 @@ RunOptions MakeRunOptions(const v1::JobSpec& spec, Facts data) {
   // The engine records its own options. These are the other keys that a resumed job must keep.
   v1::JobSpec fixed;
   *fixed.mutable_model() = spec.model();
+  if (VocabSize(spec.model()) == kByteValues) fixed.mutable_model()->clear_vocab_size();
   *fixed.mutable_optimizer() = spec.optimizer();
   *fixed.mutable_schedule() = spec.schedule();
   if (spec.has_clip_grad_norm()) fixed.set_clip_grad_norm(spec.clip_grad_norm());
@@ -72,16 +74,20 @@ absl::Status CheckBatchNorm(const v1::JobSpec& spec, int64_t samples) {
 }  // namespace
 
 absl::Status Train(const v1::JobSpec& spec) {
-  ASSIGN_OR_RETURN(Split train, LoadSplit(spec.data().train(), "data.train", spec.model()));
+  ASSIGN_OR_RETURN(Split train, LoadSplit(spec.data().train(), "data.train", spec));
   Split eval;
   if (spec.data().has_eval()) {
-    ASSIGN_OR_RETURN(eval, LoadSplit(spec.data().eval(), "data.eval", spec.model()));
+    ASSIGN_OR_RETURN(eval, LoadSplit(spec.data().eval(), "data.eval", spec));
     if (eval.sample_shape != train.sample_shape) {
       return BadInput("data.eval has samples of ", absl::StrJoin(eval.sample_shape, "x"),
                       ", but data.train of ", absl::StrJoin(train.sample_shape, "x"),
                       "; give files that belong together");
     }
     train.facts.merge(eval.facts);
+  }
+  for (const Split* split : {&train, &eval}) {
+    for (const std::string& warning : split->warnings)
+      std::cerr << "lockstep: warning: " + warning + "\n";
   }
   RETURN_IF_ERROR(CheckBatchNorm(spec, train.dataset->size()));
 
@@ -100,10 +106,12 @@ absl::Status Train(const v1::JobSpec& spec) {
 
   const auto loss = [&](const Batch& batch) {
     const at::Tensor scores = network->Forward(batch[0]).flatten(0, -2);
-    const at::Tensor targets = batch[1].view(-1);
+    const bool soft = batch[1].is_floating_point();
+    const at::Tensor targets = soft ? batch[1] : batch[1].view(-1);
     Loss result{.value = at::cross_entropy_loss(scores, targets)};
     if (!network->is_training()) {
-      result.metrics["accuracy"] = scores.argmax(1).eq(targets).mean(at::kFloat);
+      result.metrics["accuracy"] =
+          scores.argmax(1).eq(soft ? targets.argmax(1) : targets).mean(at::kFloat);
     }
     return result;
   };

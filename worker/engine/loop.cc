@@ -307,6 +307,7 @@ bool Loop::Advance() {
         continue;
       }
       non_finite_in_a_row_ = 0;
+      skipped_in_a_row_ = 0;
       step_ = {.number = number,
                .loss = totals->loss,
                .metrics = std::move(totals->metrics),
@@ -339,11 +340,19 @@ void Loop::Skip(const Totals& totals) {
                           " steps before; lower the learning rate, or check the data"));
     }
   }
+  // A job that skips a whole epoch, or all of its steps, learns nothing from its data.
+  if (++skipped_in_a_row_ ==
+      std::min(total_steps_, std::max<int64_t>(steps_per_epoch(), kNonFiniteLimit))) {
+    Refuse(absl::StrCat("all ", skipped_in_a_row_, " steps up to step ",
+                        member_->position().step() + 1, " were skipped, the last because ", reason,
+                        "; check the data and the loss"));
+  }
   v1::Event event;
   event.set_time(UnixSeconds(absl::Now()));
   event.mutable_skipped()->set_reason(reason);
   member_->Commit(std::move(event));
-  member_->SaveIfDue();
+  // A job that resumed from an untrained model would not know that its earlier steps were skipped.
+  if (skipped_in_a_row_ < member_->position().step()) member_->SaveIfDue();
 }
 
 void Loop::LeaveSteps(bool by_exception) {

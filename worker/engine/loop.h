@@ -96,6 +96,7 @@ class Loop {
   bool stopped_ = false;
   bool abandoned_ = false;
   int non_finite_in_a_row_ = 0;
+  int64_t skipped_in_a_row_ = 0;
 };
 
 }  // namespace lockstep::engine

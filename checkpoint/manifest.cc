@@ -24,6 +24,7 @@ std::string EncodeManifest(const Manifest& manifest) {
   for (const auto& [name, file] : manifest.files) {
     json["files"][name] = {{"size", file.size}, {"xxh128", file.xxh128}};
   }
+  if (!manifest.ties.empty()) json["ties"] = manifest.ties;
   json["xxh128"] = Checksum(json);
   return json.dump(2) + "\n";
 }
@@ -43,7 +44,8 @@ absl::StatusOr<Manifest> DecodeManifest(std::string_view text) {
                       .step = json.at("step"),
                       .closed = json.at("closed"),
                       .definition = json.at("definition").get<Facts>(),
-                      .tags = json.value("tags", std::set<std::string>())};
+                      .tags = json.value("tags", std::set<std::string>()),
+                      .ties = json.value("ties", Ties())};
     for (const auto& [name, file] : json.at("files").items()) {
       manifest.files[name] = {.size = file.at("size"), .xxh128 = file.at("xxh128")};
     }

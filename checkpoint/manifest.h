@@ -15,6 +15,9 @@ namespace lockstep::checkpoint {
 // Raise it when an older reader would misread a checkpoint, and keep reading every older one.
 inline constexpr int kFormatVersion = 1;
 
+// Maps the name of a model's tensor to that of an earlier one whose memory it shares.
+using Ties = std::map<std::string, std::string>;
+
 // A checkpoint's manifest.json. docs/checkpoints.md describes the format.
 struct Manifest {
   struct File {
@@ -30,6 +33,8 @@ struct Manifest {
   Facts definition;
   std::set<std::string> tags;
   std::map<std::string, File> files;
+  // The first release recorded none.
+  Ties ties;
 };
 
 std::string EncodeManifest(const Manifest& manifest);

@@ -46,9 +46,11 @@ absl::StatusOr<uint64_t> ByteSize(std::string_view dtype, std::span<const int64_
   return size;
 }
 
-std::string EncodeHeader(std::span<const TensorView> tensors) {
+std::string EncodeHeader(std::span<const TensorView> tensors,
+                         std::map<std::string, std::string> metadata) {
   // transformers refuses a file that does not say which framework wrote it.
-  nlohmann::json header = {{kMetadataKey, {{"format", "pt"}}}};
+  metadata["format"] = "pt";
+  nlohmann::json header = {{kMetadataKey, metadata}};
   uint64_t offset = 0;
   for (const TensorView& tensor : tensors) {
     const uint64_t end = offset + ByteSize(tensor.dtype, tensor.shape).value();

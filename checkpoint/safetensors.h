@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <span>
 #include <string>
 #include <string_view>
@@ -24,7 +25,8 @@ absl::StatusOr<uint64_t> ByteSize(std::string_view dtype, std::span<const int64_
 
 // What a file holds before the bytes of `tensors`, which follow in this order. Only their names,
 // types and shapes are read.
-std::string EncodeHeader(std::span<const TensorView> tensors);
+std::string EncodeHeader(std::span<const TensorView> tensors,
+                         std::map<std::string, std::string> metadata = {});
 
 // The tensors that EncodeHeader described, in the order of their bytes, which are left empty.
 absl::StatusOr<std::vector<TensorView>> DecodeHeader(std::string_view header);

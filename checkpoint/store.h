@@ -33,6 +33,7 @@ struct Snapshot {
   Parts parts;
   Extras extras;
   std::set<std::string> tags;
+  Ties ties;
   // Keeps the bytes that `parts` and `extras` view.
   std::shared_ptr<const void> owner;
 };

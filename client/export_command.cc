@@ -85,6 +85,19 @@ absl::Status WritePt(const checkpoint::Checkpoint& saved, const fs::path& output
       "cannot write a .pt file");
 }
 
+// A safetensors file holds tied tensors once, as `save_model` writes and `load_model` expects it.
+absl::Status WriteSafetensors(const checkpoint::Checkpoint& saved, const fs::path& output) {
+  const checkpoint::Ties& ties = saved.manifest.ties;
+  if (ties.empty()) return WriteFile(output, saved.files.at(checkpoint::kModelFile).bytes);
+  std::vector<checkpoint::TensorView> tensors = saved.parts.at(checkpoint::kModelPart);
+  std::erase_if(tensors, [&](const auto& tensor) { return ties.contains(tensor.name); });
+  return WriteFile(output, [&](ByteSink sink) {
+    RETURN_IF_ERROR(sink(checkpoint::EncodeHeader(tensors, ties)));
+    for (const checkpoint::TensorView& tensor : tensors) RETURN_IF_ERROR(sink(tensor.bytes));
+    return absl::OkStatus();
+  });
+}
+
 bool IsPt(const fs::path& file) { return file.extension() == ".pt" || file.extension() == ".pth"; }
 
 // The file appears whole or not at all.
@@ -125,7 +138,8 @@ absl::StatusOr<int> ExportCommand(const Arguments& arguments) {
   }
   for (const auto& [file, bytes] : files) {
     RETURN_IF_ERROR(Publish(file, [&](const fs::path& partial) {
-      return file == model && IsPt(file) ? WritePt(saved, partial) : WriteFile(partial, bytes);
+      if (file != model) return WriteFile(partial, bytes);
+      return IsPt(file) ? WritePt(saved, partial) : WriteSafetensors(saved, partial);
     }));
   }
   if (arguments.json) {

@@ -114,7 +114,8 @@ void Saver::Perform(const Write& write) {
                                 .step = write.position.step(),
                                 .closed = write.position.closed(),
                                 .definition = WithFacts(definition_, write.orders.facts()),
-                                .tags = write.snapshot.tags};
+                                .tags = write.snapshot.tags,
+                                .ties = write.snapshot.ties};
   absl::Status outcome = AwaitCopy(write.snapshot);
   if (outcome.ok()) {
     outcome = checkpoint::Store(write.orders.dir())

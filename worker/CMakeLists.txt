@@ -45,6 +45,7 @@ add_library(lockstep SHARED
   engine/stepper.cc
   engine/tally.cc
   engine/tensors.cc
+  engine/ties.cc
   engine/torch_optimizer.cc
   engine/transfer.cc
   engine/tree_reducer.cc

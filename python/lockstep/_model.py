@@ -62,6 +62,9 @@ class Model:
     def buffers(self) -> list[Tensor]:
         return [buffer for owner, name in self._buffers if (buffer := owner[name]) is not None]
 
+    def names(self) -> list[str]:
+        return list(self.state_dict())
+
     def enter_eval_mode(self) -> Callable[[], None]:
         modes = [(child, child.training) for child in self.module.modules()]
 

@@ -76,6 +76,9 @@ class Model final : public WithState<engine::Model> {
   std::vector<at::Tensor> buffers() const override {
     return object().Call<std::vector<at::Tensor>>("buffers");
   }
+  std::vector<std::string> names() const override {
+    return object().Call<std::vector<std::string>>("names");
+  }
   engine::Undo EnterEvalMode() override {
     return [undo = object().Call<Held>("enter_eval_mode")] { undo.Call<void>("__call__"); };
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <string>
 #include <vector>
 
 #include "lockstep/stateful.h"
@@ -15,6 +16,8 @@ class Model : public Stateful {
   virtual std::vector<at::Tensor> parameters() const = 0;
   // Those in the state_dict. A forward pass may replace them with other tensors.
   virtual std::vector<at::Tensor> buffers() const = 0;
+  // The keys of the state_dict, in the order of their registration.
+  virtual std::vector<std::string> names() const = 0;
   [[nodiscard]] virtual Undo EnterEvalMode() = 0;
   // Whether its first pass in each mode is slow.
   virtual bool compiles() const = 0;

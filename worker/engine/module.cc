@@ -42,6 +42,12 @@ Undo ModuleModel::EnterEvalMode() {
   };
 }
 
+std::vector<std::string> ModuleModel::names() const {
+  std::vector<std::string> names = module_.named_parameters().keys();
+  for (const auto& buffer : module_.named_buffers()) names.push_back(buffer.key());
+  return names;
+}
+
 StateDict ModuleModel::state_dict() const {
   StateDict state;
   for (const auto& tensors : {module_.named_parameters(), module_.named_buffers()}) {

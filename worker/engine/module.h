@@ -24,6 +24,7 @@ class ModuleModel final : public Model {
 
   std::vector<at::Tensor> parameters() const override;
   std::vector<at::Tensor> buffers() const override;
+  std::vector<std::string> names() const override;
   Undo EnterEvalMode() override;
   bool compiles() const override { return false; }
 

@@ -10,7 +10,9 @@
 
 #include "common/hash.h"
 #include "worker/collective/streams.h"
+#include "worker/engine/model.h"
 #include "worker/engine/tensors.h"
+#include "worker/engine/ties.h"
 #include "worker/torch_types.h"
 
 namespace lockstep {
@@ -120,6 +122,11 @@ Snapshot State::TakeSnapshot() const {
 
   Snapshot snapshot;
   snapshot.tags = request_.tags();
+  for (const auto& [name, part] : parts_) {
+    if (const auto* model = dynamic_cast<const Model*>(part)) {
+      snapshot.ties = FindTies(model->names(), tensors.at(name));
+    }
+  }
   for (const auto& [name, file] : request_.files()) snapshot.extras[name] = copier.Copy(file);
   for (const auto& [part, state] : tensors) {
     std::vector<checkpoint::TensorView>& views = snapshot.parts[part];

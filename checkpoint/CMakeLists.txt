@@ -1,4 +1,5 @@
-add_library(lockstep_checkpoint STATIC manifest.cc safetensors.cc storage.cc store.cc)
+add_library(lockstep_checkpoint STATIC
+  claim.cc manifest.cc safetensors.cc storage.cc store.cc watchdog.cc)
 target_link_libraries(lockstep_checkpoint
   PUBLIC lockstep_common
   PRIVATE nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})

@@ -6,6 +6,10 @@
 #include "common/hash.h"
 
 namespace lockstep::checkpoint {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Provenance, start_time, save_time, total_steps, env_hash,
+                                   init_from)
+
 namespace {
 
 // The compact form with sorted keys is hashed, so reformatting a manifest does not damage it.
@@ -25,6 +29,7 @@ std::string EncodeManifest(const Manifest& manifest) {
     json["files"][name] = {{"size", file.size}, {"xxh128", file.xxh128}};
   }
   if (!manifest.ties.empty()) json["ties"] = manifest.ties;
+  if (manifest.provenance) json["provenance"] = *manifest.provenance;
   json["xxh128"] = Checksum(json);
   return json.dump(2) + "\n";
 }
@@ -46,6 +51,7 @@ absl::StatusOr<Manifest> DecodeManifest(std::string_view text) {
                       .definition = json.at("definition").get<Facts>(),
                       .tags = json.value("tags", std::set<std::string>()),
                       .ties = json.value("ties", Ties())};
+    if (json.contains("provenance")) manifest.provenance = json.at("provenance").get<Provenance>();
     for (const auto& [name, file] : json.at("files").items()) {
       manifest.files[name] = {.size = file.at("size"), .xxh128 = file.at("xxh128")};
     }

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <set>
 #include <string>
 #include <string_view>
@@ -18,6 +19,15 @@ inline constexpr int kFormatVersion = 1;
 // Maps the name of a model's tensor to that of an earlier one whose memory it shares.
 using Ties = std::map<std::string, std::string>;
 
+// Which job wrote a checkpoint, and when. See v1::Provenance.
+struct Provenance {
+  double start_time = 0;
+  double save_time = 0;
+  int64_t total_steps = 0;
+  std::string env_hash;
+  std::string init_from;
+};
+
 // A checkpoint's manifest.json. docs/checkpoints.md describes the format.
 struct Manifest {
   struct File {
@@ -33,8 +43,9 @@ struct Manifest {
   Facts definition;
   std::set<std::string> tags;
   std::map<std::string, File> files;
-  // The first release recorded none.
+  // The first release recorded neither of these.
   Ties ties;
+  std::optional<Provenance> provenance;
 };
 
 std::string EncodeManifest(const Manifest& manifest);

@@ -1,6 +1,7 @@
 // Storage in S3, or in any server that speaks its protocol.
 
 #include <aws/core/Aws.h>
+#include <aws/core/auth/AWSCredentialsProviderChain.h>
 #include <aws/core/client/DefaultRetryStrategy.h>
 #include <aws/core/utils/HashingUtils.h>
 #include <aws/s3/S3Client.h>
@@ -70,10 +71,59 @@ struct Place {
   std::string key;
 };
 
+std::string FirstVariable(std::initializer_list<const char*> names) {
+  for (const char* name : names) {
+    if (const char* value = std::getenv(name); value != nullptr && *value != '\0') return value;
+  }
+  return "";
+}
+
+// When the SDK gets no credentials, it sends the request unsigned, and the answer is that for wrong
+// ones. This remembers what each thread's last request was signed with.
+class WatchedCredentials final : public Aws::Auth::AWSCredentialsProvider {
+ public:
+  enum class Kind : uint8_t { kLasting, kTemporary, kNone };
+
+  explicit WatchedCredentials(const Aws::S3::S3ClientConfiguration& config)
+      : chain_(config.credentialProviderConfig) {}
+
+  Aws::Auth::AWSCredentials GetAWSCredentials() override {
+    Aws::Auth::AWSCredentials credentials = chain_.GetAWSCredentials();
+    last = credentials.GetSessionToken().empty() ? Kind::kLasting : Kind::kTemporary;
+    if (credentials.IsEmpty()) last = Kind::kNone;
+    return credentials;
+  }
+
+  static inline thread_local Kind last = Kind::kLasting;
+
+ private:
+  Aws::Auth::DefaultAWSCredentialsProviderChain chain_;
+};
+
+// Says why this thread's request was denied, if that was for want of valid credentials.
+absl::Status CheckCredentials(const Aws::S3::S3Error& error) {
+  using Kind = WatchedCredentials::Kind;
+  const int http = static_cast<int>(error.GetResponseCode());
+  const std::string& name = error.GetExceptionName();
+  // The answer to a HEAD request has no body that could name the error.
+  const bool expired = WatchedCredentials::last == Kind::kTemporary && http == 400 &&
+                       (name.empty() || name == "ExpiredToken" || name == "TokenRefreshRequired");
+  if (!expired && (WatchedCredentials::last != Kind::kNone || (http != 401 && http != 403)))
+    return absl::OkStatus();
+  const std::string service =
+      FirstVariable({"AWS_CONTAINER_CREDENTIALS_FULL_URI", "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
+                     "AWS_WEB_IDENTITY_TOKEN_FILE"});
+  if (!service.empty())
+    return absl::UnavailableError("the service for the AWS credentials gave no valid ones");
+  return absl::UnauthenticatedError("check the AWS credentials, which are missing or have expired");
+}
+
 template <typename Outcome>
 absl::Status Check(const Outcome& outcome, std::string_view action, const Place& place) {
   if (outcome.IsSuccess()) return absl::OkStatus();
   const auto& error = outcome.GetError();
+  RETURN_IF_ERROR(
+      WithContext(CheckCredentials(error), absl::StrCat("cannot ", action, " ", place.name)));
   const int http = static_cast<int>(error.GetResponseCode());
   auto code = absl::StatusCode::kFailedPrecondition;
   if (error.ShouldRetry() || http >= 500 || http < 300) {
@@ -119,13 +169,6 @@ void SetBody(Request& request, std::span<const std::string_view> pieces, size_t 
   request.SetBody(std::make_shared<std::stringstream>(std::move(bytes)));
 }
 
-std::string FirstVariable(std::initializer_list<const char*> names) {
-  for (const char* name : names) {
-    if (const char* value = std::getenv(name); value != nullptr && *value != '\0') return value;
-  }
-  return "";
-}
-
 Aws::S3::S3ClientConfiguration Configure() {
   Aws::S3::S3ClientConfiguration config;
   config.endpointOverride = FirstVariable({"AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"});
@@ -150,24 +193,28 @@ Aws::S3::S3ClientConfiguration Configure() {
 
 class S3Storage final : public Storage {
  public:
+  explicit S3Storage(const Aws::S3::S3ClientConfiguration& config)
+      : client_(std::make_shared<WatchedCredentials>(config), nullptr, config) {}
+
   absl::Status Prepare(const std::string& folder) const override {
     const std::string probe = Within(folder, ".lockstep-" + RandomToken());
-    RETURN_IF_ERROR(Write(probe, {}));
+    RETURN_IF_ERROR(Write(probe, {}, IgnoreProgress));
     return Remove(probe);
   }
 
-  absl::Status Write(const std::string& file,
-                     std::span<const std::string_view> pieces) const override {
+  absl::Status Write(const std::string& file, std::span<const std::string_view> pieces,
+                     const Progress& progress) const override {
     const Place place(file);
     size_t size = 0;
     for (const std::string_view piece : pieces) size += piece.size();
-    if (size > kPartBytes) return WriteInParts(place, pieces, size);
+    if (size > kPartBytes) return WriteInParts(place, pieces, size, progress);
+    progress(size);
     auto request = place.Object<model::PutObjectRequest>();
     SetBody(request, pieces, 0, size);
     return Check(client_.PutObject(request), "write", place);
   }
 
-  absl::StatusOr<Blob> Read(const std::string& file) const override {
+  absl::StatusOr<Blob> Read(const std::string& file, const Progress& progress) const override {
     const Place place(file);
     const auto head = client_.HeadObject(place.Object<model::HeadObjectRequest>());
     RETURN_IF_ERROR(Check(head, "read", place));
@@ -175,6 +222,7 @@ class S3Storage final : public Storage {
     const std::shared_ptr<char[]> bytes(new (std::nothrow) char[size]);
     if (bytes == nullptr) return absl::ResourceExhaustedError(file + " does not fit into memory");
     RETURN_IF_ERROR(ForEachPart((size + kPartBytes - 1) / kPartBytes, [&](size_t part) {
+      progress(std::min(size, kPartsAtOnce * kPartBytes));
       const size_t offset = part * kPartBytes;
       const auto length = static_cast<std::streamsize>(std::min(kPartBytes, size - offset));
       auto request = place.Object<model::GetObjectRequest>();
@@ -234,7 +282,7 @@ class S3Storage final : public Storage {
 
  private:
   absl::Status WriteInParts(const Place& place, std::span<const std::string_view> pieces,
-                            size_t size) const {
+                            size_t size, const Progress& progress) const {
     const auto begun =
         client_.CreateMultipartUpload(place.Object<model::CreateMultipartUploadRequest>());
     RETURN_IF_ERROR(Check(begun, "write", place));
@@ -242,6 +290,7 @@ class S3Storage final : public Storage {
     const size_t part_bytes = std::max(kPartBytes, (size / kMostParts) + 1);
     std::vector<model::CompletedPart> parts((size + part_bytes - 1) / part_bytes);
     absl::Status status = ForEachPart(parts.size(), [&](size_t part) {
+      progress(kPartsAtOnce * part_bytes);
       auto request = place.Object<model::UploadPartRequest>();
       request.SetUploadId(upload);
       request.SetPartNumber(static_cast<int>(part) + 1);
@@ -303,7 +352,7 @@ class S3Storage final : public Storage {
     }
   }
 
-  const Aws::S3::S3Client client_{Configure()};
+  const Aws::S3::S3Client client_;
 };
 
 }  // namespace
@@ -312,5 +361,5 @@ class S3Storage final : public Storage {
 const lockstep::checkpoint::Storage* LockstepOpenS3() {
   // The SDK is never shut down, as a save may be under way when the process ends.
   Aws::InitAPI(*new Aws::SDKOptions());
-  return new lockstep::checkpoint::S3Storage();
+  return new lockstep::checkpoint::S3Storage(lockstep::checkpoint::Configure());
 }

@@ -23,7 +23,7 @@ constexpr char kPartSuffix[] = ".safetensors";
 constexpr char kExtrasPrefix[] = "files/";
 
 absl::Status WriteFolder(const Storage& storage, const std::string& folder, Manifest& manifest,
-                         const Parts& parts, const Extras& extras) {
+                         const Parts& parts, const Extras& extras, const Progress& progress) {
   const auto write = [&](const std::string& file, std::span<const std::string_view> pieces) {
     Hasher hasher;
     uint64_t size = 0;
@@ -32,7 +32,7 @@ absl::Status WriteFolder(const Storage& storage, const std::string& folder, Mani
       size += piece.size();
     }
     manifest.files[file] = {size, hasher.Hex()};
-    return storage.Write(Within(folder, file), pieces);
+    return storage.Write(Within(folder, file), pieces, progress);
   };
   for (const auto& [part, tensors] : parts) {
     const std::string header = EncodeHeader(tensors);
@@ -41,16 +41,27 @@ absl::Status WriteFolder(const Storage& storage, const std::string& folder, Mani
     RETURN_IF_ERROR(write(part + kPartSuffix, pieces));
   }
   for (const auto& [name, bytes] : extras) RETURN_IF_ERROR(write(kExtrasPrefix + name, {{bytes}}));
-  return storage.Write(Within(folder, kManifestFile), {{EncodeManifest(manifest)}});
+  return storage.Write(Within(folder, kManifestFile), {{EncodeManifest(manifest)}}, progress);
 }
 
-absl::StatusOr<Manifest> ReadManifest(const std::string& folder) {
-  ASSIGN_OR_RETURN(const Storage* storage, StorageOf(folder));
-  ASSIGN_OR_RETURN(const Blob text, storage->Read(Within(folder, kManifestFile)));
-  return DecodeManifest(text.bytes);
+// A file that is larger than the memory is read from its disk again here.
+std::string HashOfFile(std::string_view bytes, const Progress& progress) {
+  constexpr size_t kChunk = 32U << 20U;
+  Hasher hasher;
+  for (size_t offset = 0; offset < bytes.size(); offset += kChunk) {
+    progress(std::min(kChunk, bytes.size()));
+    hasher.Add(bytes.substr(offset, kChunk));
+  }
+  return hasher.Hex();
 }
 
 }  // namespace
+
+absl::StatusOr<Manifest> ReadManifest(const std::string& path) {
+  ASSIGN_OR_RETURN(const Storage* storage, StorageOf(path));
+  ASSIGN_OR_RETURN(const Blob text, storage->Read(Within(path, kManifestFile)));
+  return DecodeManifest(text.bytes);
+}
 
 std::string WeightsHash(const Manifest& manifest) {
   const auto model = manifest.files.find(kModelFile);
@@ -75,7 +86,7 @@ std::string FolderName::ToString() const {
   return absl::StrFormat("run%d-step%08d-%s", run, step, lease);
 }
 
-absl::StatusOr<Checkpoint> Read(const std::string& path) {
+absl::StatusOr<Checkpoint> Read(const std::string& path, const Progress& progress) {
   ASSIGN_OR_RETURN(const Storage* storage, StorageOf(path));
   Checkpoint checkpoint{.path = path};
   ASSIGN_OR_RETURN(checkpoint.manifest, ReadManifest(path));
@@ -87,13 +98,13 @@ absl::StatusOr<Checkpoint> Read(const std::string& path) {
                     !absl::ConsumeSuffix(&key, kPartSuffix)) {
       return absl::DataLossError(absl::StrCat("the manifest lists the foreign file ", name));
     }
-    ASSIGN_OR_RETURN(Blob file, storage->Read(Within(path, name)));
+    ASSIGN_OR_RETURN(Blob file, storage->Read(Within(path, name), progress));
     const std::string_view bytes = file.bytes;
     if (bytes.size() != expected.size) {
       return absl::DataLossError(
           absl::StrCat(name, " has ", bytes.size(), " bytes instead of ", expected.size));
     }
-    if (Hasher().Add(bytes).Hex() != expected.xxh128) {
+    if (HashOfFile(bytes, progress) != expected.xxh128) {
       return absl::DataLossError(absl::StrCat(name, " fails its checksum"));
     }
     if (extra) {
@@ -124,7 +135,8 @@ absl::Status Store::Prepare() const {
 absl::Status Store::Write(const FolderName& name, Manifest& manifest, const Parts& parts,
                           const Extras& extras) const {
   ASSIGN_OR_RETURN(const Storage* storage, StorageOf(dir_));
-  const absl::Status status = WriteFolder(*storage, PathOf(name), manifest, parts, extras);
+  const absl::Status status =
+      WriteFolder(*storage, PathOf(name), manifest, parts, extras, progress_);
   // On a full disk, the next attempt needs the room.
   if (!status.ok() && !absl::IsUnavailable(status))
     storage->RemoveFolder(PathOf(name)).IgnoreError();
@@ -161,6 +173,7 @@ absl::Status Store::Sweep(const FolderName& marked) const {
   ASSIGN_OR_RETURN(const std::vector<FolderName> names, Folders());
   for (const FolderName& name : names) {
     if (name.run != marked.run || name.step >= marked.step) continue;
+    progress_(0);
     ASSIGN_OR_RETURN(const bool counts, IsMarked(PathOf(name)));
     if (!counts) RETURN_IF_ERROR(storage->RemoveFolder(PathOf(name)));
   }
@@ -181,10 +194,12 @@ absl::StatusOr<std::vector<Store::Entry>> Store::List() const {
   ASSIGN_OR_RETURN(const std::vector<FolderName> names, Folders());
   std::vector<Entry> entries;
   for (const FolderName& name : names) {
+    progress_(0);
     ASSIGN_OR_RETURN(const bool marked, IsMarked(PathOf(name)));
     if (!marked) continue;
     const Entry& entry = entries.emplace_back(Entry{name, ReadManifest(PathOf(name))});
-    if (absl::IsUnavailable(entry.manifest.status())) return entry.manifest.status();
+    const absl::Status& read = entry.manifest.status();
+    if (absl::IsUnavailable(read) || absl::IsUnauthenticated(read)) return read;
   }
   std::ranges::sort(entries, {}, [](const Entry& entry) {
     const bool readable = entry.manifest.ok();
@@ -195,13 +210,18 @@ absl::StatusOr<std::vector<Store::Entry>> Store::List() const {
 }
 
 absl::StatusOr<Store::Newest> Store::ReadNewest(int64_t run) const {
+  return ReadNewest([&](const FolderName& name) { return name.run == run; });
+}
+
+absl::StatusOr<Store::Newest> Store::ReadNewest(
+    absl::FunctionRef<bool(const FolderName&)> wanted) const {
   ASSIGN_OR_RETURN(std::vector<Entry> entries, List());
-  std::erase_if(entries, [&](const Entry& entry) { return entry.name.run != run; });
+  std::erase_if(entries, [&](const Entry& entry) { return !wanted(entry.name); });
   if (entries.empty()) return absl::NotFoundError(dir_ + " holds no checkpoint");
   std::vector<std::string> warnings;
   for (; !entries.empty(); entries.pop_back()) {
     const std::string folder = PathOf(entries.back().name);
-    absl::StatusOr<Checkpoint> checkpoint = Read(folder);
+    absl::StatusOr<Checkpoint> checkpoint = Read(folder, progress_);
     if (checkpoint.ok()) {
       std::erase_if(entries, [](const Entry& entry) { return !entry.manifest.ok(); });
       return Newest{*std::move(checkpoint), std::move(entries), std::move(warnings)};

@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include <absl/functional/function_ref.h>
 #include <absl/status/statusor.h>
 
 #include "checkpoint/manifest.h"
@@ -42,6 +43,7 @@ struct Snapshot {
 struct FolderName {
   static std::optional<FolderName> Parse(std::string_view name);
   std::string ToString() const;
+  bool IsOfJob(const std::string& job) const { return lease.starts_with(job + "."); }
 
   // Counts the fresh starts in a job's folder, from 1.
   int64_t run = 0;
@@ -61,7 +63,8 @@ struct Checkpoint {
 };
 
 // Reads the checkpoint whose own folder is `path`.
-absl::StatusOr<Checkpoint> Read(const std::string& path);
+absl::StatusOr<Checkpoint> Read(const std::string& path, const Progress& progress = IgnoreProgress);
+absl::StatusOr<Manifest> ReadManifest(const std::string& path);
 
 // Whether an error of that shows the checkpoint to be damaged, and not just out of reach or of a
 // newer format.
@@ -89,7 +92,8 @@ class Store {
     std::vector<std::string> warnings;
   };
 
-  explicit Store(std::string dir) : dir_(std::move(dir)) {}
+  explicit Store(std::string dir, Progress progress = IgnoreProgress)
+      : dir_(std::move(dir)), progress_(std::move(progress)) {}
 
   // Fails if no checkpoint could be written.
   absl::Status Prepare() const;
@@ -112,9 +116,12 @@ class Store {
 
   // NotFound if `run` has no checkpoint, and DataLoss if all that it has are damaged.
   absl::StatusOr<Newest> ReadNewest(int64_t run) const;
+  // The same among the checkpoints that are `wanted`.
+  absl::StatusOr<Newest> ReadNewest(absl::FunctionRef<bool(const FolderName&)> wanted) const;
 
  private:
   std::string dir_;
+  Progress progress_;
 };
 
 }  // namespace lockstep::checkpoint

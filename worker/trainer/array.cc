@@ -14,6 +14,7 @@
 #include <zlib.h>
 
 #include "checkpoint/safetensors.h"
+#include "checkpoint/storage.h"
 #include "common/files.h"
 #include "common/hash.h"
 #include "common/status.h"
@@ -252,6 +253,9 @@ absl::StatusOr<Contents> ReadContents(const std::filesystem::path& path) {
   const std::filesystem::path file = in_archive ? path.parent_path() : path;
   absl::StatusOr<MappedFile> mapped = MappedFile::Open(file);
   if (!mapped.ok()) {
+    if (absl::Status error = checkpoint::MarkIfTransient(mapped.status());
+        absl::IsUnavailable(error))
+      return error;
     return absl::Status(mapped.status().code(),
                         absl::StrCat(mapped.status().message(), "; correct the path"));
   }

@@ -43,8 +43,12 @@ absl::Status TrainFromEnvironment() {
 int Main(const std::vector<std::string_view>& arguments) {
   absl::InitializeLog();
   if (arguments.size() == 1 && arguments[0] == "train") {
-    if (const absl::Status status = TrainFromEnvironment(); !status.ok()) fail(status.message());
-    return 0;
+    const absl::Status status = TrainFromEnvironment();
+    if (status.ok()) return 0;
+    if (!absl::IsUnavailable(status)) fail(status.message());
+    // The data may be within reach again for the trainer that replaces this one.
+    std::cerr << status.message() << '\n';
+    return 1;
   }
   if (arguments.size() == 3 && arguments[0] == "export") {
     const absl::Status status = ConvertToPt(arguments[1], arguments[2]);

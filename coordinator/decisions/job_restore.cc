@@ -1,4 +1,5 @@
-// Going back to a checkpoint, on a node that has it.
+// Going back to a checkpoint, on a node that has it; and turning to another trainer when one cannot
+// reach the folder.
 //
 // The nodes need not share a local checkpoint folder. So a restorer on another node than the one
 // that wrote the checkpoint, its *keeper*, is told what to expect. If it lacks that, the job wants
@@ -10,6 +11,7 @@
 #include <absl/strings/match.h>
 
 #include "coordinator/decisions/job.h"
+#include "coordinator/decisions/seating.h"
 
 namespace lockstep::coordinator {
 namespace {
@@ -50,6 +52,11 @@ void Job::Restore(absl::Time now) {
   });
   const auto on_keeper = [&](const Trainer* trainer) { return trainer->record.node() == keeper; };
   std::ranges::stable_partition(starting, on_keeper);
+  if (lacking_.empty()) {
+    std::ranges::stable_partition(starting, [&](const Trainer* trainer) {
+      return !ledger_.HadRestoreError(trainer->record.node());
+    });
+  }
   if (!starting.empty() && (lacking_.empty() || Seeking() || on_keeper(starting[0]))) {
     record_.set_restorer(starting[0]->id());
     waiting_for_ = absl::StrCat(starting[0]->Name(), " to restore the state");
@@ -93,8 +100,37 @@ bool Job::AwaitRestorer(absl::Time now) {
     waiting_for_ = absl::StrCat(restorer->Name(), " to restore the state",
                                 status.restore_error().empty() ? "" : ": ",
                                 Clipped(status.restore_error(), kMessageBytes));
+    if (!status.restore_error().empty()) OnRestoreError(*restorer, now);
   }
   return true;
+}
+
+// The restorer keeps trying by itself. If that goes on, a node that has not failed gets its turn.
+void Job::OnRestoreError(Trainer& restorer, absl::Time now) {
+  const std::string& node = restorer.record.node();
+  if (!ledger_.HadRestoreError(node)) {
+    journal_.Warn(absl::StrCat(restorer.Name(), " cannot restore the state, and will try again: ",
+                               Clipped(restorer.status.restore_error(), kMessageBytes)),
+                  now);
+  }
+  if (now < ledger_.NoteRestoreError(node, now) + timeouts_.holder_grace || !lacking_.empty())
+    return;
+  if (AnyLive([&](const Trainer& trainer) {
+        return trainer.status.phase() == v1::PHASE_STARTING && IsCompatible(trainer, record_) &&
+               !ledger_.HadRestoreError(trainer.record.node());
+      })) {
+    Remove(restorer, "");
+  }
+}
+
+void Job::ReplaceFailingOwner() {
+  const Trainer* owner = Find(ledger_.owner());
+  if (!ledger_.TakeFailure() || owner == nullptr) return;
+  const bool stands = owner->halted() || owner->status.phase() == v1::PHASE_AT_END;
+  ledger_.HandOver(Live([&](const Trainer& trainer) {
+    return &trainer != owner && trainer.record.member() && IsCurrent(trainer) &&
+           (!stands || HoldsSameState(trainer, *owner));
+  }));
 }
 
 void Job::OnLacking(Trainer& restorer, absl::Time now) {

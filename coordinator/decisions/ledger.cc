@@ -10,15 +10,18 @@
 #include <absl/strings/strip.h>
 
 #include "common/files.h"
+#include "common/hash.h"
 #include "common/messages.h"
 #include "common/protocol.h"
-#include "coordinator/decisions/trainer.h"
 
 namespace lockstep::coordinator {
 namespace {
 
 constexpr absl::Duration kFirstRetryDelay = absl::Milliseconds(250);
 constexpr absl::Duration kLongestRetryDelay = absl::Seconds(10);
+// The owner is also the job's leader, so it changes only after this many more failures than another
+// trainer has had, or after one stall.
+constexpr int kFailuresToHandOver = 3;
 
 }  // namespace
 
@@ -45,6 +48,7 @@ void Ledger::Follow(const v1::CheckpointStatus& status, const std::string& node,
       if (status.written().position().closed()) record_.set_final_lease(record_.lease());
     } else {
       Abandon(record_.lease(), status.write_error(), now);
+      Blame(node, status.stalled());
     }
     record_.clear_lease();
   }
@@ -55,9 +59,12 @@ void Ledger::Follow(const v1::CheckpointStatus& status, const std::string& node,
       *record_.add_kept() = record_.unmarked();
       RetireOld();
       error_.clear();
+      failures_by_trainer_.erase(record_.owner());
+      failures_by_node_.erase(node);
       retry_delay_ = absl::ZeroDuration();
     } else {
       Abandon(record_.unmarked().lease(), status.mark_error(), now);
+      Blame(node, status.stalled());
       record_.clear_saved();
     }
     record_.clear_unmarked();
@@ -72,6 +79,46 @@ void Ledger::Follow(const v1::CheckpointStatus& status, const std::string& node,
   }
 }
 
+void Ledger::Blame(const std::string& node, bool stalled) {
+  const int weight = stalled ? kFailuresToHandOver : 1;
+  failures_by_trainer_[record_.owner()] += weight;
+  failures_by_node_[node] += weight;
+  failed_ = true;
+}
+
+void Ledger::HandOver(std::span<Trainer* const> candidates) {
+  const auto count = [](const std::map<std::string, int>& failures, const std::string& key) {
+    const auto found = failures.find(key);
+    return found == failures.end() ? 0 : found->second;
+  };
+  const auto best = std::ranges::min_element(candidates, {}, [&](const Trainer* trainer) {
+    return std::pair(count(failures_by_node_, trainer->record.node()),
+                     count(failures_by_trainer_, trainer->id()));
+  });
+  if (best != candidates.end() &&
+      count(failures_by_trainer_, record_.owner()) >=
+          count(failures_by_trainer_, (*best)->id()) + kFailuresToHandOver) {
+    SetOwner((*best)->id());
+  }
+}
+
+v1::Provenance Ledger::Provenance() const {
+  v1::Provenance provenance;
+  provenance.set_job(job_.id());
+  provenance.set_start_time(record_.start_time());
+  provenance.set_total_steps(job_.definition().total_steps());
+  v1::JobSpec environment;
+  *environment.mutable_env() = job_.spec().env();
+  provenance.set_env_hash(Hasher().Add(SortedBytes(environment)).Hex());
+  provenance.set_init_from(job_.spec().init_from());
+  return provenance;
+}
+
+// A storage that is slow holds up no step, so it gets more time than a trainer.
+int64_t Ledger::StallTimeoutMs() const {
+  return absl::ToInt64Milliseconds(2 * absl::Seconds(job_.spec().workers().hang_timeout()));
+}
+
 v1::CheckpointOrders Ledger::Orders(const std::optional<v1::Position>& save_at) const {
   v1::CheckpointOrders orders;
   orders.set_dir(job_.spec().checkpoint().dir());
@@ -81,6 +128,9 @@ v1::CheckpointOrders Ledger::Orders(const std::optional<v1::Position>& save_at) 
   orders.set_save_now(save_at && !HasCommitted(*save_at));
   orders.set_mark(record_.unmarked().folder());
   *orders.mutable_prune() = record_.retired();
+  *orders.mutable_provenance() = Provenance();
+  orders.set_stall_timeout_ms(StallTimeoutMs());
+  orders.set_shuffle_version(record_.shuffle_version());
   return orders;
 }
 
@@ -107,6 +157,9 @@ v1::Restore Ledger::RestoreOrder(const std::string& node) const {
   restore.set_dir(job_.spec().checkpoint().dir());
   restore.set_run(record_.run());
   restore.set_fresh(job_.fresh());
+  *restore.mutable_provenance() = Provenance();
+  restore.set_stall_timeout_ms(StallTimeoutMs());
+  restore.set_shuffle_version(record_.shuffle_version());
   restore.set_final_lease(record_.final_lease());
   *restore.mutable_committed() = record_.kept();
   if (record_.has_unmarked()) *restore.add_committed() = record_.unmarked();
@@ -117,7 +170,10 @@ void Ledger::Adopt(const v1::Restored& restored, const std::string& node, absl::
   for (const std::string& warning : restored.warnings())
     journal_.Warn(Clipped(warning, kMessageBytes), now);
   record_.clear_inherited();
+  restore_errors_.clear();
+  if (record_.run() == 0) record_.set_start_time(UnixSeconds(now));
   record_.set_run(restored.run());
+  record_.set_shuffle_version(restored.shuffle_version());
   record_.clear_kept();
   record_.clear_saved();
   if (!restored.checkpoints().empty()) {

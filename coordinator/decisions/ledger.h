@@ -1,12 +1,16 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
+#include <span>
 #include <string>
+#include <utility>
 
 #include <absl/time/time.h>
 
 #include "coordinator/decisions/journal.h"
+#include "coordinator/decisions/trainer.h"
 #include "coordinator/record.pb.h"
 
 namespace lockstep::coordinator {
@@ -32,12 +36,21 @@ class Ledger {
 
   // Acts on what the owner has done so far, and grants it a lease if it should have one.
   void Follow(const v1::CheckpointStatus& status, const std::string& node, absl::Time now);
+  // Whether a save has failed since the last call.
+  bool TakeFailure() { return std::exchange(failed_, false); }
+  // Makes one of `candidates` the owner, if saves have gone clearly worse for the present one.
+  void HandOver(std::span<Trainer* const> candidates);
   v1::CheckpointOrders Orders(const std::optional<v1::Position>& save_at) const;
 
   // The checkpoint that a restore should find. It has no folder if none is known.
   const v1::CheckpointRef& expected() const;
   // For a restorer on `node`.
   v1::Restore RestoreOrder(const std::string& node) const;
+  // Returns since when restores have been failing on `node`, which is `now` the first time.
+  absl::Time NoteRestoreError(const std::string& node, absl::Time now) {
+    return restore_errors_.try_emplace(node, now).first->second;
+  }
+  bool HadRestoreError(const std::string& node) const { return restore_errors_.contains(node); }
   // Forgets what the first restore found, since there is a `newer` checkpoint elsewhere.
   void StartOver(const v1::CheckpointRef& newer);
   // Takes over the checkpoints that a restore found.
@@ -63,6 +76,9 @@ class Ledger {
   // Keeps the newest few, and each tag's newest.
   void RetireOld();
   void Abandon(const std::string& lease, const std::string& error, absl::Time now);
+  void Blame(const std::string& node, bool stalled);
+  v1::Provenance Provenance() const;
+  int64_t StallTimeoutMs() const;
   void Announce(const v1::CheckpointRef& checkpoint, absl::Time now);
 
   const JobRecord& job_;
@@ -71,6 +87,11 @@ class Ledger {
   std::string error_;
   absl::Duration retry_delay_;
   absl::Time retry_at_ = absl::InfinitePast();
+  // These count the failed saves, of which a stall weighs more. A success clears its owner's.
+  std::map<std::string, int> failures_by_trainer_;
+  std::map<std::string, int> failures_by_node_;
+  bool failed_ = false;
+  std::map<std::string, absl::Time> restore_errors_;
 };
 
 }  // namespace lockstep::coordinator

@@ -1,6 +1,8 @@
 #include "worker/engine/sampler.h"
 
 #include <algorithm>
+#include <bit>
+#include <new>
 #include <numeric>
 #include <utility>
 
@@ -12,6 +14,29 @@
 #include "worker/engine/runtime.h"
 
 namespace lockstep::engine {
+namespace {
+
+// A Feistel network permutes the numbers of an even count of bits. Repeating it until the result is
+// below `size` makes a permutation of that many, and takes at most four passes on average. Any
+// change to its results needs a new shuffle version.
+int64_t Permute(int64_t position, int64_t size, int64_t seed, int64_t epoch) {
+  constexpr uint64_t kRounds = 8;
+  const uint64_t half_bits = (std::bit_width(static_cast<uint64_t>(size - 1)) + 1) / 2;
+  const uint64_t mask = (uint64_t{1} << half_bits) - 1;
+  auto value = static_cast<uint64_t>(position);
+  do {
+    uint64_t left = value >> half_bits;
+    uint64_t right = value & mask;
+    for (uint64_t round = 0; round < kRounds; ++round) {
+      const auto input = static_cast<int64_t>((right * kRounds) + round);
+      left = std::exchange(right, left ^ (SeedFor(seed, RandomUse::kOrder, epoch, input) & mask));
+    }
+    value = (left << half_bits) | right;
+  } while (std::cmp_greater_equal(value, size));
+  return static_cast<int64_t>(value);
+}
+
+}  // namespace
 
 Cut Batching::CutOf(int64_t offset, int trainers) const {
   const int64_t given = sizes().micro_batches;
@@ -22,8 +47,18 @@ Cut Batching::CutOf(int64_t offset, int trainers) const {
 
 EpochOrder::EpochOrder(Batching batching, int64_t epoch)
     : batching_(std::move(batching)), epoch_(epoch) {
-  if (batching_.order || !batching_.shuffle) return;
-  auto permutation = std::make_shared<std::vector<int64_t>>(batching_.samples);
+  if (batching_.order || !batching_.shuffle || batching_.shuffle_version == kComputedShuffle)
+    return;
+  auto permutation = std::make_shared<std::vector<int64_t>>();
+  try {
+    permutation->resize(batching_.samples);
+  } catch (const std::bad_alloc&) {
+    if (batching_.samples <= kLargestStoredShuffle) throw;
+    Refuse(absl::StrCat(
+        "there is no memory for the order of ", batching_.samples,
+        " samples, which is stored if the run or its coordinator is of the first release; "
+        "upgrade the coordinator, and start a new run with --fresh and init_from"));
+  }
   at::Tensor view = at::from_blob(permutation->data(), {batching_.samples}, at::kLong);
   const uint64_t seed = static_cast<uint64_t>(batching_.seed) + static_cast<uint64_t>(epoch);
   at::randperm_out(view, batching_.samples, at::detail::createCPUGenerator(seed));
@@ -54,6 +89,12 @@ void EpochOrder::AskUser(int64_t offset) {
   first_ = first;
 }
 
+int64_t EpochOrder::SampleAt(int64_t position) const {
+  if (samples_ != nullptr) return (*samples_)[position - first_];
+  return batching_.shuffle ? Permute(position, batching_.samples, batching_.seed, epoch_)
+                           : position;
+}
+
 Picks EpochOrder::MicroBatch(int64_t offset, Cut cut, int64_t index) {
   if (batching_.order) AskUser(offset);
   const int64_t per_hand = cut.count / cut.hands;
@@ -62,7 +103,7 @@ Picks EpochOrder::MicroBatch(int64_t offset, Cut cut, int64_t index) {
   const int64_t end = batching_.SamplesIn(offset + 1);
   Picks picks;
   for (int64_t position = first; position < end; position += cut.count) {
-    picks.indices.push_back(samples_ == nullptr ? position : (*samples_)[position - first_]);
+    picks.indices.push_back(SampleAt(position));
     picks.seeds.push_back(SeedFor(batching_.seed, RandomUse::kSample, epoch_, position));
   }
   return picks;

@@ -6,7 +6,10 @@
 #include <absl/algorithm/container.h>
 #include <absl/time/clock.h>
 
+#include "common/protocol.h"
+#include "common/status.h"
 #include "worker/collective/errors.h"
+#include "worker/engine/sampler.h"
 
 namespace lockstep::engine {
 namespace {
@@ -28,11 +31,40 @@ absl::Status AwaitCopy(const Snapshot& snapshot) {
   return absl::OkStatus();
 }
 
+// Calls `chore` with the job's store. It must own all else that it uses.
+template <typename Chore>
+auto RunWatched(checkpoint::Watchdog& watchdog, const v1::CheckpointOrders& orders,
+                std::string_view action, Chore chore) {
+  return watchdog.Run(
+      absl::StrCat(action, " in ", orders.dir()), absl::Milliseconds(orders.stall_timeout_ms()),
+      [dir = orders.dir(), chore = std::move(chore)](const checkpoint::Progress& progress) {
+        return chore(checkpoint::Store(dir, progress));
+      });
+}
+
+std::optional<checkpoint::Provenance> ProvenanceOf(const v1::CheckpointOrders& orders) {
+  if (!orders.has_provenance()) return std::nullopt;
+  const v1::Provenance& job = orders.provenance();
+  return checkpoint::Provenance{.start_time = job.start_time(),
+                                .save_time = UnixSeconds(absl::Now()),
+                                .total_steps = job.total_steps(),
+                                .env_hash = job.env_hash(),
+                                .init_from = job.init_from()};
+}
+
 }  // namespace
 
-Facts WithFacts(Facts definition, const google::protobuf::Map<std::string, std::string>& added) {
+Facts WithFacts(Facts definition, const google::protobuf::Map<std::string, std::string>& added,
+                int shuffle_version) {
   definition.insert(added.begin(), added.end());
+  if (shuffle_version != kStoredShuffle) definition[kShuffleFact] = absl::StrCat(shuffle_version);
   return definition;
+}
+
+absl::Status FolderInUse(std::string_view dir, std::string_view user) {
+  return absl::FailedPreconditionError(
+      absl::StrCat(user, " is still using the checkpoint folder ", dir,
+                   "; stop it, or give this job another name or checkpoint.dir"));
 }
 
 Saver::Saver(Control& control, Facts definition, std::function<Snapshot()> take_snapshot)
@@ -51,8 +83,10 @@ Saver::~Saver() {
 
 void Saver::Follow(const v1::TrainerOrders& orders) {
   const absl::MutexLock lock(mutex_);
+  const bool became_owner = orders.has_checkpoints() && orders_.dir().empty();
   orders_ = orders.checkpoints();
-  orders_changed_ = !orders_.mark().empty() || !orders_.prune().empty();
+  orders_changed_ =
+      orders_changed_ || became_owner || !orders_.mark().empty() || !orders_.prune().empty();
 }
 
 void Saver::AfterStep(const v1::Position& position) {
@@ -103,56 +137,98 @@ void Saver::Run() {
       orders_changed_ = false;
     }
     TidyUp(orders);
-    if (write) Perform(*write);
+    // The first call only notes what the folder holds, so it comes as early as it can.
+    if (!rivals_) CheckForRival(orders).IgnoreError();
+    if (write) Perform(*std::move(write));
   }
 }
 
-void Saver::Perform(const Write& write) {
-  const checkpoint::FolderName name{write.orders.run(), write.position.step(),
-                                    write.orders.lease()};
-  checkpoint::Manifest manifest{.epoch = write.position.epoch(),
-                                .step = write.position.step(),
-                                .closed = write.position.closed(),
-                                .definition = WithFacts(definition_, write.orders.facts()),
-                                .tags = write.snapshot.tags,
-                                .ties = write.snapshot.ties};
-  absl::Status outcome = AwaitCopy(write.snapshot);
-  if (outcome.ok()) {
-    outcome = checkpoint::Store(write.orders.dir())
-                  .Write(name, manifest, write.snapshot.parts, write.snapshot.extras);
+absl::Status Saver::CheckForRival(const v1::CheckpointOrders& orders) {
+  // Programs without a worker never resume, so several may share a folder.
+  if (!HasWorker() || !orders.has_provenance()) return absl::OkStatus();
+  if (!rivals_) {
+    ASSIGN_OR_RETURN(rivals_, RunWatched(chores_, orders, "listing the checkpoints",
+                                         &checkpoint::RivalWatch::Begin));
+    return absl::OkStatus();
   }
+  const auto find = [watch = *rivals_, own = orders.provenance()](const checkpoint::Store& store) {
+    return watch.Find(store, own.job(), own.start_time());
+  };
+  ASSIGN_OR_RETURN(const std::optional<checkpoint::FolderName> rival,
+                   RunWatched(chores_, orders, "listing the checkpoints", find));
+  if (!rival) return absl::OkStatus();
+  const absl::Status error =
+      FolderInUse(orders.dir(), "job " + rival->lease.substr(0, rival->lease.rfind('.')));
+  ReportFailure({.message = std::string(error.message()), .permanent = true});
+  return error;
+}
+
+void Saver::Perform(Write write) {
+  const v1::CheckpointOrders& orders = write.orders;
+  const checkpoint::FolderName name{orders.run(), write.position.step(), orders.lease()};
+  const checkpoint::Manifest manifest{
+      .epoch = write.position.epoch(),
+      .step = write.position.step(),
+      .closed = write.position.closed(),
+      .definition = WithFacts(definition_, orders.facts(), orders.shuffle_version()),
+      .tags = write.snapshot.tags,
+      .ties = write.snapshot.ties,
+      .provenance = ProvenanceOf(orders)};
+  auto save = [name, manifest, snapshot = std::move(write.snapshot)](
+                  const checkpoint::Store& store) -> absl::StatusOr<std::string> {
+    RETURN_IF_ERROR(AwaitCopy(snapshot));
+    checkpoint::Manifest filled = manifest;
+    RETURN_IF_ERROR(store.Write(name, filled, snapshot.parts, snapshot.extras));
+    return checkpoint::WeightsHash(filled);
+  };
+  const absl::Status alone = CheckForRival(orders);
+  const absl::StatusOr<std::string> weights_hash =
+      alone.ok() ? RunWatched(writes_, orders, "writing " + name.ToString(), std::move(save))
+                 : alone;
   control_.Update([&](v1::TrainerStatus& status) {
-    v1::CheckpointRef& written = *status.mutable_checkpoints()->mutable_written();
+    v1::CheckpointStatus& done = *status.mutable_checkpoints();
+    v1::CheckpointRef& written = *done.mutable_written();
     written.set_lease(name.lease);
     written.set_folder(name.ToString());
     *written.mutable_position() = write.position;
-    written.set_weights_hash(checkpoint::WeightsHash(manifest));
+    written.set_weights_hash(weights_hash.value_or(""));
     written.mutable_tags()->Assign(manifest.tags.begin(), manifest.tags.end());
-    status.mutable_checkpoints()->set_write_error(ValidUtf8(outcome.message()));
+    done.set_write_error(ValidUtf8(weights_hash.status().message()));
+    done.set_stalled(absl::IsDeadlineExceeded(weights_hash.status()));
   });
 }
 
 void Saver::TidyUp(const v1::CheckpointOrders& orders) {
-  const checkpoint::Store store(orders.dir());
   // A folder that stays behind wastes room, but is no reason to hold up the job.
-  const auto succeeds = [](const absl::Status& outcome) {
+  const auto removes = [&](auto chore) {
+    const absl::Status outcome =
+        RunWatched(chores_, orders, "removing old checkpoints", std::move(chore));
     if (!outcome.ok()) std::cerr << "lockstep: " << outcome.message() << '\n';
     return outcome.ok();
   };
   const auto prune = [&] {
-    while (!unpruned_.empty() && succeeds(store.Prune(unpruned_.back()))) unpruned_.pop_back();
+    while (!unpruned_.empty() &&
+           removes([lease = unpruned_.back()](const checkpoint::Store& store) {
+             return store.Prune(lease);
+           })) {
+      unpruned_.pop_back();
+    }
   };
   if (!orders.mark().empty() && orders.mark() != tidied_.mark()) {
-    const absl::Status outcome = store.Mark(orders.mark());
+    const absl::Status outcome = RunWatched(
+        chores_, orders, "marking " + orders.mark(),
+        [folder = orders.mark()](const checkpoint::Store& store) { return store.Mark(folder); });
     tidied_.set_mark(orders.mark());
     // Before the report, as that may end the job.
     if (outcome.ok()) {
-      succeeds(store.Sweep(*checkpoint::FolderName::Parse(orders.mark())));
+      removes([marked = *checkpoint::FolderName::Parse(orders.mark())](
+                  const checkpoint::Store& store) { return store.Sweep(marked); });
       prune();
     }
     control_.Update([&](v1::TrainerStatus& status) {
       status.mutable_checkpoints()->set_marked(orders.mark());
       status.mutable_checkpoints()->set_mark_error(ValidUtf8(outcome.message()));
+      status.mutable_checkpoints()->set_stalled(absl::IsDeadlineExceeded(outcome));
     });
   }
   if (!orders.prune().empty() && !absl::c_equal(orders.prune(), tidied_.prune())) {

@@ -9,14 +9,17 @@
 
 #include <absl/synchronization/mutex.h>
 
+#include "checkpoint/claim.h"
 #include "checkpoint/store.h"
+#include "checkpoint/watchdog.h"
 #include "worker/engine/control.h"
 #include "worker/engine/snapshot.h"
 
 namespace lockstep::engine {
 
 // Does the work of the checkpoint folder's owner, whenever this trainer is that: it writes, marks
-// and prunes on a thread of its own. Training only pauses for the snapshot.
+// and prunes on a thread of its own, and gives up a call that hangs. Training only pauses for the
+// snapshot.
 class Saver {
  public:
   // `definition` goes into each manifest. `control` must outlive the saver.
@@ -42,7 +45,9 @@ class Saver {
   };
 
   void Run();
-  void Perform(const Write& write);
+  // Returns an error, and ends the job, if an earlier job turns out to be using the folder still.
+  absl::Status CheckForRival(const v1::CheckpointOrders& orders);
+  void Perform(Write write);
   void TidyUp(const v1::CheckpointOrders& orders);
 
   Control& control_;
@@ -56,6 +61,10 @@ class Saver {
   v1::CheckpointOrders tidied_;
   // Leases whose folders could not be removed yet.
   std::vector<std::string> unpruned_;
+  std::optional<checkpoint::RivalWatch> rivals_;
+  // Each write that hangs keeps its snapshot in memory, so few may.
+  checkpoint::Watchdog writes_{2};
+  checkpoint::Watchdog chores_{16};
 
   absl::Mutex mutex_;
   v1::CheckpointOrders orders_ ABSL_GUARDED_BY(mutex_);
@@ -65,7 +74,15 @@ class Saver {
   std::thread thread_;
 };
 
-// `definition` with the facts that the coordinator adds to it.
-Facts WithFacts(Facts definition, const google::protobuf::Map<std::string, std::string>& added);
+// A checkpoint has this fact unless its run's shuffle is stored. A release that does not know the
+// version therefore takes it for another job's.
+inline constexpr char kShuffleFact[] = "the shuffle's version";
+
+// `definition` with the facts that the coordinator and the run add to it.
+Facts WithFacts(Facts definition, const google::protobuf::Map<std::string, std::string>& added,
+                int shuffle_version);
+
+// The error for a job whose checkpoint folder `user` has.
+absl::Status FolderInUse(std::string_view dir, std::string_view user);
 
 }  // namespace lockstep::engine

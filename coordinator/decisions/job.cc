@@ -274,6 +274,7 @@ void Job::Advance(const Nodes& nodes, absl::Time now) {
   if (const Trainer* owner = Find(ledger_.owner())) {
     ledger_.Follow(owner->status.checkpoints(), owner->record.node(), now);
   }
+  ReplaceFailingOwner();
 
   if (!AwaitRestorer(now) && !AdvanceEnd(now)) {
     WatchGeneration(now);

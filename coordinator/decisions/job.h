@@ -215,6 +215,8 @@ class Job {
   // job_restore.cc
   void Restore(absl::Time now);
   bool AwaitRestorer(absl::Time now);
+  void OnRestoreError(Trainer& restorer, absl::Time now);
+  void ReplaceFailingOwner();
   void OnLacking(Trainer& restorer, absl::Time now);
   bool SeekNewerCheckpoint(absl::Time now);
   void WarnOfUnseenCheckpoint(const Trainer& trainer, absl::Time now);

@@ -72,6 +72,7 @@ std::optional<v1::TrainerOrders> Job::OrdersFor(const std::string& trainer_id) c
     *orders.mutable_recorded_log() = journal_.progress().last_log();
   if (const v1::CheckpointRef* saved = ledger_.saved()) *orders.mutable_saved() = *saved;
   if (record_.has_epoch()) orders.set_epoch(record_.epoch());
+  orders.set_shuffle_version(record_.ledger().shuffle_version());
 
   v1::Seat& seat = *orders.mutable_seat();
   seat.set_generation(trainer.record.generation());

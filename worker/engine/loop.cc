@@ -143,8 +143,11 @@ std::optional<int64_t> Loop::FirstEpoch() {
       return (candidate.has_restore() && candidate.restore().expected() != lacked) ||
              candidate.has_epoch();
     });
+    batching_.shuffle_version = orders->shuffle_version();
     if (!orders->has_restore()) return orders->epoch();
-    absl::StatusOr<Restoration> found = FindCheckpoint(orders->restore(), Definition());
+    absl::StatusOr<Restoration> found =
+        FindCheckpoint(orders->restore(), Definition(),
+                       {total_steps_, LastEpoch(), batching_.ShuffleVersionOfNewRun()});
     if (found.ok() && !found->lacking) return Restore(orders->restore(), *std::move(found));
     if (found.ok()) {
       lacked = orders->restore().expected();
@@ -164,14 +167,11 @@ std::optional<int64_t> Loop::FirstEpoch() {
 std::optional<int64_t> Loop::Restore(const v1::Restore& order, Restoration found) {
   checkpoint_ = std::move(found.checkpoint);
   donor_ = std::move(found.donor);
+  batching_.shuffle_version = found.report.shuffle_version();
   v1::Position position;
   if (checkpoint_) position = found.report.checkpoints().rbegin()->position();
 
-  const bool ended_here =
-      checkpoint_ && found.report.checkpoints().rbegin()->lease() == order.final_lease();
-  const bool at_end = ended_here || position.step() > total_steps_ ||
-                      position.epoch() > LastEpoch() ||
-                      (position.step() == total_steps_ && position.closed());
+  const bool at_end = found.at_end;
   if (at_end) {
     LoadCheckpoint();
     member_->Hold(position);

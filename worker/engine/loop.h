@@ -67,7 +67,8 @@ class Loop {
   Model& model_;
   Source& train_;
   const Program program_;
-  const Batching batching_;
+  // Its shuffle_version is known from the first epoch on.
+  Batching batching_;
   const collective::BackendKind backend_;
   const Numerics numerics_;
   // What the options and the platform add to the definition.

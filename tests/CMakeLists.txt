@@ -37,6 +37,8 @@ lockstep_add_gtest(daemon_tests LABEL daemon LIBRARIES lockstep_daemon SOURCES u
 add_library(broken_driver SHARED programs/broken_driver.cc)
 set_target_properties(broken_driver PROPERTIES
   OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/broken_driver)
+add_library(flaky_storage SHARED programs/flaky_storage.cc)
+target_compile_options(flaky_storage PRIVATE -U_FORTIFY_SOURCE)
 lockstep_add_gtest(wire_tests LABEL wire LIBRARIES lockstep_daemon lockstep_link lockstep_server
   SOURCES unit/wire_test.cc)
 lockstep_add_gtest(unit_tests LABEL unit LIBRARIES lockstep_client

@@ -1,11 +1,14 @@
 """Checkpoints on a real S3 server."""
 
+import http.server
 import json
 import re
+import threading
+from pathlib import Path
 
 import pytest
 from harness import lockstep, refusal, run, until, write_job
-from programs import BUILD, environment
+from programs import BUILD, Cluster, Program, environment
 from services import Relay, call, s3_request, s3_server
 
 
@@ -127,3 +130,46 @@ def test_outage_at_a_restore_is_waited_out(tmp_path, cluster, s3, relayed):
     relay.passes = lambda *_: True
     assert watch.wait() == 0
     assert watch.events().values("resumed", "step") == [7]
+
+
+@pytest.mark.slow
+def test_outage_of_the_credential_service_at_a_restore_is_waited_out(
+    tmp_path: Path, cluster: Cluster, s3: dict[str, str]
+) -> None:
+    job = write_job(tmp_path, checkpoint={"dir": "s3://bucket/credentials"})
+    run(job, 1, "--set", "max_steps=7", env=s3)
+    env = s3 | {"HOME": str(tmp_path), "no_proxy": "*"}
+    keys = {
+        "AccessKeyId": env.pop("AWS_ACCESS_KEY_ID"),
+        "SecretAccessKey": env.pop("AWS_SECRET_ACCESS_KEY"),
+    }
+    body = json.dumps(keys | {"Token": "", "Expiration": "2100-01-01T00:00:00Z"}).encode()
+    works = threading.Event()
+
+    class Service(http.server.BaseHTTPRequestHandler):
+        def do_GET(self) -> None:
+            status, answer = (200, body) if works.is_set() else (503, b"")
+            self.send_response(status)
+            self.send_header("Content-Length", str(len(answer)))
+            self.end_headers()
+            self.wfile.write(answer)
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Service) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        env["AWS_CONTAINER_CREDENTIALS_FULL_URI"] = f"http://127.0.0.1:{server.server_port}/"
+        cluster.worker("a", env=env)
+        watch = cluster.watch(cluster.submit(job))
+        assert "AWS credentials" in watch.event("warning")["message"]
+        works.set()
+        assert watch.wait() == 0
+        server.shutdown()
+    assert watch.events().values("resumed", "step") == [7]
+
+
+@pytest.mark.slow
+def test_later_job_in_a_live_prefix_is_refused(tmp_path: Path, s3: dict[str, str]) -> None:
+    job = write_job(tmp_path, epochs=10**6, checkpoint={"dir": "s3://bucket/live"})
+    with Program("lockstep", "run", job, "-w", 1, "--json", env=s3) as first:
+        first.event("step")
+        flags = ("--fresh", "--set", "max_steps=2", "--set", "checkpoint.dir=s3://bucket/live/")
+        assert "still using the checkpoint folder" in refusal("run", job, *flags, env=s3)

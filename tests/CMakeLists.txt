@@ -29,7 +29,8 @@ endfunction()
 
 lockstep_add_gtest(coordinator_tests LABEL coordinator LIBRARIES lockstep_server
   SOURCES coordinator/cluster_test.cc coordinator/edges_test.cc coordinator/group_test.cc
-          coordinator/history_test.cc coordinator/pool.cc coordinator/scheduler_test.cc coordinator/script.cc)
+          coordinator/history_test.cc coordinator/pool.cc coordinator/scheduler_test.cc coordinator/script.cc
+          coordinator/storage_test.cc)
 lockstep_add_gtest(simulation_tests LABEL simulation LIBRARIES lockstep_decisions
   SOURCES simulation/model_trainer.cc simulation/simulation.cc simulation/simulation_test.cc)
 target_compile_options(simulation_tests PRIVATE -O1)
@@ -42,7 +43,7 @@ target_compile_options(flaky_storage PRIVATE -U_FORTIFY_SOURCE)
 lockstep_add_gtest(wire_tests LABEL wire LIBRARIES lockstep_daemon lockstep_link lockstep_server
   SOURCES unit/wire_test.cc)
 lockstep_add_gtest(unit_tests LABEL unit LIBRARIES lockstep_client
-  SOURCES unit/checkpoint_test.cc unit/client_test.cc unit/profile_test.cc)
+  SOURCES unit/checkpoint_test.cc unit/client_test.cc unit/folder_guards_test.cc unit/profile_test.cc)
 add_library(fuzz_targets STATIC fuzz/rpc_target.cc fuzz/targets.cc)
 target_link_libraries(fuzz_targets PUBLIC lockstep_arrays lockstep_client lockstep_server)
 lockstep_add_gtest(property_tests LABEL property LIBRARIES fuzz_targets SOURCES fuzz/property_test.cc)
@@ -61,7 +62,8 @@ target_link_libraries(fake_gpu PRIVATE nccl_stand_in lockstep absl::statusor)
 
 lockstep_add_gtest(engine_tests LABEL engine LIBRARIES lockstep nccl_stand_in
   SOURCES engine/dealing_test.cc engine/group_test.cc engine/nccl_test.cc engine/reducer_test.cc
-          engine/restore_test.cc engine/shared_memory_test.cc)
+          engine/restore_test.cc engine/resume_test.cc engine/shared_memory_test.cc
+          engine/shuffle_test.cc)
 lockstep_add_gtest(gpu_tests LABEL gpu LIBRARIES lockstep SOURCES engine/gpu_test.cc)
 if(TARGET torch_cuda)
   target_sources(gpu_tests PRIVATE engine/nccl_header_test.cc)

@@ -1,5 +1,6 @@
 // In LD_PRELOAD, this makes opening a file fail or hang. While the file that $FLAKY_STORAGE names
-// exists, it holds an errno, or 0 for a hang, and then a part of the paths that are affected.
+// exists, it holds an errno, or 0 for a hang, and then a part of the paths that are affected. A
+// hang creates that file's name with ".hung" added.
 
 #include <dlfcn.h>
 #include <fcntl.h>
@@ -28,6 +29,7 @@ extern "C" int open(const char* path, int flags, ...) {
     return real(path, flags, mode);
   }
   if (error == 0) {
+    std::ofstream(std::string(rule) + ".hung").put('\n');
     while (true) pause();
   }
   errno = error;

@@ -26,6 +26,9 @@ class Mount:
         draft.write_text(f"{error} {paths}")
         draft.rename(self._rule)
 
+    def hangs(self) -> bool:
+        return Path(f"{self._rule}.hung").exists()
+
     def recover(self) -> None:
         self._rule.unlink()
 
@@ -64,19 +67,11 @@ def test_restore_waits_until_it_can_mark_what_was_committed(
     mount = Mount(cluster, tmp_path, "a")
     mount.fail(HANG, "COMMITTED")
     watch = cluster.watch(cluster.submit(write_job(tmp_path, **ENDLESS)))
-    manifest = until(lambda: next(tmp_path.glob("out/*/manifest.json"), None))
-    # The commit shows in no event, but it follows the write at once.
-    written = cluster.status("small")["step"]
-    watch.event("step", lambda event: event["step"] > written + 1000)
+    until(mount.hangs)
+    (manifest,) = tmp_path.glob("out/*/manifest.json")
     mount.fail(errno.ENOSPC, "COMMITTED")
     kill(watch.event("generation")["members"][0])
-    until(
-        lambda: (
-            "No space" in (cluster.status("small")["waiting_for"] or "")
-            or watch.events().of("rollback")
-        )
-    )
-    assert watch.events().of("rollback") == []
+    warning(watch, "No space")
     mount.recover()
     assert watch.event("resumed")["path"] == str(manifest.parent)
 

@@ -46,7 +46,7 @@ TEST(Shuffle, Computed_NeighboursAreIndependent_AndEachEpochAndSeedDiffers) {
 // Checkpoints name this version, so its order may never change.
 TEST(Shuffle, Computed_KeepsItsOrder) {
   EXPECT_THAT(FirstStep({.samples = 1'000'000'000, .global_batch = 3, .seed = 7}, 2),
-              testing::ElementsAre(0, 0, 0));
+              testing::ElementsAre(993637634, 384218765, 520665577));
 }
 
 TEST(Shuffle, NewRun_KeepsDistributedSamplersOrder_UpToTheLimit) {

@@ -109,7 +109,9 @@ std::map<std::string, Target> MakeTargets() {
         {"\0\0\x08\x02\0\0\0\x02\0\0\0\x03uvwxyz"s, "\0\0\x0d\x01\0\0\0\x02stuvwxyz"s,
          Npy("{'descr': '<f4', 'fortran_order': False, 'shape': (3, 2), }\n", 24),
          Npy("{'descr': '>i8', 'fortran_order': True, 'shape': (2,), }\n", 16),
-         "\x1f\x8b\x08\x00\x00\x00\x00\x00\x02\x03\x63\x60\xe0\x60\x64\x60\x60\x60\x4c\x04\x00\xe3\xe9\x14\x3d\x09\x00\x00\x00"s}}},
+         "\x1f\x8b\x08\x00\x00\x00\x00\x00\x02\x03\x63\x60\xe0\x60\x64\x60\x60\x60\x4c\x04\x00\xe3\xe9\x14\x3d\x09\x00\x00\x00"s,
+         // This is a .npz file with one array of two bytes.
+         "PK\003\004\024\000\000\000\000\000\000\000!\000\204(\350\025(\000\000\000(\000\000\000\005\000\000\000a.npy\223NUMPY\001\000\034\000{'descr':'|u1','shape':(2,)}xyPK\001\002\024\003\024\000\000\000\000\000\000\000!\000\204(\350\025(\000\000\000(\000\000\000\005\000\000\000\000\000\000\000\000\000\000\000\200\001\000\000\000\000a.npyPK\005\006\000\000\000\000\001\000\001\0003\000\000\000K\000\000\000\000\000"s}}},
       {"checkpoint",
        {ReadCheckpoint,
         {checkpoint::EncodeHeader(tensors) + "123456789", EncodeManifest(manifest)}}},

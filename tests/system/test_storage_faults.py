@@ -9,6 +9,8 @@ import pytest
 from harness import kill, run, until, write_job
 from programs import BUILD, Cluster, Program, environment
 
+pytestmark = pytest.mark.slow
+
 HANG = 0
 ENDLESS = {"epochs": 10**6, "checkpoint": {"dir": "out", "every_steps": 10}}
 
@@ -41,9 +43,9 @@ def warning(watch: Program, text: str) -> str:
     ("error", "paths"),
     [
         (errno.EIO, "model.safetensors"),
-        pytest.param(errno.ESTALE, "manifest.json", marks=pytest.mark.slow),
-        pytest.param(errno.ENODEV, "model.safetensors", marks=pytest.mark.slow),
-        pytest.param(errno.EIO, "x.npy", marks=pytest.mark.slow),
+        (errno.ESTALE, "manifest.json"),
+        (errno.ENODEV, "model.safetensors"),
+        (errno.EIO, "x.npy"),
     ],
 )
 def test_passing_error_at_a_restore_is_waited_out(
@@ -60,7 +62,6 @@ def test_passing_error_at_a_restore_is_waited_out(
     assert watch.events().values("resumed", "step") == [7]
 
 
-@pytest.mark.slow
 def test_restore_waits_until_it_can_mark_what_was_committed(
     tmp_path: Path, cluster: Cluster
 ) -> None:
@@ -76,7 +77,6 @@ def test_restore_waits_until_it_can_mark_what_was_committed(
     assert watch.event("resumed")["path"] == str(manifest.parent)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("paths", ["model.safetensors", "COMMITTED"])
 def test_another_trainer_takes_over_a_save_that_hangs(
     tmp_path: Path, cluster: Cluster, paths: str
@@ -94,7 +94,6 @@ def test_another_trainer_takes_over_a_save_that_hangs(
     assert len(watch.events().of("generation")) == 1
 
 
-@pytest.mark.slow
 def test_only_trainer_keeps_its_state_through_a_hung_save_and_can_be_cancelled(
     tmp_path: Path, cluster: Cluster
 ) -> None:
@@ -113,7 +112,6 @@ def test_only_trainer_keeps_its_state_through_a_hung_save_and_can_be_cancelled(
     assert events.of("rollback") == []
 
 
-@pytest.mark.slow
 def test_another_node_takes_over_a_restore_that_hangs(tmp_path: Path, cluster: Cluster) -> None:
     job = write_job(tmp_path, workers={"min": 2, "max": 2, "hang_timeout": 2})
     run(job, 1, "--set", "max_steps=7")

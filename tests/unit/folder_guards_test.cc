@@ -1,7 +1,10 @@
-// What guards a checkpoint folder against a storage that hangs, and against a second job.
+// What guards a checkpoint folder against a storage that fails or hangs, and against a second job.
 
 #include <sys/wait.h>
 #include <unistd.h>
+
+#include <cerrno>
+#include <csignal>
 
 #include <absl/synchronization/notification.h>
 #include <absl/time/clock.h>
@@ -15,6 +18,17 @@ namespace {
 
 using test::FailsWith;
 using test::IsOk;
+
+TEST(Storage, ErrorOfANetworkMount_IsWorthAnotherTry_AndNoSignOfDamage) {
+  const auto error = [](int number) {
+    return MarkIfTransient(absl::ErrnoToStatus(number, "cannot open x"));
+  };
+  for (const int number : {EIO, ESTALE, ETIMEDOUT, ENOTCONN, ENODEV}) {
+    EXPECT_TRUE(absl::IsUnavailable(error(number))) << error(number);
+  }
+  EXPECT_TRUE(IsDamage(error(ENOENT)));
+  EXPECT_TRUE(absl::IsPermissionDenied(error(EACCES)));
+}
 
 TEST(Watchdog, CallThatHangs_IsGivenUp_AndHoldsUpOthersOnlyAtTheLimit) {
   const auto released = std::make_shared<absl::Notification>();

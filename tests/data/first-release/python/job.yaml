@@ -1,0 +1,3 @@
+command: [python, train.py]
+env: {STEPS: "3"}
+checkpoint: {dir: out}

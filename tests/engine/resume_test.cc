@@ -109,6 +109,13 @@ TEST_F(Resuming, FinishedJob_IsTheResultOfItsOwnArgumentsAndLengthOnly) {
               ElementsAre(HasSubstr("another command")));
 }
 
+TEST_F(Resuming, JobThatDiedAfterItsLastStep_IsFinishedOnlyUnderItsOwnArguments) {
+  Save("old.1", {.step = 10});
+  EXPECT_FALSE(Find({.total_steps = 10}).value().at_end);
+  (*order_.mutable_facts())["command"] = "[python, train.py, 0.5]";
+  EXPECT_THAT(Find({.total_steps = 10}), FailsWith("result of another command"));
+}
+
 TEST(Ties, InOneFlatStorage_OnlyEqualViewsAreTied_ToTheFirstName) {
   const at::Tensor flat = at::zeros({8});
   const StateDict tensors{{"z", flat.slice(0, 0, 4)},

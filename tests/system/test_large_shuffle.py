@@ -30,7 +30,8 @@ def test_billions_of_samples_take_no_memory_and_keep_their_order_through_a_resum
 
                 batches, model = [], nn.Linear(1, 1)
                 optimizer = torch.optim.SGD(model.parameters(), 0.1)
-                run = lockstep.Run(model, optimizer, Numbers(), global_batch=4, micro_batch=2, num_workers=0)
+                sizes = dict(global_batch=4, micro_batch=2, num_workers=0)
+                run = lockstep.Run(model, optimizer, Numbers(), **sizes)
                 for _ in run.steps(note, max_steps={length}):
                     pass
                 with open("seen", "a") as file:

@@ -1,4 +1,4 @@
-"""A job meets the checkpoints of another in its folder: of one that has ended, or is still alive."""
+"""A job finds the checkpoints of another in its folder, which has ended or is still alive."""
 
 import json
 import shutil

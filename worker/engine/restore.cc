@@ -150,7 +150,7 @@ absl::StatusOr<bool> CheckEnd(const v1::Restore& order, const JobPlan& plan,
   // A job that has restored before has been told the rest.
   if (order.run() != 0) return at_end;
   const std::string other = DescribeOtherStart(order, saved);
-  if (!at_end) {
+  if (!at_end && saved.step < plan.total_steps) {
     if (!other.empty())
       report.add_warnings(absl::StrCat("the checkpoint was written by ", other, kWayOut));
     return false;
@@ -164,6 +164,7 @@ absl::StatusOr<bool> CheckEnd(const v1::Restore& order, const JobPlan& plan,
     return BadInput(order.dir(), " holds a checkpoint of step ", saved.step,
                     ", but this job ends at step ", plan.total_steps, kWayOut);
   }
+  if (!at_end) return false;  // The code after the last steps has yet to run.
   report.add_warnings(absl::StrCat(
       "the job had ended at step ", saved.step,
       ", so nothing is trained; raise its length to go on, or pass --fresh to start over"));

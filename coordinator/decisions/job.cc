@@ -274,6 +274,7 @@ void Job::Advance(const Nodes& nodes, absl::Time now) {
     }
   }
   FollowOwner(now);
+  ReplaceFailingOwner();
 
   if (!AwaitRestorer(now) && !AdvanceEnd(now)) {
     WatchGeneration();

@@ -96,6 +96,9 @@ class Model:
         else:
             buffers[key] = tensor
 
+    def names(self) -> list[str]:
+        return list(self.state_dict())
+
     def enter_eval_mode(self) -> Callable[[], None]:
         modes = [(child, child.training) for child in self.module.modules()]
 

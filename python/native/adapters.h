@@ -82,6 +82,9 @@ class Model final : public WithState<engine::Model> {
     object().Call<void>("set_buffer", name,
                         tensor.defined() ? std::optional(tensor) : std::nullopt);
   }
+  std::vector<std::string> names() const override {
+    return object().Call<std::vector<std::string>>("names");
+  }
   engine::Undo EnterEvalMode() override {
     return [undo = object().Call<Held>("enter_eval_mode")] { undo.Call<void>("__call__"); };
   }

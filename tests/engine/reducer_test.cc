@@ -236,6 +236,7 @@ TEST(Buffers, PackedAndSummedWithZeros_KeepEveryBit) {
   const at::Tensor flag = at::ones({1}, at::kBool);
   struct ThreeBuffers final : Model {
     void Refresh() override {}
+    std::vector<std::string> names() const override { return {}; }
     void SetBuffer(const std::string& /*name*/, const at::Tensor& /*tensor*/) override {}
     Undo EnterEvalMode() override { return {}; }
     bool compiles() const override { return false; }

@@ -139,8 +139,11 @@ std::optional<int64_t> Loop::FirstEpoch() {
       return (candidate.has_restore() && candidate.restore().expected() != lacked) ||
              candidate.has_epoch();
     });
+    batching_.shuffle_version = orders->shuffle_version();
     if (!orders->has_restore()) return orders->epoch();
-    absl::StatusOr<Restoration> found = FindCheckpoint(orders->restore(), Definition());
+    absl::StatusOr<Restoration> found =
+        FindCheckpoint(orders->restore(), Definition(),
+                       {total_steps_, LastEpoch(), batching_.ShuffleVersionOfNewRun()});
     if (found.ok() && !found->lacking) return Restore(orders->restore(), *std::move(found));
     if (found.ok()) {
       lacked = orders->restore().expected();
@@ -160,14 +163,11 @@ std::optional<int64_t> Loop::FirstEpoch() {
 std::optional<int64_t> Loop::Restore(const v1::Restore& order, Restoration found) {
   checkpoint_ = std::move(found.checkpoint);
   donor_ = std::move(found.donor);
+  batching_.shuffle_version = found.report.shuffle_version();
   v1::Position position;
   if (checkpoint_) position = found.report.checkpoints().rbegin()->position();
 
-  const bool ended_here =
-      checkpoint_ && found.report.checkpoints().rbegin()->lease() == order.final_lease();
-  const bool at_end = ended_here || position.step() > total_steps_ ||
-                      position.epoch() > LastEpoch() ||
-                      (position.step() == total_steps_ && position.closed());
+  const bool at_end = found.at_end;
   if (at_end) {
     LoadCheckpoint();
     member_->Hold(position);
@@ -329,6 +329,7 @@ bool Loop::RunStep(Requests requests) {
     return false;
   }
   non_finite_in_a_row_ = 0;
+  skipped_in_a_row_ = 0;
   step_ = {.number = number,
            .loss = totals->loss,
            .metrics = std::move(totals->metrics),
@@ -338,7 +339,8 @@ bool Loop::RunStep(Requests requests) {
 
 void Loop::AfterStep() {
   if (agreed_.compare || agreed_.halt) member_->StartComparing();
-  member_->SaveIfDue();
+  // A job that resumed from an untrained model would not know that its earlier steps were skipped.
+  if (skipped_in_a_row_ < member_->position().step()) member_->SaveIfDue();
 }
 
 void Loop::CommitBody() {
@@ -363,6 +365,13 @@ void Loop::Skip(const Totals& totals) {
                           kNonFiniteLimit - 1,
                           " steps before; lower the learning rate, or check the data"));
     }
+  }
+  // A job that skips a whole epoch, or all of its steps, learns nothing from its data.
+  if (++skipped_in_a_row_ ==
+      std::min(total_steps_, std::max<int64_t>(steps_per_epoch(), kNonFiniteLimit))) {
+    Refuse(absl::StrCat("all ", skipped_in_a_row_, " steps up to step ",
+                        member_->position().step() + 1, " were skipped, the last because ", reason,
+                        "; check the data and the loss"));
   }
   v1::Event event;
   event.set_time(UnixSeconds(absl::Now()));

@@ -69,7 +69,8 @@ class Loop {
   Model& model_;
   Source& train_;
   const Program program_;
-  const Batching batching_;
+  // Its shuffle_version is known from the first epoch on.
+  Batching batching_;
   const collective::BackendKind backend_;
   const Numerics numerics_;
   // What the options and the platform add to the definition.
@@ -100,6 +101,7 @@ class Loop {
   bool stopped_ = false;
   bool abandoned_ = false;
   int non_finite_in_a_row_ = 0;
+  int64_t skipped_in_a_row_ = 0;
 };
 
 }  // namespace lockstep::engine

@@ -42,6 +42,9 @@ class Model : public Stateful {
   // Changes whenever tensors() does.
   int64_t revision() const { return revision_; }
 
+  // The keys of the state_dict, in the order of their registration.
+  virtual std::vector<std::string> names() const = 0;
+
   // Adds a buffer, or with an undefined tensor takes away one that a forward pass has added.
   virtual void SetBuffer(const std::string& name, const at::Tensor& tensor) = 0;
   [[nodiscard]] virtual Undo EnterEvalMode() = 0;

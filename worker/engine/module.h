@@ -19,6 +19,7 @@ class ModuleModel final : public Model {
   explicit ModuleModel(torch::nn::Module& module) : module_(module) {}
 
   void Refresh() override;
+  std::vector<std::string> names() const override;
   void SetBuffer(const std::string& name, const at::Tensor& tensor) override;
   Undo EnterEvalMode() override;
   bool compiles() const override { return false; }

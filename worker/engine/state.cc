@@ -9,7 +9,9 @@
 #include <c10/core/GradMode.h>
 
 #include "worker/collective/streams.h"
+#include "worker/engine/model.h"
 #include "worker/engine/tensors.h"
+#include "worker/engine/ties.h"
 #include "worker/torch_types.h"
 
 namespace lockstep {
@@ -134,6 +136,11 @@ Snapshot State::TakeSnapshot() const {
 
   Snapshot snapshot;
   snapshot.tags = request_.tags();
+  for (const auto& [name, part] : parts_) {
+    if (const auto* model = dynamic_cast<const Model*>(part)) {
+      snapshot.ties = FindTies(model->names(), tensors.at(name));
+    }
+  }
   for (const auto& [name, file] : request_.files()) snapshot.extras[name] = copier.Copy(file);
   for (const auto& [part, state] : tensors) {
     std::vector<checkpoint::TensorView>& views = snapshot.parts[part];

@@ -38,7 +38,7 @@ absl::Status WriteFolder(const Storage& storage, const std::string& folder, Mani
     const std::string header = EncodeHeader(tensors);
     std::vector<std::string_view> pieces{header};
     for (const TensorView& tensor : tensors) pieces.push_back(tensor.bytes);
-    RETURN_IF_ERROR(write(part + kPartSuffix, pieces));
+    RETURN_IF_ERROR(write(FileOf(part), pieces));
   }
   for (const auto& [name, bytes] : extras) RETURN_IF_ERROR(write(kExtrasPrefix + name, {{bytes}}));
   return storage.Write(Within(folder, kManifestFile), {{EncodeManifest(manifest)}}, progress);
@@ -62,6 +62,8 @@ absl::StatusOr<Manifest> ReadManifest(const std::string& path) {
   ASSIGN_OR_RETURN(const Blob text, storage->Read(Within(path, kManifestFile)));
   return DecodeManifest(text.bytes);
 }
+
+std::string FileOf(const std::string& part) { return part + kPartSuffix; }
 
 std::string WeightsHash(const Manifest& manifest) {
   const auto model = manifest.files.find(kModelFile);

@@ -22,6 +22,10 @@ namespace lockstep::checkpoint {
 using Parts = std::map<std::string, std::vector<TensorView>>;
 inline constexpr char kModelPart[] = "model";
 inline constexpr char kModelFile[] = "model.safetensors";
+std::string FileOf(const std::string& part);
+
+// The part with the model as it was when the program gave the tag, if it has changed since.
+inline std::string TaggedModelPart(const std::string& tag) { return "model-at-" + tag; }
 
 // The contents of the program's own files, by name. Each becomes files/NAME.
 using Extras = std::map<std::string, std::string_view>;

@@ -72,12 +72,13 @@ absl::StatusOr<checkpoint::Checkpoint> ReadChosen(const CheckpointSource& source
 }
 
 // Only the trainer links libtorch, which knows that format.
-absl::Status WritePt(const checkpoint::Checkpoint& saved, const fs::path& output) {
-  std::string safetensors = checkpoint::Within(saved.path, checkpoint::kModelFile);
+absl::Status WritePt(const checkpoint::Checkpoint& saved, const std::string& part,
+                     const fs::path& output) {
+  std::string safetensors = checkpoint::Within(saved.path, checkpoint::FileOf(part));
   const std::string copy = output.string() + ".safetensors";
   const absl::Cleanup tidy_up = [&] { unlink(copy.c_str()); };
   if (IsS3(saved.path)) {
-    RETURN_IF_ERROR(WriteFile(copy, saved.files.at(checkpoint::kModelFile).bytes));
+    RETURN_IF_ERROR(WriteFile(copy, saved.files.at(checkpoint::FileOf(part)).bytes));
     safetensors = copy;
   }
   return WithContext(
@@ -86,10 +87,11 @@ absl::Status WritePt(const checkpoint::Checkpoint& saved, const fs::path& output
 }
 
 // A safetensors file holds tied tensors once, as `save_model` writes and `load_model` expects it.
-absl::Status WriteSafetensors(const checkpoint::Checkpoint& saved, const fs::path& output) {
+absl::Status WriteSafetensors(const checkpoint::Checkpoint& saved, const std::string& part,
+                              const fs::path& output) {
   const checkpoint::Ties& ties = saved.manifest.ties;
-  if (ties.empty()) return WriteFile(output, saved.files.at(checkpoint::kModelFile).bytes);
-  std::vector<checkpoint::TensorView> tensors = saved.parts.at(checkpoint::kModelPart);
+  if (ties.empty()) return WriteFile(output, saved.files.at(checkpoint::FileOf(part)).bytes);
+  std::vector<checkpoint::TensorView> tensors = saved.parts.at(part);
   std::erase_if(tensors, [&](const auto& tensor) { return ties.contains(tensor.name); });
   return WriteFile(output, [&](ByteSink sink) {
     RETURN_IF_ERROR(sink(checkpoint::EncodeHeader(tensors, ties)));
@@ -125,8 +127,11 @@ absl::StatusOr<int> ExportCommand(const Arguments& arguments) {
     output = "model-" + (arguments.tag.empty() ? absl::StrCat(saved.manifest.step) : arguments.tag);
   }
 
+  const std::string tagged = checkpoint::TaggedModelPart(arguments.tag);
+  const std::string part = saved.parts.contains(tagged) ? tagged : checkpoint::kModelPart;
   const fs::path model = to_folder ? output / checkpoint::kModelFile : output;
-  std::map<fs::path, std::string_view> files{{model, saved.files.at(checkpoint::kModelFile).bytes}};
+  std::map<fs::path, std::string_view> files{
+      {model, saved.files.at(checkpoint::FileOf(part)).bytes}};
   if (to_folder) {
     for (const auto& [name, bytes] : saved.extras) files.emplace(output / name, bytes);
   }
@@ -139,7 +144,7 @@ absl::StatusOr<int> ExportCommand(const Arguments& arguments) {
   for (const auto& [file, bytes] : files) {
     RETURN_IF_ERROR(Publish(file, [&](const fs::path& partial) {
       if (file != model) return WriteFile(partial, bytes);
-      return IsPt(file) ? WritePt(saved, partial) : WriteSafetensors(saved, partial);
+      return IsPt(file) ? WritePt(saved, part, partial) : WriteSafetensors(saved, part, partial);
     }));
   }
   if (arguments.json) {

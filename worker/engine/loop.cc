@@ -415,7 +415,7 @@ void Loop::Save(const std::optional<std::string>& tag,
         "save() comes too late after the loop, whose final checkpoint is taken; call it in the "
         "last epoch or step");
   }
-  state_.request().Add(tag, files);
+  state_.request().Add(tag, files, model_);
 }
 
 void Loop::Log(const std::map<std::string, double>& figures) {

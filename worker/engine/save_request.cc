@@ -17,6 +17,7 @@ namespace {
 
 constexpr char kTag[] = "tag/";
 constexpr char kFile[] = "file/";
+constexpr char kModelAt[] = "model/";
 // Leaves room within the 255 bytes of a file's name for what an export adds.
 constexpr size_t kLongestName = 200;
 
@@ -32,7 +33,7 @@ StateDict Under(std::string_view prefix, const StateDict& entries) {
 }  // namespace
 
 void SaveRequest::Add(const std::optional<std::string>& tag,
-                      const std::map<std::string, std::string>& files) {
+                      const std::map<std::string, std::string>& files, const Stateful& model) {
   const auto allowed = [](char c) {
     return absl::ascii_isalnum(c) || c == '_' || c == '-' || c == '.';
   };
@@ -60,6 +61,13 @@ void SaveRequest::Add(const std::optional<std::string>& tag,
       refuse("another file has that name for its folder");
     }
   }
+  if (tag) {
+    const std::string prefix = absl::StrCat(kModelAt, *tag, "/");
+    std::erase_if(entries, [&](const auto& entry) { return entry.first.starts_with(prefix); });
+    for (const auto& [name, tensor] : model.state_dict()) {
+      entries[prefix + name] = tensor.detach().to(c10::kCPU, /*non_blocking=*/false, /*copy=*/true);
+    }
+  }
   entries_ = std::move(entries);
 }
 
@@ -71,5 +79,9 @@ std::set<std::string> SaveRequest::tags() const {
 }
 
 StateDict SaveRequest::files() const { return Under(kFile, entries_); }
+
+StateDict SaveRequest::ModelAt(const std::string& tag) const {
+  return Under(absl::StrCat(kModelAt, tag, "/"), entries_);
+}
 
 }  // namespace lockstep::engine

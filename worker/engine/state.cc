@@ -47,6 +47,13 @@ bool IsImplicit(const std::string& part) {
   return part == kValuesPart || part == kUnsavedBuffersPart;
 }
 
+bool SameState(const StateDict& one, const StateDict& other) {
+  return std::ranges::equal(one, other, [](const auto& left, const auto& right) {
+    return left.first == right.first && Form(left.second) == Form(right.second) &&
+           SameBits(left.second.to(right.second.device()), right.second);
+  });
+}
+
 void DropEmpty(State::Tensors& tensors) {
   std::erase_if(tensors,
                 [](const auto& part) { return IsImplicit(part.first) && part.second.empty(); });
@@ -126,6 +133,11 @@ Snapshot State::TakeSnapshot() const {
   std::erase_if(tensors[kUnsavedBuffersPart],
                 [](const auto& named) { return named.second.nbytes() > kUnsavedBufferBytes; });
   DropEmpty(tensors);
+  for (const std::string& tag : request_.tags()) {
+    if (StateDict then = request_.ModelAt(tag); !SameState(then, tensors[checkpoint::kModelPart])) {
+      tensors[checkpoint::TaggedModelPart(tag)] = std::move(then);
+    }
+  }
   std::vector<at::Tensor> all;
   for (const auto& [name, file] : request_.files()) all.push_back(file);
   for (const auto& [part, state] : tensors) {

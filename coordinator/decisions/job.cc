@@ -101,6 +101,9 @@ void Job::OnRequest(const v1::AttachTrainerRequest& request, absl::Time now) {
       WarnOnce(absl::StrCat("node ", trainer->record.node(), " ", Clipped(warning, kMessageBytes)),
                now);
     }
+    for (const std::string& warning : trainer->status.program_warnings()) {
+      WarnOnce(Clipped(warning, kMessageBytes), now);
+    }
     if (!saw) WarnOfUnseenCheckpoint(*trainer, now);
     if (trainer->record.member() &&
         trainer->status.holding().generation() == trainer->record.generation()) {

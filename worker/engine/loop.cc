@@ -28,6 +28,10 @@ constexpr absl::Duration kRestoreRetryDelay = absl::Seconds(1);
 // Bounds what one call of `log` adds to the coordinator's database.
 constexpr size_t kLogBytes = 64 << 10;
 
+// Every status repeats the program's warnings, so these bound its size.
+constexpr int kProgramWarnings = 32;
+constexpr size_t kProgramWarningBytes = 4 << 10;
+
 }  // namespace
 
 collective::BackendKind BackendOfThisTrainer() {
@@ -415,6 +419,14 @@ void Loop::SendLogs() {
   for (v1::LogCall& call : std::exchange(held_logs_, {})) {
     if (member_->holds_state()) member_->control().ReportLog(std::move(call));
   }
+}
+
+void Loop::Warn(const std::string& message) {
+  member_->control().Update([&](v1::TrainerStatus& status) {
+    if (status.program_warnings_size() < kProgramWarnings) {
+      status.add_program_warnings(ValidUtf8(message.substr(0, kProgramWarningBytes)));
+    }
+  });
 }
 
 bool Loop::IsLeader() const {

@@ -46,6 +46,8 @@ class Loop {
   void Save(const std::optional<std::string>& tag, const std::map<std::string, std::string>& files);
   void Log(const std::map<std::string, double>& figures);
   bool IsLeader() const;
+  // Tells the user something about the program, once in a job. Call it after Open().
+  void Warn(const std::string& message);
 
  private:
   Facts Definition() const;

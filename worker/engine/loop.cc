@@ -361,6 +361,15 @@ void Loop::LeaveSteps(bool by_exception) {
   CloseSteps();
 }
 
+void Loop::LeaveStepsUnapplied() {
+  if (here_.section() == v1::SECTION_STEP_BODY) {
+    stepper_->TakeBack();
+    held_logs_.clear();
+  }
+  stopped_ = true;
+  CloseSteps();
+}
+
 void Loop::CloseSteps() {
   const int64_t step = member_->holds_state() ? member_->position().step() : EpochEnd();
   member_->LeaveSteps(batching_.SamplesIn(step - (here_.epoch() * steps_per_epoch())));

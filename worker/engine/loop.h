@@ -40,6 +40,8 @@ class Loop {
   void OpenSteps(LossOf loss);
   std::optional<Step> NextStep();
   void LeaveSteps(bool by_exception);
+  // Like LeaveSteps(false), but the step that is open, if any, was not applied and does not count.
+  void LeaveStepsUnapplied();
 
   // See Run.
   Scores Evaluate(Source& data, const LossOf& loss, const EvaluateOptions& options);

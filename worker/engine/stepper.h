@@ -43,6 +43,8 @@ class Stepper {
   // and if one turns out to be 0, all trainers compute the step again and leave that one out.
   absl::StatusOr<Totals> Run(int64_t step, const LossOf& loss, collective::Group& group,
                              bool ask_for_halt);
+  // Puts the model back as it was before the last Run(), which no update has followed.
+  void TakeBack() { buffers_.Restore(); }
 
  private:
   // What this trainer does of a step.

@@ -10,9 +10,13 @@ namespace lockstep {
 // A reproducible job's definition pins the settings of its kernels under names that begin so.
 inline constexpr std::string_view kKernelFactPrefix = "kernels.";
 
-// Whether `name` is such a setting, and `facts` come from a release that did not record it.
+// What a script's definition says about the samples of its data set has names that begin so.
+inline constexpr std::string_view kDataFactPrefix = "data: ";
+
+// Whether `name` is either kind of fact, and `facts` come from a release that did not record it.
 inline bool IsUnrecorded(const std::string& name, const Facts& facts) {
-  return name.starts_with(kKernelFactPrefix) && !facts.contains(name);
+  return (name.starts_with(kKernelFactPrefix) || name.starts_with(kDataFactPrefix)) &&
+         !facts.contains(name);
 }
 
 }  // namespace lockstep

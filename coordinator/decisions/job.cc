@@ -260,6 +260,7 @@ void Job::Advance(const Nodes& nodes, absl::Time now) {
   starved_ = sourceless_ = false;
   save_at_.reset();
   if (!finished()) DropSilent(nodes, now);
+  if (!finished()) DropGivenUp(now);
   if (!finished()) DropHung(now);
   if (finished()) return;
   ChooseLeavers(nodes);
@@ -272,6 +273,8 @@ void Job::Advance(const Nodes& nodes, absl::Time now) {
     if (holder->record.generation() > 0) EnterEpoch(*holder, now);
     if (holder->status.has_evaluation()) {
       evaluations_.Follow(holder->id(), holder->status.evaluation(), now);
+    } else {
+      evaluations_.Release(holder->id());  // An exception may have cut its share short.
     }
   }
   if (const Trainer* owner = Find(ledger_.owner())) {

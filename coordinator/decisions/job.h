@@ -185,6 +185,7 @@ class Job {
   TrainerRecord& Place(const Offer& offer, int slot, int rank, absl::Time now);
   void DropSilent(const Nodes& nodes, absl::Time now);
   absl::Duration ConnectTimeout(absl::Duration hang_timeout) const;
+  void DropGivenUp(absl::Time now);
   void DropHung(absl::Time now);
   void ChooseLeavers(const Nodes& nodes);
   void Unseat(Trainer& trainer, const std::string& reason);

@@ -205,6 +205,31 @@ absl::Duration Job::ConnectTimeout(absl::Duration hang_timeout) const {
              : hang_timeout + kConnectTimePerMember * record_.generation().world_size();
 }
 
+// A trainer that an exception has taken out of its loop usually exits at once, and names the cause.
+// If the program has caught the exception, the others go on without it. Its handler may run on,
+// unless they still have to wait, as when they need its slot.
+void Job::DropGivenUp(absl::Time now) {
+  if (record_.loop_finished()) return;
+  const auto others_waited = [&](absl::Duration time) {
+    return AnyLive([&](const Trainer& other) {
+      return other.record.member() && other.vitals.waiting() && other.vitals.standstill() > time;
+    });
+  };
+  for (Trainer* trainer : Live([](const Trainer& candidate) {
+         return candidate.status.gave_up() && candidate.failure.empty();
+       })) {
+    const std::string cause =
+        absl::StrCat(trainer->Name(), " left its loop by an exception, and has not exited");
+    if (trainer->record.member()) {
+      if (others_waited(timeouts_.heartbeat / 3)) Unseat(*trainer, cause);
+    } else if (Members().size() < static_cast<size_t>(record_.spec().workers().min()) &&
+               others_waited(2 * timeouts_.heartbeat)) {
+      RemoveFailed(*trainer, cause, now);
+      return;
+    }
+  }
+}
+
 void Job::DropHung(absl::Time now) {
   if (record_.loop_finished()) return;
   const double limit = record_.spec().workers().hang_timeout();

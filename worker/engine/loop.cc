@@ -223,11 +223,17 @@ void Loop::TakeUpRestored() {
 
 void Loop::LeaveEpochs(bool by_exception) {
   if (by_exception || abandoned_) {
-    member_->Discard();
+    GiveUp();
     return;
   }
   TakeUpRestored();
   End();
+}
+
+void Loop::GiveUp() {
+  abandoned_ = true;
+  member_->Discard();
+  member_->control().Update([](v1::TrainerStatus& status) { status.set_gave_up(true); });
 }
 
 void Loop::End() {
@@ -352,8 +358,7 @@ void Loop::Skip(const Totals& totals) {
 
 void Loop::LeaveSteps(bool by_exception) {
   if (by_exception) {
-    abandoned_ = true;
-    member_->Discard();
+    GiveUp();
     return;
   }
   CommitBody();

@@ -58,6 +58,7 @@ class Loop {
   void LoadCheckpoint();
   void TakeUpRestored();
   void End();
+  void GiveUp();
 
   bool Advance();
   void CommitBody();

@@ -19,7 +19,7 @@ Batching MakeBatching(const RunOptions& options, int64_t data_size) {
                     .seed = options.seed,
                     .shuffle = options.shuffle,
                     .drop_last = options.drop_last,
-                    .recut = options.recut && !options.reproducible,
+                    .recut = options.recut.value_or(!options.micro_batch) && !options.reproducible,
                     .order = options.order,
                     .data_size = data_size};
   if (batching.global_batch < 1 || batching.micro_batch < 1 ||
@@ -45,6 +45,15 @@ Batching MakeBatching(const RunOptions& options, int64_t data_size) {
                         "; lower global_batch, or turn drop_last off"));
   }
   return batching;
+}
+
+std::string WarningOfCut(const RunOptions& options) {
+  if (options.recut || options.micro_batch || options.reproducible) return "";
+  return absl::StrCat(
+      "no micro_batch was given, so each batch of ", options.global_batch,
+      " is cut into a piece for each trainer. That assumes that no sample's loss depends on the "
+      "others in its batch, as it does with in-batch negatives, mixup or BatchNorm. Pass "
+      "micro_batch to fix the size of the pieces, or recut=True to accept any");
 }
 
 Facts DescribeOptions(const RunOptions& options, const Batching& batching) {

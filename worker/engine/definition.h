@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 
 #include "common/text.h"
 #include "lockstep/run.h"
@@ -11,6 +12,9 @@ namespace lockstep::engine {
 
 // Refuses options that do not fit together, or do not fit data of this size.
 Batching MakeBatching(const RunOptions& options, int64_t data_size);
+
+// What the user is told when a batch is first cut. It is empty if the program has chosen the cut.
+std::string WarningOfCut(const RunOptions& options);
 
 // What a trainer or a checkpoint must agree in.
 Facts DescribeOptions(const RunOptions& options, const Batching& batching);

@@ -83,8 +83,9 @@ struct RunOptions {
   // differs in it is refused.
   std::map<std::string, std::string> definition;
   // Cuts a step into smaller micro-batches where the trainers could not share the given ones
-  // evenly. A reproducible job is never recut.
-  bool recut = true;
+  // evenly. That assumes a loss in which no sample depends on the others of its micro-batch.
+  // Default: true unless micro_batch is given. A reproducible job is never recut.
+  std::optional<bool> recut;
   // Sends float32 gradients over NCCL and Gloo as bfloat16.
   bool bf16_gradients = false;
 };

@@ -53,6 +53,7 @@ Loop::Loop(Model& model, Stateful& optimizer, Stateful& values, Source& train,
                 .bf16_gradients = options.bf16_gradients,
                 .uses_streams = backend_.uses_streams},
       facts_(DescribeOptions(options, batching_)),
+      warning_of_cut_(WarningOfCut(options)),
       state_(model.parameters()) {
   PrepareProcess(numerics_.device, options.reproducible);
   for (const auto& [name, tensor] : model_.state_dict()) {
@@ -298,6 +299,9 @@ bool Loop::Advance() {
       if (!member_->TakeSeat()) return false;
       stepper_->TakeSeat(*member_->group());
       NoteStep(member_->position().step());
+      if (!warning_of_cut_.empty() && batching_.sizes().CutFor(member_->group()->size()) > 1) {
+        Warn(std::exchange(warning_of_cut_, ""));
+      }
     }
     const int64_t number = member_->position().step() + 1;
     if (state_.request().pending()) {

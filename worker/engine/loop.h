@@ -77,6 +77,8 @@ class Loop {
   const Numerics numerics_;
   // What the options and the platform add to the definition.
   Facts facts_;
+  // It is empty once it has been given.
+  std::string warning_of_cut_;
   State state_;
   int64_t total_steps_ = 0;
   bool shows_epochs_ = true;

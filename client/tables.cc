@@ -102,6 +102,7 @@ std::string FormatJob(const v1::JobStatus& job) {
     facts.push_back({"Goodput:", absl::StrFormat("%.1f%%", 100 * job.goodput())});
   }
   if (!job.waiting_for().empty()) facts.push_back({"Waiting for:", job.waiting_for()});
+  if (job.has_idle_slots()) facts.push_back({"Idle slots:", job.idle_slots()});
   if (job.has_checkpoint()) facts.push_back({"Checkpoint:", job.checkpoint()});
   if (job.has_checkpoint_error()) facts.push_back({"Last save failed:", job.checkpoint_error()});
   if (job.priority() != 0) facts.push_back({"Priority:", absl::StrCat(job.priority())});

@@ -265,6 +265,7 @@ void Job::Advance(const Nodes& nodes, absl::Time now) {
   if (finished()) return;
   ChooseLeavers(nodes);
   ChooseExchangeVersion(now);
+  CountSlotsInReach(nodes, now);
   keeper_ready_ = !lacking_.empty() && std::ranges::any_of(nodes, [&](const auto& entry) {
     return entry.second.name == ledger_.expected().node() && entry.second.ready();
   });

@@ -151,6 +151,7 @@ class Job {
   int Capacity() const;
   // Those of the seats that the present trainers would be of use in, or already have.
   int SeatsToFill();
+  void CountSlotsInReach(const Nodes& nodes, absl::Time now);
   // Whether what the trainer holds is the job's state, and not one that was left behind.
   bool IsCurrent(const Trainer& trainer) const;
   // Whether some member holds the state, or may.
@@ -248,6 +249,8 @@ class Job {
   Obstacle obstacle_;
   // Whether the node that has the checkpoint can take a trainer.
   bool keeper_ready_ = false;
+  // The slots that it could have if it were alone. Only a job that is not recut counts them.
+  int slots_in_reach_ = 0;
   // For the built-in trainer; made when it is first needed.
   mutable std::string spec_json_;
 

@@ -55,6 +55,15 @@ int Job::SeatsToFill() {
   return std::min(Seats(), std::max(static_cast<int>(Members().size()), Useful(Headcount())));
 }
 
+void Job::CountSlotsInReach(const Nodes& nodes, absl::Time now) {
+  slots_in_reach_ = 0;
+  if (const std::optional<BatchSizes> sizes = Sizes(); !sizes || sizes->recut) return;
+  for (const auto& [worker, node] : nodes) {
+    if (node.ready() && Accepts(worker, node, now)) slots_in_reach_ += node.slots;
+  }
+  slots_in_reach_ = std::min(slots_in_reach_, record_.spec().workers().max());
+}
+
 int Job::Capacity() const { return Seats() + record_.spec().workers().spares(); }
 
 void Job::Take(std::vector<Offer> offers, absl::Time now) {

@@ -173,6 +173,13 @@ v1::JobStatus Job::Describe(absl::Time now, bool brief) const {
   status.set_waiting_for(WaitingFor(now));
   status.set_priority(record_.spec().priority());
   status.set_wanted_slots(Wanted());
+  if (const std::optional<BatchSizes> sizes = Sizes();
+      sizes && !finished() && sizes->UsefulTrainers(slots_in_reach_) < slots_in_reach_) {
+    status.set_idle_slots(absl::StrCat(
+        "micro_batch ", sizes->global_batch / sizes->micro_batches,
+        " is kept whole, so a step is as short on ", sizes->UsefulTrainers(slots_in_reach_), " of ",
+        slots_in_reach_, " slots; lower it, or set recut unless the job is reproducible"));
+  }
   status.set_checkpoint_dir(record_.spec().checkpoint().dir());
   if (!ledger_.error().empty()) status.set_checkpoint_error(ledger_.error());
   if (journal_.progress().step_seconds() > 0)

@@ -253,14 +253,20 @@ void Job::DropHung(absl::Time now) {
   for (Trainer* trainer :
        Live([](const Trainer& candidate) { return candidate.record.generation() > 0; })) {
     const Vitals& vitals = trainer->vitals;
-    const bool hangs = vitals.waiting()
-                           ? vitals.ignoring_halt() > std::max(timeout, timeouts_.halt)
-                           : vitals.standstill() > vitals.Allowance(timeout) *
-                                                       (someone_waits ? 1 : Vitals::kLeniency);
-    if (!hangs) continue;
+    const bool hangs = vitals.waiting() ? vitals.ignoring_halt() > std::max(timeout, timeouts_.halt)
+                                        : vitals.Overdue(timeout, someone_waits);
+    if (hangs != trainer->hung_at.has_value()) {
+      trainer->hung_at = hangs ? std::optional(now) : std::nullopt;
+      orders_changed_ = true;
+    }
+    if (!trainer->hung_at ||
+        (vitals.pulse().offers_stacks() && now < *trainer->hung_at + timeouts_.heartbeat)) {
+      continue;
+    }
     const absl::Duration standstill = absl::Trunc(vitals.standstill(), absl::Milliseconds(100));
     RemoveFailed(*trainer,
                  absl::StrCat(trainer->Name(), " hung for ", absl::FormatDuration(standstill),
+                              vitals.in_unmarked_code() ? " (mark slow work with long_task)" : "",
                               " in ", vitals.activity()),
                  now);
     return;

@@ -68,6 +68,7 @@ std::optional<v1::TrainerOrders> Job::OrdersFor(const std::string& trainer_id) c
   orders.set_finished(record_.loop_finished());
   orders.set_leads(trainer_id == Leader());
   orders.set_timeline_spans(trainer.timeline_spans);
+  orders.set_print_stacks(trainer.hung_at.has_value());
   if (journal_.progress().has_last_log())
     *orders.mutable_recorded_log() = journal_.progress().last_log();
   if (const v1::CheckpointRef* saved = ledger_.saved()) *orders.mutable_saved() = *saved;

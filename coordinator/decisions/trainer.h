@@ -52,6 +52,8 @@ struct Trainer {
   // What it gave as the cause of its coming exit, and where that arose.
   std::string failure;
   std::string traceback;
+  // It hangs, and has been asked for its stacks since then.
+  std::optional<absl::Time> hung_at;
   // For a profile: how many spans it is being asked for, and its answer.
   int timeline_spans = 0;
   std::optional<v1::Timeline> timeline;

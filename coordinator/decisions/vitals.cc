@@ -2,12 +2,14 @@
 
 #include <algorithm>
 
+#include <absl/strings/str_cat.h>
+
 namespace lockstep::coordinator {
 
 void Vitals::Follow(const v1::Pulse& pulse, bool undisturbed, absl::Time now) {
   if (pulse.beats() < pulse_.beats()) return;  // Overtaken on its way.
   if (pulse.beats() > pulse_.beats() || pulse.beats() == 0) {
-    if (undisturbed && in_step()) {
+    if (undisturbed && in_step() && !pulse_.has_long_task()) {
       // A first step is much slower than the rest, but not so much that it says nothing about them.
       absl::Duration& learnt = in_collective() ? learnt_for_waits_ : learnt_for_work_;
       learnt = std::max(learnt, standstill() * (pulse_.warm() ? kLeniency : 2));
@@ -39,7 +41,22 @@ absl::Duration Vitals::Allowance(absl::Duration timeout) const {
                   in_collective() ? learnt_for_waits_ : learnt_for_work_);
 }
 
-std::string_view Vitals::activity() const {
+bool Vitals::Overdue(absl::Duration timeout, bool someone_waits) const {
+  if (!pulse_.has_long_task()) {
+    return standstill() > Allowance(timeout) * (someone_waits ? 1 : kLeniency);
+  }
+  return pulse_.long_task_timeout() > 0 && standstill() > absl::Seconds(pulse_.long_task_timeout());
+}
+
+bool Vitals::in_unmarked_code() const {
+  return !pulse_.has_long_task() && (pulse_.activity() == v1::ACTIVITY_STEP_BODY ||
+                                     pulse_.activity() == v1::ACTIVITY_USER_CODE);
+}
+
+std::string Vitals::activity() const {
+  if (pulse_.has_long_task() && !waiting()) {
+    return absl::StrCat("the long task '", pulse_.long_task(), "'");
+  }
   switch (pulse_.activity()) {
     case v1::ACTIVITY_LOADING:
       return "the loading of its data";

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <string_view>
+#include <string>
 
 #include <absl/time/time.h>
 
@@ -23,13 +23,17 @@ class Vitals {
   absl::Duration ignoring_halt() const;
   // How long it may stand still, given the job's hang timeout.
   absl::Duration Allowance(absl::Duration timeout) const;
+  // Whether it has stood still for longer than its own work may take.
+  bool Overdue(absl::Duration timeout, bool someone_waits) const;
 
   // Whether its next advance is up to its peers; or to them or the coordinator.
   bool in_collective() const;
   bool forming() const { return pulse_.activity() == v1::ACTIVITY_FORMING; }
   bool waiting() const { return in_collective() || pulse_.activity() == v1::ACTIVITY_WAITING; }
   // "the forward pass"
-  std::string_view activity() const;
+  std::string activity() const;
+  // Whether it runs code of the user's that could be marked as a long task, and is not.
+  bool in_unmarked_code() const;
   const v1::Pulse& pulse() const { return pulse_; }
 
   // What a slow kind of work, or a trainer that holds up nobody, gets on top.

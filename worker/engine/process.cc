@@ -20,6 +20,7 @@
 #include "worker/collective/cuda.h"
 #include "worker/engine/control.h"
 #include "worker/engine/runtime.h"
+#include "worker/link/pulse.h"
 
 namespace lockstep {
 
@@ -45,6 +46,7 @@ c10::Device device() {
 }
 
 void once_per_node(const std::function<void()>& prepare) {
+  const absl::Cleanup end_task = engine::BeginLongTask("once_per_node", /*timeout=*/0);
   const char* scratch = std::getenv(kScratchVariable);
   // A call within another is covered by that one, and the trainers that wait never make it.
   static bool preparing = false;
@@ -71,6 +73,13 @@ void once_per_node(const std::function<void()>& prepare) {
   if (lseek(lock.get(), 0, SEEK_END) > 0) return;
   prepare();
   check(ftruncate(lock.get(), 1) == 0);
+}
+
+void long_task(const std::string& name, const std::function<void()>& work,
+               std::optional<double> timeout) {
+  if (timeout && !(*timeout > 0)) engine::Refuse("a long task's timeout must be above 0 seconds");
+  const absl::Cleanup end_task = engine::BeginLongTask(name, timeout.value_or(0));
+  work();
 }
 
 void fail(std::string_view message) {

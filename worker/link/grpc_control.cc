@@ -195,6 +195,10 @@ class GrpcControl final : public engine::Control {
   void Receive(v1::AttachTrainerResponse response) {
     auto orders = std::make_shared<const v1::TrainerOrders>(std::move(*response.mutable_orders()));
     if (orders->dismissed()) Exit(0);
+    if (orders->print_stacks()) {
+      PrintStacks();
+      conversation_.Poke();
+    }
     conversation_.SetHeartbeat(absl::Milliseconds(orders->heartbeat_ms()));
     {
       const absl::MutexLock lock(listener_mutex_);

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <stdexcept>
+#include <string>
 #include <string_view>
 
 #include <c10/core/Device.h>
@@ -15,6 +17,11 @@ c10::Device device();
 // wait. If that one dies or throws, the next takes over. All trainers must make these calls in one
 // order.
 void once_per_node(const std::function<void()>& prepare);
+
+// Calls `work`, which is no hang however long it takes, unless it exceeds `timeout` seconds. Use it
+// within the loop for what keeps the other trainers waiting, such as the leader's upload.
+void long_task(const std::string& name, const std::function<void()>& work,
+               std::optional<double> timeout = std::nullopt);
 
 // Exits because of something that another attempt would not cure, such as bad input. The job fails
 // with `message` as its error, and is not retried. If the job is training already and this

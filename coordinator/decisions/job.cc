@@ -212,7 +212,13 @@ bool Job::AgreesWithDefinition(Trainer& trainer, const v1::Definition& definitio
     }
     return true;
   }
-  RemoveUnfit(trainer, absl::StrCat(trainer.Name(), " differs from the job: ", differences), now);
+  const std::string cause = absl::StrCat(trainer.Name(), " differs from the job: ", differences);
+  // A split that is drawn at random would differ on every node, so no other is worth waiting for.
+  if (record_.generation().number() == 0 && differences.starts_with(kDataFactPrefix)) {
+    Fail(cause, now);
+  } else {
+    RemoveUnfit(trainer, cause, now);
+  }
   return false;
 }
 

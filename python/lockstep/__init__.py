@@ -14,8 +14,18 @@ from . import _torch_version  # noqa: F401
 from . import _build
 from ._loss import Loss, Scores
 from ._native import Error
-from ._process import device, once_per_node
+from ._process import device, long_task, once_per_node
 from ._run import Epoch, Run, Step
 
 __version__ = _build.VERSION
-__all__ = ["Epoch", "Error", "Loss", "Run", "Scores", "Step", "device", "once_per_node"]
+__all__ = [
+    "Epoch",
+    "Error",
+    "Loss",
+    "Run",
+    "Scores",
+    "Step",
+    "device",
+    "long_task",
+    "once_per_node",
+]

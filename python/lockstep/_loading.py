@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import itertools
 import multiprocessing
@@ -13,7 +14,14 @@ from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, default_collate
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    Subset,
+    default_collate,
+    get_worker_info,
+)
 
 from . import _native, _random
 from ._feeding import Feed
@@ -84,13 +92,23 @@ def open_sockets() -> dict[int, str]:
     return found
 
 
+@dataclasses.dataclass(frozen=True)
+class Workers:
+    """What a Run says of the processes that load for it."""
+
+    count: int | None
+    initialize: Callable[[int], object] | None
+    reproducible: bool
+    users_sockets: set[str]
+
+
 @dataclasses.dataclass
 class _Batches(Dataset[tuple[object, int]]):
     """What DataLoader takes for a data set. Its "indices" are the picks for a whole batch."""
 
     dataset: Any
     collate: Collate
-    users_sockets: set[str]
+    workers: Workers
     # The trainer's, unless other processes do the loading.
     device: torch.device | None
 
@@ -101,21 +119,31 @@ class _Batches(Dataset[tuple[object, int]]):
             indices = [dataset.indices[index] for index in indices]
             dataset = dataset.dataset
         if callable(get_all := getattr(dataset, "__getitems__", None)):
-            _random.seed_all(seeds[0], self.device)
+            self._seed(seeds[0])
             return self.collate(get_all(indices)), len(indices)
         samples = []
         for index, seed in zip(indices, seeds, strict=True):
-            _random.seed_all(seed, self.device)
+            self._seed(seed)
             samples.append(dataset[index])
         return self.collate(samples), len(indices)
 
-    def start_worker(self, _: int) -> None:
+    def _seed(self, seed: int) -> None:
+        _random.seed_all(seed, self.device)
+        # A worker's own seed would tie the sample to whoever loads it.
+        if self.workers.reproducible and (info := get_worker_info()) is not None:
+            object.__setattr__(info, "seed", seed >> 1)
+
+    def start_worker(self, number: int) -> None:
         """Peers learn of a trainer's end when its connections close, so no fork may keep them."""
         _native.die_with_parent()
         with Path(os.devnull).open("rb") as nothing:
             for descriptor, identity in open_sockets().items():
-                if identity not in self.users_sockets:
+                if identity not in self.workers.users_sockets:
                     os.dup2(nothing.fileno(), descriptor)
+        # The user's code expects its own data set there.
+        object.__setattr__(get_worker_info(), "dataset", self.dataset)
+        if self.workers.initialize is not None:
+            self.workers.initialize(number)
 
 
 class _Plan:
@@ -138,9 +166,8 @@ class Loader:
         self,
         dataset: MapStyle,
         collate: Collate | None,
-        workers: int | None,
+        workers: Workers,
         device: torch.device,
-        users_sockets: set[str],
     ) -> None:
         if isinstance(dataset, DataLoader):
             _native.refuse(
@@ -153,14 +180,15 @@ class Loader:
                 f"a {type(dataset).__name__} cannot be dealt out anew, like any IterableDataset; "
                 "give a data set with __len__ and __getitem__"
             )
-        if workers is not None and workers < 0:
-            _native.refuse(f"num_workers is {workers}, but must be 0 or more")
-        if workers is None:
-            workers = 0 if _is_on_gpu(dataset) else min(2, len(os.sched_getaffinity(0)))
+        count = workers.count
+        if count is not None and count < 0:
+            _native.refuse(f"num_workers is {count}, but must be 0 or more")
+        if count is None:
+            count = 0 if _is_on_gpu(dataset) else min(2, len(os.sched_getaffinity(0)))
         self._batches = _Batches(
-            dataset, collate or default_collate, users_sockets, None if workers else device
+            dataset, collate or default_collate, workers, None if count else device
         )
-        self._workers = workers
+        self._workers = count
         self._device = device
         self._size = len(self._batches.dataset)
         self._plan = _Plan()
@@ -179,14 +207,23 @@ class Loader:
                 f"the data set's length has changed from {self._size} to {size}; "
                 "keep it, and pick samples with `order`"
             )
-        self._plan.picks = iter(plan, None)
-        batches = (
-            self._in_workers() if self._workers else map(self._batches.__getitem__, self._plan)
-        )
-        return Feed(batches, self._device, loads_ahead=self._workers > 0)
+        return Feed(self._load(iter(plan, None)), self._device, loads_ahead=self._workers > 0)
 
-    def _in_workers(self) -> Iterator[tuple[Any, int]]:
+    def load_aside(self, picks: _native.Picks, times: int) -> list[object]:
+        """Loads one batch several times. Any workers are new ones, which take turns."""
+        aside = copy.copy(self)
+        aside._workers, aside._plan, aside._loader = min(self._workers, times - 1), _Plan(), None
+        return [batch for batch, _ in aside._load(itertools.repeat(picks, times))]
+
+    def _load(self, plan: Iterator[_native.Picks]) -> Iterator[tuple[Any, int]]:
+        if not self._workers:
+            return map(self._batches.__getitem__, plan)
         if self._loader is None:
+            if (first := next(plan, None)) is None:
+                return iter(())
+            plan = itertools.chain([first], plan)
+            # No other trainer or epoch has this sample's seed, so none has these workers' seeds.
+            _, (seed, *_) = first
             self._loader = DataLoader(
                 self._batches,
                 batch_size=None,
@@ -197,7 +234,8 @@ class Loader:
                 worker_init_fn=self._batches.start_worker,
                 # Any other way runs the script again, which few are written for.
                 multiprocessing_context=multiprocessing.get_start_method(allow_none=True) or "fork",
-                generator=torch.Generator(),
+                generator=torch.Generator().manual_seed(seed),
                 persistent_workers=True,
             )
+        self._plan.picks = plan
         return _explaining_forks(iter(self._loader))

@@ -1,9 +1,11 @@
 """What concerns the trainer's process as a whole, with or without a Run."""
 
+import contextlib
+import faulthandler
 import os
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import TracebackType
 
 import torch
@@ -24,6 +26,21 @@ def once_per_node(prepare: Callable[[], object]) -> None:
     _native.once_per_node(prepare)
 
 
+@contextlib.contextmanager
+def long_task(name: str, timeout: float | None = None) -> Iterator[None]:
+    """Marks work within the loop that keeps the other trainers waiting, such as an upload.
+
+    It is no hang however long it takes, unless it exceeds `timeout` seconds.
+    """
+    if timeout is not None and not timeout > 0:
+        _native.refuse(f"a long task's timeout is {timeout}, but must be above 0 seconds")
+    end = _native.begin_long_task(printable(str(name)), timeout or 0)
+    try:
+        yield
+    finally:
+        end()
+
+
 def printable(text: str) -> str:
     """File names, for one, can hold what is not UTF-8."""
     return text.encode(errors="backslashreplace").decode()
@@ -34,7 +51,8 @@ def warn_of_unfinished_loop() -> None:
     if not hasattr(sys, "last_value") and sys.exception() is None:
         print(
             "lockstep: the loop was left without a final checkpoint: by an exception, or by "
-            "`break` while a variable held its iterator, as in `steps = enumerate(run.steps(...))`",
+            "`break` while a variable held its iterator, as in `steps = enumerate(run.steps(...))`"
+            "; run.stop() ends a loop of any shape",
             file=sys.stderr,
         )
 
@@ -57,5 +75,12 @@ def _report_uncaught_exceptions() -> None:
     sys.excepthook = hook
 
 
+def _offer_stacks() -> None:
+    """The script may replace sys.stderr, so this names the descriptor. Forks inherit it."""
+    faulthandler.register(_native.STACKS_SIGNAL, file=2, chain=True)
+    _native.offer_stacks()
+
+
 if _native.has_worker():
     _report_uncaught_exceptions()
+    _offer_stacks()

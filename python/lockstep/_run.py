@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import gc
 import operator
 import os
@@ -14,8 +15,24 @@ from typing import Any, Generic, SupportsFloat, TypeAlias, TypeVar
 
 import torch
 
-from . import _compiling, _leaving, _loading, _loss, _model, _native, _process, _random, _state
+from . import (
+    _compiling,
+    _data_checks,
+    _loading,
+    _loss,
+    _model,
+    _native,
+    _process,
+    _random,
+    _settings,
+    _state,
+)
+from ._leaving import Consumer, Ending
 from ._loss import LossFunction, Scores
+from ._script_record import ScriptRecord
+from ._threads import Turns
+from ._unregistered import StateWatch
+from ._updates import UpdateWatch
 
 _T = TypeVar("_T")
 _Files: TypeAlias = Mapping[str, bytes | str | os.PathLike[str]] | str | os.PathLike[str]
@@ -49,26 +66,30 @@ class Epoch:
         first step, to warm up, and discards the result.
         """
         self._run._loader.restart()
-        return _Loop(lambda: self._run._steps(loss))
+        return _Loop(functools.partial(self._run._steps, loss, of_epoch=True))
 
 
 class _Loop(Generic[_T]):
     """Not the iterator itself, so that only the `for` statement holds that, and drops it."""
 
-    def __init__(self, start: Callable[[], Iterator[_T]]) -> None:
+    def __init__(self, start: Callable[[Consumer], Iterator[_T]]) -> None:
         self._start = start
 
     def __iter__(self) -> Iterator[_T]:
-        return self._start()
+        consumer = Consumer()
+        return consumer.hand_out(self._start(consumer), _native.make_witness)
 
 
 @dataclasses.dataclass
 class _Whereabouts:
     loader: _loading.Loader
     in_loop: bool = False
-    in_body: bool = False
+    # It is the code that has taken the step whose body is running.
+    in_body_of: Consumer | None = None
     # Within these steps().
     has_stepped: bool = False
+    awaits_step: bool = False
+    is_stopping: bool = False
 
     def on_load(self) -> None:
         """A joiner's workers were forked for its warm-up, and the data may depend on the state."""
@@ -76,10 +97,12 @@ class _Whereabouts:
             self.loader.restart()
 
 
-def _close(loop: _native.Loop, where: _Whereabouts) -> None:
-    if where.in_loop and not loop.closed():
+def _close(loop: _native.Loop, turns: Turns, where: _Whereabouts) -> None:
+    if loop.closed():
+        return
+    if where.in_loop:
         _process.warn_of_unfinished_loop()
-    loop.close()
+    turns.take_last(loop.close)
 
 
 class Run:
@@ -100,6 +123,7 @@ class Run:
         epoch_size: int | None = None,
         collate_fn: _loading.Collate | None = None,
         num_workers: int | None = None,
+        worker_init_fn: Callable[[int], object] | None = None,
         bf16: bool = False,
         bf16_gradients: bool = False,
         recut: bool | None = None,
@@ -123,11 +147,13 @@ class Run:
             collate_fn: As for DataLoader.
             num_workers: Processes that load ahead, or 0. Default: 2, 1 on one core, and 0 for
                 a data set that holds tensors on the GPU.
+            worker_init_fn: As for DataLoader. The workers of `evaluate` call it too.
             bf16: Runs the loss function under bfloat16 autocast.
             bf16_gradients: Sends float32 gradients over NCCL and Gloo as bfloat16.
             recut: Cuts a step into smaller micro-batches where the trainers could not share the
-                given ones evenly. A reproducible job is never recut. Default: true, but false on
-                GPUs for a compiled model with several micro-batches, whose shapes then stay static.
+                given ones evenly. That assumes a loss in which no sample depends on the others
+                of its micro-batch. Default: true unless `micro_batch` is given. A reproducible
+                job is never recut.
             reproducible: Makes the result the same bit for bit on any number of trainers.
             state: Is registered, by name.
             definition: Whatever else decides the result. A trainer or a checkpoint that differs in
@@ -139,8 +165,10 @@ class Run:
             )
         self._device = _process.device()
         self._model = _model.Model(model)
-        self._collate, self._workers = collate_fn, num_workers
-        self._users_sockets = set(_loading.open_sockets().values())
+        self._collate = collate_fn
+        self._workers = _loading.Workers(
+            num_workers, worker_init_fn, bool(reproducible), set(_loading.open_sockets().values())
+        )
         self._loader = self._make_loader(dataset, collate_fn)
         self._where = _Whereabouts(self._loader)
         self._values = _state.Values(self._device, self._where.on_load)
@@ -148,16 +176,11 @@ class Run:
         wrapped = _state.Optimizer(optimizer, model)
         self._optimizer = _state.Part("optimizer", wrapped, self._device)
         facts = {f"definition.{name}": str(value) for name, value in (definition or {}).items()}
-        facts |= wrapped.describe("optimizer")
+        facts |= wrapped.describe("optimizer") | _data_checks.describe_subsets(dataset)
         for name, thing in (state or {}).items():
             if isinstance(thing, torch.optim.Optimizer):
                 facts |= _state.Optimizer(thing, model).describe(f"optimizer {name}")
-        on_nccl = _native.uses_nccl()
-        self._overlaps = on_nccl and _native.has_worker() and not reproducible
-        if recut is None:
-            # Without a recut, a step of one micro-batch could not be shared at all.
-            is_cut = micro_batch not in (None, global_batch)
-            recut = not (on_nccl and is_cut and _compiling.is_compiled(model))
+        self._overlaps = _native.uses_nccl() and _native.has_worker() and not reproducible
         options = _native.Options(
             global_batch=_whole("global_batch", global_batch),
             micro_batch=None if micro_batch is None else _whole("micro_batch", micro_batch),
@@ -168,7 +191,7 @@ class Run:
             epoch_size=None if epoch_size is None else _whole("epoch_size", epoch_size),
             bf16=bool(bf16),
             bf16_gradients=bool(bf16_gradients),
-            recut=bool(recut),
+            recut=None if recut is None else bool(recut),
             reproducible=bool(reproducible),
             definition={_process.printable(k): _process.printable(v) for k, v in facts.items()},
         )
@@ -181,19 +204,50 @@ class Run:
             options,
             _process.printable(script),
         )
+        self._turns = Turns()
         # The engine's threads must end before the interpreter does.
-        weakref.finalize(self, _close, self._loop, self._where)
+        weakref.finalize(self, _close, self._loop, self._turns, self._where)
         if reproducible and "torch._dynamo" in sys.modules:
             torch.use_deterministic_algorithms(True)  # From Python, it also reaches the compiler.
-        self.register("model_settings", _model.ModelSettings(self._model))
+
+        # Nothing that the engine holds may refer to the Run, which could then never be freed.
+        where = self._where
+        self._warnings: list[str] = []
+        self._registered: dict[str, Any] = {"optimizer": optimizer}
+        self._updates = UpdateWatch(model)
+        self._updates.follow(optimizer)
+        self._watch = StateWatch(
+            model, self._registered, self.values, self._device, self._warnings.append
+        )
+        self._probe_data = functools.partial(
+            _data_checks.probe,
+            self._loader,
+            order,
+            global_batch=global_batch,
+            epoch_size=epoch_size or len(self._loader),
+            reproducible=reproducible,
+            warn=self._warnings.append,
+        )
+        self._record = ScriptRecord(
+            _model.ModelSettings(self._model),
+            functools.partial(_settings.read, model, self._registered),
+            lambda: where.awaits_step,
+            self._warnings.append,
+        )
+        self._loop.register(
+            "model_settings", _state.Part("model_settings", self._record, self._device)
+        )
         for name, thing in (state or {}).items():
             self.register(name, thing)
 
     def register(self, name: str, thing: _state.Stateful) -> None:
         """Adds an object with `state_dict` and `load_state_dict` to the state, before the loop."""
+        part = thing
         if isinstance(thing, torch.optim.Optimizer):
-            thing = _state.Optimizer(thing, self._model.module)
-        self._loop.register(name, _state.Part(name, thing, self._device))
+            part = _state.Optimizer(thing, self._model.module)
+        self._turns.take(self._loop.register, name, _state.Part(name, part, self._device))
+        self._registered[name] = thing
+        self._updates.follow(thing)
 
     @property
     def values(self) -> dict[str, Any]:
@@ -216,16 +270,24 @@ class Run:
         instead of returning from it.
         """
         steps = None if max_steps is None else _whole("max_steps", max_steps)
-        return _Loop(lambda: self._epochs(_whole("the number of epochs", count), steps))
+        return _Loop(functools.partial(self._epochs, _whole("the number of epochs", count), steps))
 
     def steps(self, loss: LossFunction, *, max_steps: int) -> Iterable[Step]:
         """The same loop without epochs: the job's remaining steps."""
 
-        def flattened() -> Iterator[Step]:
-            for _ in self._epochs(_INT64_MAX, _whole("max_steps", max_steps)):
-                yield from self._steps(loss)
+        def flattened(consumer: Consumer) -> Iterator[Step]:
+            for _ in self._epochs(_INT64_MAX, _whole("max_steps", max_steps), consumer):
+                yield from self._steps(loss, consumer, of_epoch=False)
 
         return _Loop(flattened)
+
+    def stop(self) -> None:
+        """Ends the job early, with a final checkpoint, however the loop is written.
+
+        The body that is running goes on to its end, and so does the code after the epoch's steps.
+        The loop then gives no further step or epoch.
+        """
+        self._where.is_stopping = True
 
     def evaluate(
         self,
@@ -243,8 +305,13 @@ class Run:
         """
         loader = self._make_loader(dataset, collate_fn or self._collate)
         size = None if batch_size is None else _whole("batch_size", batch_size)
+        function = _loss.for_engine(self._watch.checking_metrics(loss, name))
         with _random.others_kept():
-            means, predictions = self._loop.evaluate(loader, _loss.for_engine(loss), name, size)
+            means, predictions = self._turns.take_at_once(
+                "evaluate()", lambda: self._loop.evaluate(loader, function, name, size)
+            )
+        if self._where.in_loop:
+            self._send_warnings()
         scores = Scores(means)
         scores.predictions = predictions
         return scores
@@ -254,66 +321,143 @@ class Run:
 
         `files` go into it too: all that a folder holds, or by name, each as bytes or a path.
         """
-        self._loop.save(tag, _read(files) if files is not None else {})
+        contents = _read(files) if files is not None else {}
+        self._turns.post(functools.partial(self._loop.save, tag, contents))
 
     def log(self, /, **figures: SupportsFloat) -> None:
         """Sends figures to the coordinator, which records them once however many trainers call."""
-        self._loop.log({name: _number(name, value) for name, value in figures.items()})
+        numbers = {name: _number(name, value) for name, value in figures.items()}
+        self._turns.post(functools.partial(self._loop.log, numbers))
 
     def _make_loader(
         self, dataset: _loading.MapStyle, collate: _loading.Collate | None
     ) -> _loading.Loader:
-        return _loading.Loader(dataset, collate, self._workers, self._device, self._users_sockets)
+        return _loading.Loader(dataset, collate, self._workers, self._device)
 
-    def _epochs(self, count: int, max_steps: int | None) -> Iterator[Epoch]:
+    def _epochs(self, count: int, max_steps: int | None, consumer: Consumer) -> Iterator[Epoch]:
+        loop, take, where = self._loop, self._turns.take, self._where
         _refuse_loss_scaling()
-        self._loop.open(count, max_steps)
-        self._where.in_loop = True
-        while (number := self._loop.next_epoch()) is not None:
+        self._record.begin(self._probe_data())
+        take(loop.open, count, max_steps)
+        where.in_loop = True
+        while (number := take(loop.next_epoch)) is not None:
             _random.follow_torch()
+            consumer.note_request()
             try:
                 yield Epoch(self, number)
             except GeneratorExit:
-                by_exception = _leaving.by_exception()
-                self._leave_steps(by_exception)
-                if not self._loop.closed():
-                    self._loop.leave_epochs(by_exception)
-                    self._where.in_loop = by_exception
+                if not loop.closed():
+                    where.in_loop = consumer.judge() is Ending.EXCEPTION or self._is_body_in_doubt()
+                    self._leave_steps(by_exception=where.in_loop)
+                    take(loop.leave_epochs, where.in_loop)
                 raise
-            # The steps may have been left by `break` while a variable holds their iterator.
+            # The steps may have been left while a variable holds their iterator.
+            if self._is_body_in_doubt():
+                self._leave_steps(by_exception=True)
+                _native.refuse(
+                    f"the steps of epoch {number} were left within a `try` or `with` while a "
+                    "variable held their iterator, so an exception may have cut a body short; "
+                    "to end the job early, call run.stop() in place of `break`"
+                )
             self._leave_steps(by_exception=False)
             # What a checkpoint could not hold is better refused now than at the first.
             self._values.state_dict()
             self._optimizer.state_dict()
-        self._where.in_loop = False
+            self._watch.after_epoch()
+            self._send_warnings()
+            if where.is_stopping:
+                take(loop.leave_epochs, False)
+                break
+        where.in_loop = False
 
-    def _steps(self, loss: LossFunction) -> Iterator[Step]:
-        self._where.has_stepped = False
+    def _steps(self, loss: LossFunction, consumer: Consumer, *, of_epoch: bool) -> Iterator[Step]:
+        loop, take, where = self._loop, self._turns.take, self._where
+        where.has_stepped = False
+        loss = self._watch.checking_metrics(loss)
         if self._overlaps:
             loss = _compiling.graphs_split_by_bucket()(loss)
         try:
-            self._loop.open_steps(_loss.for_engine(loss))
-            while (step := self._loop.next_step()) is not None:
+            take(loop.open_steps, _loss.for_engine(loss))
+            # Every trainer warms up on the same samples, so those workers have the same seeds.
+            self._loader.restart()
+            self._record.check_settings()
+            while (step := self._next_step()) is not None:
                 self._model.restore_sparse_gradients()
+                self._watch.before_body()
+                self._updates.begin_body()
+                consumer.note_request()
                 _random.follow_torch()
-                self._where.in_body = self._where.has_stepped = True
-                yield Step(step.number, step.loss, step.metrics, step.weight)
-                if not self._where.in_body:
+                where.in_body_of, where.has_stepped, number = consumer, True, step.number
+                yield Step(number, step.loss, step.metrics, step.weight)
+                if where.in_body_of is None:
                     return
-                self._where.in_body = False
+                where.in_body_of = None
+                self._updates.end_body()
         except GeneratorExit:
-            self._leave_steps(_leaving.by_exception())
+            if where.in_body_of is consumer and not loop.closed():
+                ending = consumer.judge()
+                if ending is Ending.RUN_OUT and of_epoch:
+                    self._run_out(number)
+                else:
+                    self._leave_steps(by_exception=ending is Ending.EXCEPTION)
             raise
         except BaseException:
-            self._loop.leave_steps(True)
+            take(loop.leave_steps, True)
             raise
         _random.follow_torch()
 
-    def _leave_steps(self, by_exception: bool) -> None:
-        if self._where.in_body and not self._loop.closed():
-            self._where.in_body = False
-            self._loop.leave_steps(by_exception)
-            _random.follow_torch()
+    def _next_step(self) -> _native.Step | None:
+        self._send_warnings()
+        if self._where.is_stopping:
+            if self._where.has_stepped:
+                self._turns.take(self._loop.leave_steps, False)
+            else:
+                self._turns.take(self._loop.leave_steps_unapplied)
+            return None
+        self._where.awaits_step = True
+        try:
+            return self._turns.take(self._loop.next_step)
+        finally:
+            self._where.awaits_step = False
+
+    def _run_out(self, number: int) -> None:
+        """A zip() that is just as long as the epoch never asks the steps for their end."""
+        if number % self.steps_per_epoch != 0 or not self._updates.applied():
+            self._warnings.append(
+                f"an iterator around the epoch's steps, such as zip() or islice(), has run out at "
+                f"step {number}. That ends the whole job, as `break` does; for shorter epochs, "
+                "pass order and epoch_size"
+            )
+            self._leave_steps(by_exception=False)
+            return
+        self._where.in_body_of = None
+        self._updates.end_body()
+        has_ended = False
+        try:
+            has_ended = self._next_step() is None
+        finally:
+            if not has_ended:
+                self._turns.take(self._loop.leave_steps, True)
+        _random.follow_torch()
+
+    def _send_warnings(self) -> None:
+        while self._warnings:
+            self._turns.take(self._loop.warn, _process.printable(self._warnings.pop(0)))
+
+    def _is_body_in_doubt(self) -> bool:
+        consumer = self._where.in_body_of
+        return consumer is not None and consumer.may_have_caught()
+
+    def _leave_steps(self, *, by_exception: bool) -> None:
+        if self._where.in_body_of is None:
+            return
+        self._where.in_body_of = None
+        self._send_warnings()
+        if by_exception or self._updates.applied():
+            self._turns.take(self._loop.leave_steps, by_exception)
+        else:
+            self._turns.take(self._loop.leave_steps_unapplied)
+        _random.follow_torch()
 
 
 def _whole(name: str, value: Any) -> int:  # noqa: ANN401

@@ -12,8 +12,8 @@ from . import _native, _tree
 from ._model import plain_name
 
 # These choose how an update is computed, not which.
-_IMPLEMENTATIONS = ("foreach", "fused", "capturable")
-_NO_SETTINGS = {"params", "param_names", "initial_lr", *_IMPLEMENTATIONS}
+IMPLEMENTATIONS = ("foreach", "fused", "capturable")
+_NO_SETTINGS = {"params", "param_names", "initial_lr", *IMPLEMENTATIONS}
 
 
 class Stateful(Protocol):
@@ -112,7 +112,7 @@ class Optimizer:
         members, from_gpu = state.pop("group_members"), state.pop("on_gpu", False)
         # The state may come from another kind of device, whose implementation would not work here.
         for saved, own in zip(state["param_groups"], self._optimizer.param_groups, strict=False):
-            saved.update({key: own[key] for key in _IMPLEMENTATIONS if key in own})
+            saved.update({key: own[key] for key in IMPLEMENTATIONS if key in own})
         if members != self._group_members():
             self._optimizer.param_groups[:] = [
                 {"params": [self._parameters[name] for name in group]} for group in members

@@ -5,12 +5,17 @@
 
 #include <csignal>
 #include <deque>
+#include <filesystem>
+#include <fstream>
+#include <iostream>
 
+#include <absl/time/clock.h>
 #include <torch/csrc/Exceptions.h>
 
 #include "lockstep/process.h"
 #include "python/native/adapters.h"
 #include "worker/engine/loop.h"
+#include "worker/link/pulse.h"
 
 namespace lockstep::python {
 namespace {
@@ -18,6 +23,42 @@ namespace {
 void CheckSignals() {
   const py::gil_scoped_acquire gil;
   if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+}
+
+// Python's faulthandler answers this signal, and a child that has no handler ignores it.
+constexpr int kStacksSignal = SIGURG;
+// A child gets this long to print, so that the stacks of two are not mixed.
+constexpr absl::Duration kTimeToPrint = absl::Milliseconds(20);
+constexpr int kChildrenSignalled = 32;
+
+// It needs no GIL, which the hung thread may hold. The children are the processes that load data.
+void SignalForStacks() {
+  std::cerr << "lockstep: this trainer hangs; its stacks follow, and then its loading workers'\n";
+  (void)std::raise(kStacksSignal);
+  std::error_code error;
+  int signalled = 0;
+  for (std::filesystem::directory_iterator thread("/proc/self/task", error), end;
+       !error && thread != end; thread.increment(error)) {
+    std::ifstream children(thread->path() / "children");
+    for (pid_t child = 0; signalled < kChildrenSignalled && children >> child; ++signalled) {
+      kill(child, kStacksSignal);
+      absl::SleepFor(kTimeToPrint);
+    }
+  }
+}
+
+// Returns an object that sets flag[0] if it is dropped while an exception is being raised. Python
+// hides that exception from its own finalizers, and pybind11 does from a destructor.
+py::object MakeWitness(const py::list& flag) {
+  const auto on_drop = [](PyObject* capsule) {
+    auto* list = static_cast<PyObject*>(PyCapsule_GetPointer(capsule, nullptr));
+    if (PyErr_Occurred() != nullptr && PyErr_ExceptionMatches(PyExc_GeneratorExit) == 0 &&
+        PyErr_ExceptionMatches(PyExc_StopIteration) == 0) {
+      PyList_SetItem(list, 0, Py_NewRef(Py_True));
+    }
+    Py_DECREF(list);
+  };
+  return py::reinterpret_steal<py::object>(PyCapsule_New(flag.inc_ref().ptr(), nullptr, on_drop));
 }
 
 // The engine's loop, with all that it refers to.
@@ -40,7 +81,11 @@ class Loop {
   // A forked child has none of the threads that the engine would wait for.
   void Close() {
     if (getpid() != pid_) std::ignore = loop_.release();
-    loop_.reset();
+    if (loop_ == nullptr) return;
+    // Other threads of the script must see the loop closed, and run while its threads are joined.
+    std::unique_ptr<engine::Loop> closing = std::move(loop_);
+    const py::gil_scoped_release release;
+    closing.reset();
   }
   bool closed() const { return loop_ == nullptr || getpid() != pid_; }
 
@@ -77,7 +122,7 @@ void BindOptions(py::module_& module) {
       .def(py::init([](int64_t global_batch, std::optional<int64_t> micro_batch, int64_t seed,
                        bool shuffle, bool drop_last, py::object order,
                        std::optional<int64_t> epoch_size, bool bf16, bool reproducible,
-                       Facts definition, bool recut, bool bf16_gradients) {
+                       Facts definition, std::optional<bool> recut, bool bf16_gradients) {
              return RunOptions{global_batch, micro_batch,
                                seed,         shuffle,
                                drop_last,    AsOrder(std::move(order)),
@@ -98,6 +143,8 @@ void BindLoop(py::module_& module) {
       .def_readonly("metrics", &Step::metrics)
       .def_readonly("weight", &Step::weight);
 
+  module.def("make_witness", MakeWitness);
+
   py::class_<Loop>(module, "Loop")
       .def(py::init<py::object, py::object, py::object, py::object, const RunOptions&,
                     std::string>())
@@ -111,6 +158,8 @@ void BindLoop(py::module_& module) {
       .def("leave_epochs", Released(&engine::Loop::LeaveEpochs))
       .def("next_step", Released(&engine::Loop::NextStep))
       .def("leave_steps", Released(&engine::Loop::LeaveSteps))
+      .def("leave_steps_unapplied", Released(&engine::Loop::LeaveStepsUnapplied))
+      .def("warn", Released(&engine::Loop::Warn))
       .def("save", Released(&engine::Loop::Save))
       .def("log", Released(&engine::Loop::Log))
       .def("open_steps",
@@ -142,6 +191,9 @@ void BindProcess(py::module_& module) {
         engine::ReportFailure({message, traceback});
       },
       released);
+  module.def("begin_long_task", engine::BeginLongTask);
+  module.def("offer_stacks", [] { engine::OfferStacks(SignalForStacks); });
+  module.attr("STACKS_SIGNAL") = kStacksSignal;
   module.def("die_with_parent", [] { prctl(PR_SET_PDEATHSIG, SIGKILL); });
 }
 

@@ -80,6 +80,8 @@ torch.manual_seed(settings.get("weights_seed", os.getpid()))
 model = Model().to(lockstep.device())
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=settings.get("momentum", 0))
 scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+# Like the C++ probe, it is recut unless a test says otherwise.
+settings.setdefault("recut", True)
 options = {
     "global_batch",
     "micro_batch",

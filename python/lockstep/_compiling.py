@@ -6,19 +6,10 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 # All that the compiler asks of a DDP module is the size of a bucket, which is DDP's here too.
 _AS_DDP: Any = types.SimpleNamespace(bucket_bytes_cap=25 << 20)
-
-
-def is_compiled(model: nn.Module) -> bool:
-    """Whether torch.compile() has wrapped any of its modules, or their compile() was called."""
-    return any(
-        "_orig_mod" in module._modules or module._compiled_call_impl is not None
-        for module in model.modules()
-    )
 
 
 def has_compiled() -> bool:

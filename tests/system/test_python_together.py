@@ -205,7 +205,7 @@ def test_others_finish_an_evaluation_whose_exception_a_trainer_has_caught(tmp_pa
                 pass
         """
     events = run(scripts.write_job(tmp_path, body, workers={"min": 2, "hang_timeout": 0}), 2)
-    assert [event["eval"]["loss"] for event in events.of("epoch")] == [3.5, 3.5]
+    assert [event["scores"]["loss"] for event in events.of("eval")] == [3.5, 3.5]
 
 
 RESUMES = """

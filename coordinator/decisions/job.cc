@@ -102,6 +102,9 @@ void Job::OnRequest(const v1::AttachTrainerRequest& request, absl::Time now) {
       WarnOnce(absl::StrCat("node ", trainer->record.node(), " ", Clipped(warning, kMessageBytes)),
                now);
     }
+    for (const std::string& warning : trainer->status.program_warnings()) {
+      WarnOnce(Clipped(warning, kMessageBytes), now);
+    }
     if (!saw) WarnOfUnseenCheckpoint(*trainer, now);
     if (trainer->record.member() &&
         trainer->status.holding().generation() == trainer->record.generation()) {
@@ -210,7 +213,13 @@ bool Job::AgreesWithDefinition(Trainer& trainer, const v1::Definition& definitio
     }
     return true;
   }
-  RemoveUnfit(trainer, absl::StrCat(trainer.Name(), " differs from the job: ", differences), now);
+  const std::string cause = absl::StrCat(trainer.Name(), " differs from the job: ", differences);
+  // A split that is drawn at random would differ on every node, so no other is worth waiting for.
+  if (record_.generation().number() == 0 && differences.starts_with(kDataFactPrefix)) {
+    Fail(cause, now);
+  } else {
+    RemoveUnfit(trainer, cause, now);
+  }
   return false;
 }
 
@@ -259,10 +268,12 @@ void Job::Advance(const Nodes& nodes, absl::Time now) {
   save_at_.reset();
   if (!finished()) WatchDrift(now);
   if (!finished()) DropSilent(nodes, now);
+  if (!finished()) DropGivenUp(now);
   if (!finished()) DropHung(now);
   if (finished()) return;
   ChooseLeavers(nodes);
   ChooseExchangeVersion(now);
+  CountSlotsInReach(nodes, now);
   keeper_ready_ = !lacking_.empty() && std::ranges::any_of(nodes, [&](const auto& entry) {
     return entry.second.name == ledger_.expected().node() && entry.second.ready();
   });
@@ -271,6 +282,8 @@ void Job::Advance(const Nodes& nodes, absl::Time now) {
     if (holder->record.generation() > 0) EnterEpoch(*holder, now);
     if (holder->status.has_evaluation()) {
       evaluations_.Follow(holder->id(), holder->status.evaluation(), now);
+    } else {
+      evaluations_.Release(holder->id());  // An exception may have cut its share short.
     }
   }
   FollowOwner(now);

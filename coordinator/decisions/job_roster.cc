@@ -55,6 +55,15 @@ int Job::SeatsToFill() {
   return std::min(Seats(), std::max(static_cast<int>(Members().size()), Useful(Headcount())));
 }
 
+void Job::CountSlotsInReach(const Nodes& nodes, absl::Time now) {
+  slots_in_reach_ = 0;
+  if (const std::optional<BatchSizes> sizes = Sizes(); !sizes || sizes->recut) return;
+  for (const auto& [worker, node] : nodes) {
+    if (node.ready() && Accepts(worker, node, now)) slots_in_reach_ += node.slots;
+  }
+  slots_in_reach_ = std::min(slots_in_reach_, record_.spec().workers().max());
+}
+
 int Job::Capacity() const { return Seats() + record_.spec().workers().spares(); }
 
 void Job::Take(std::vector<Offer> offers, absl::Time now) {
@@ -205,6 +214,31 @@ absl::Duration Job::ConnectTimeout(absl::Duration hang_timeout) const {
              : hang_timeout + kConnectTimePerMember * record_.generation().world_size();
 }
 
+// A trainer that an exception has taken out of its loop usually exits at once, and names the cause.
+// If the program has caught the exception, the others go on without it. Its handler may run on,
+// unless they still have to wait, as when they need its slot.
+void Job::DropGivenUp(absl::Time now) {
+  if (record_.loop_finished()) return;
+  const auto others_waited = [&](absl::Duration time) {
+    return AnyLive([&](const Trainer& other) {
+      return other.record.member() && other.vitals.waiting() && other.vitals.standstill() > time;
+    });
+  };
+  for (Trainer* trainer : Live([](const Trainer& candidate) {
+         return candidate.status.gave_up() && candidate.failure.empty();
+       })) {
+    const std::string cause =
+        absl::StrCat(trainer->Name(), " left its loop by an exception, and has not exited");
+    if (trainer->record.member()) {
+      if (others_waited(timeouts_.heartbeat / 3)) Unseat(*trainer, cause);
+    } else if (Members().size() < static_cast<size_t>(record_.spec().workers().min()) &&
+               others_waited(2 * timeouts_.heartbeat)) {
+      RemoveFailed(*trainer, cause, now);
+      return;
+    }
+  }
+}
+
 void Job::DropHung(absl::Time now) {
   if (record_.loop_finished()) return;
   const double limit = record_.spec().workers().hang_timeout();
@@ -219,14 +253,20 @@ void Job::DropHung(absl::Time now) {
   for (Trainer* trainer :
        Live([](const Trainer& candidate) { return candidate.record.generation() > 0; })) {
     const Vitals& vitals = trainer->vitals;
-    const bool hangs = vitals.waiting()
-                           ? vitals.ignoring_halt() > std::max(timeout, timeouts_.halt)
-                           : vitals.standstill() > vitals.Allowance(timeout) *
-                                                       (someone_waits ? 1 : Vitals::kLeniency);
-    if (!hangs) continue;
+    const bool hangs = vitals.waiting() ? vitals.ignoring_halt() > std::max(timeout, timeouts_.halt)
+                                        : vitals.Overdue(timeout, someone_waits);
+    if (hangs != trainer->hung_at.has_value()) {
+      trainer->hung_at = hangs ? std::optional(now) : std::nullopt;
+      orders_changed_ = true;
+    }
+    if (!trainer->hung_at ||
+        (vitals.pulse().offers_stacks() && now < *trainer->hung_at + timeouts_.heartbeat)) {
+      continue;
+    }
     const absl::Duration standstill = absl::Trunc(vitals.standstill(), absl::Milliseconds(100));
     RemoveFailed(*trainer,
                  absl::StrCat(trainer->Name(), " hung for ", absl::FormatDuration(standstill),
+                              vitals.in_unmarked_code() ? " (mark slow work with long_task)" : "",
                               " in ", vitals.activity()),
                  now);
     return;

@@ -28,6 +28,10 @@ constexpr absl::Duration kRestoreRetryDelay = absl::Seconds(1);
 // Bounds what one call of `log` adds to the coordinator's database.
 constexpr size_t kLogBytes = 64 << 10;
 
+// Every status repeats the program's warnings, so these bound its size.
+constexpr int kProgramWarnings = 32;
+constexpr size_t kProgramWarningBytes = 4 << 10;
+
 }  // namespace
 
 collective::BackendKind BackendOfThisTrainer() {
@@ -49,6 +53,7 @@ Loop::Loop(Model& model, Stateful& optimizer, Stateful& values, Source& train,
                 .bf16_gradients = options.bf16_gradients,
                 .uses_streams = backend_.uses_streams},
       facts_(DescribeOptions(options, batching_)),
+      warning_of_cut_(WarningOfCut(options)),
       unsaved_buffers_(model) {
   PrepareProcess(numerics_.device, options.reproducible);
   for (const auto& [name, tensor] : model_.state_dict())
@@ -215,11 +220,17 @@ void Loop::TakeUpRestored() {
 
 void Loop::LeaveEpochs(bool by_exception) {
   if (by_exception || abandoned_) {
-    member_->Discard();
+    GiveUp();
     return;
   }
   TakeUpRestored();
   End();
+}
+
+void Loop::GiveUp() {
+  abandoned_ = true;
+  member_->Discard();
+  member_->control().Update([](v1::TrainerStatus& status) { status.set_gave_up(true); });
 }
 
 void Loop::End() {
@@ -286,6 +297,9 @@ bool Loop::Advance() {
       if (!member_->TakeSeat()) return false;
       stepper_->TakeSeat(*member_->group());
       NoteStep(member_->position().step());
+      if (!warning_of_cut_.empty() && batching_.sizes().CutFor(member_->group()->size()) > 1) {
+        Warn(std::exchange(warning_of_cut_, ""));
+      }
     }
     const int64_t number = member_->position().step() + 1;
     if (state_.request().pending()) {
@@ -382,11 +396,19 @@ void Loop::Skip(const Totals& totals) {
 
 void Loop::LeaveSteps(bool by_exception) {
   if (by_exception) {
-    abandoned_ = true;
-    member_->Discard();
+    GiveUp();
     return;
   }
   CommitBody();
+  stopped_ = true;
+  CloseSteps();
+}
+
+void Loop::LeaveStepsUnapplied() {
+  if (here_.section() == v1::SECTION_STEP_BODY) {
+    stepper_->TakeBack();
+    held_logs_.clear();
+  }
   stopped_ = true;
   CloseSteps();
 }
@@ -445,6 +467,14 @@ void Loop::SendLogs() {
   for (v1::LogCall& call : std::exchange(held_logs_, {})) {
     if (member_->holds_state()) member_->control().ReportLog(std::move(call));
   }
+}
+
+void Loop::Warn(const std::string& message) {
+  member_->control().Update([&](v1::TrainerStatus& status) {
+    if (status.program_warnings_size() < kProgramWarnings) {
+      status.add_program_warnings(ValidUtf8(message.substr(0, kProgramWarningBytes)));
+    }
+  });
 }
 
 bool Loop::IsLeader() const {

@@ -40,12 +40,16 @@ class Loop {
   void OpenSteps(LossOf loss);
   std::optional<Step> NextStep();
   void LeaveSteps(bool by_exception);
+  // Like LeaveSteps(false), but the step that is open, if any, was not applied and does not count.
+  void LeaveStepsUnapplied();
 
   // See Run.
   Scores Evaluate(Source& data, const LossOf& loss, const EvaluateOptions& options);
   void Save(const std::optional<std::string>& tag, const std::map<std::string, std::string>& files);
   void Log(const std::map<std::string, double>& figures);
   bool IsLeader() const;
+  // Tells the user something about the program, once in a job. Call it after Open().
+  void Warn(const std::string& message);
 
  private:
   Facts Definition() const;
@@ -54,6 +58,7 @@ class Loop {
   void LoadCheckpoint();
   void TakeUpRestored();
   void End();
+  void GiveUp();
 
   bool Advance();
   bool RunStep(Requests requests);
@@ -75,6 +80,8 @@ class Loop {
   const Numerics numerics_;
   // What the options and the platform add to the definition.
   Facts facts_;
+  // It is empty once it has been given.
+  std::string warning_of_cut_;
   UnsavedBuffers unsaved_buffers_;
   State state_;
   int64_t total_steps_ = 0;

@@ -276,6 +276,11 @@ absl::StatusOr<Totals> Stepper::Run(int64_t step, const LossOf& loss, collective
   return totals;
 }
 
+void Stepper::TakeBack() {
+  model_.Refresh();
+  buffers_.Restore();
+}
+
 void Stepper::Measure(const Totals& totals, bool typical) {
   NoteDeviceLag(timer_.lag());
   const int64_t share = dealer_.deal().of(rank_).size();

@@ -50,6 +50,8 @@ class Stepper {
   // The error is DataLoss if the trainers' models differ, and its message then says in what.
   absl::StatusOr<Totals> Run(int64_t step, const LossOf& loss, collective::Group& group,
                              Requests requests);
+  // Puts the model back as it was before the last Run(), which no update has followed.
+  void TakeBack();
 
  private:
   // What this trainer does of a step.

@@ -41,6 +41,7 @@ Display::~Display() {
 }
 
 void Display::Show(const v1::ReadEventsResponse& page) {
+  if (page.events().empty()) return;  // Drawing the bar anew would erase what the user is typing.
   const absl::MutexLock lock(mutex_);
   HideBar();
   for (const v1::Event& event : page.events()) {

@@ -100,6 +100,7 @@ absl::StatusOr<v1::JobSpec> LoadScript(const Arguments& arguments,
                                        const std::vector<std::string>& overrides,
                                        Destination destination) {
   fs::path script = arguments.job;
+  if (!script.has_filename()) script = script.parent_path();  // A shell ends a folder in a slash.
   std::vector<std::string> words;
   if (arguments.entry != Entry::kProgram) words.push_back(Interpreter(destination));
   if (arguments.entry == Entry::kModule) words.emplace_back("-m");
@@ -155,9 +156,11 @@ absl::StatusOr<std::vector<std::string>> SizeOverrides(const Arguments& argument
 }  // namespace
 
 bool IsScript(const fs::path& word) {
-  if (word.has_extension()) return word.extension() == ".py";
-  // An installed tool has no extension.
   std::error_code ignored;
+  if (fs::exists(word / "__main__.py", ignored)) return true;
+  if (const fs::path kind = word.extension(); !kind.empty())
+    return kind == ".py" || kind == ".pyc" || kind == ".pyz";
+  // An installed tool has no extension.
   if (!fs::is_regular_file(word, ignored)) return false;
   const absl::StatusOr<MappedFile> file = MappedFile::Open(word);
   return file.ok() && file->bytes().starts_with("#!");

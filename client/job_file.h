@@ -16,7 +16,7 @@ namespace lockstep::client {
 absl::StatusOr<v1::JobSpec> LoadJobFile(const std::filesystem::path& path,
                                         const std::vector<std::string>& overrides);
 
-// Whether a word on the command line names a Python script instead of a job file.
+// Whether a word on the command line names something that Python runs instead of a job file.
 bool IsScript(const std::filesystem::path& word);
 
 enum class Destination : uint8_t { kHere, kCluster };

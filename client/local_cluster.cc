@@ -51,12 +51,13 @@ absl::StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Start(int slots,
                       .capture_stdout = true}));
   ASSIGN_OR_RETURN(cluster->address_,
                    ReadAddress(cluster->coordinator_.emplace(std::move(coordinator)).out().get()));
-  ASSIGN_OR_RETURN(
-      Process worker,
-      Process::Start({.command = {SiblingProgram("lockstep-worker"), "--coordinator",
-                                  cluster->address_.ToString(), "--slots", absl::StrCat(slots),
-                                  "--device", device, "--name", "local", "--quiet"},
-                      .environment = environment}));
+  ASSIGN_OR_RETURN(Process worker,
+                   Process::Start({.command = {SiblingProgram("lockstep-worker"), "--coordinator",
+                                               cluster->address_.ToString(), "--slots",
+                                               absl::StrCat(slots), "--device", device, "--name",
+                                               "local", "--quiet", "--share-stdin"},
+                                   .environment = environment,
+                                   .share_stdin = true}));
   cluster->worker_.emplace(std::move(worker));
   return cluster;
 }

@@ -234,12 +234,15 @@ class CommandLine {
     const CLI::App* command = &app_;
     bool has_job = false;
     bool runs_anything = false;
+    bool separated = false;
     for (auto word = words.begin() + 1; word < words.end(); ++word) {
       if (*word == "--" && has_job) {
         arguments_.rest.assign(word + 1, words.end());
         return static_cast<int>(word - words.begin());
       }
-      if (word->starts_with('-')) {
+      if (*word == "--") {
+        separated = true;
+      } else if (word->starts_with('-')) {
         const CLI::Option* option = command->get_option_no_throw(*word);
         runs_anything |= option != nullptr &&
                          (option->check_lname("module") || option->check_lname("no-python"));
@@ -250,7 +253,9 @@ class CommandLine {
         if (*word != "run" && *word != "submit") break;
         command = app_.get_subcommand(*word);
       } else if (!std::exchange(has_job, true) && (runs_anything || IsScript(*word))) {
-        arguments_.rest.assign(word + 1, words.end());
+        // torchrun's parser consumes one "--", which stands either before the script or next to it.
+        const bool consumes = !separated && word + 1 < words.end() && word[1] == "--";
+        arguments_.rest.assign(word + (consumes ? 2 : 1), words.end());
         return static_cast<int>(word + 1 - words.begin());
       }
     }

@@ -88,8 +88,9 @@ absl::StatusOr<Process> Process::Start(const ProcessOptions& options) {
     sigprocmask(SIG_SETMASK, &none, nullptr);
     (void)signal(SIGPIPE, SIG_DFL);
     if (!options.cores.empty()) sched_setaffinity(0, sizeof(cores), &cores);
-    if (const int null = open("/dev/null", O_RDONLY | O_CLOEXEC); null >= 0) {
-      dup2(null, STDIN_FILENO);
+    if (!options.share_stdin) {
+      if (const int null = open("/dev/null", O_RDONLY | O_CLOEXEC); null >= 0)
+        dup2(null, STDIN_FILENO);
     }
     if (out.write.valid()) dup2(out.write.get(), STDOUT_FILENO);
     if (err.write.valid()) dup2(err.write.get(), STDERR_FILENO);

@@ -28,6 +28,8 @@ struct ProcessOptions {
   // Whether these streams become pipes, instead of being inherited.
   bool capture_stdout = false;
   bool capture_stderr = false;
+  // Whether it reads this process's standard input, instead of /dev/null.
+  bool share_stdin = false;
 };
 
 // How a process ended: by a signal, or else with an exit code.

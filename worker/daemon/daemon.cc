@@ -32,7 +32,9 @@ class Daemon {
             absl::StrCat(self.slots(), " ", self.device(), self.slots() == 1 ? " slot" : " slots")),
         signals_(signals),
         uplink_(coordinator, credentials, self),
-        supervisor_(std::move(slots), uplink_, credentials.tls) {}
+        supervisor_(std::move(slots), uplink_, credentials.tls) {
+    if (options.share_stdin) supervisor_.ShareStdin();
+  }
 
   absl::Status Run() {
     const absl::Time give_up_at = absl::Now() + options_.connect_timeout;

@@ -27,6 +27,8 @@ struct Options {
   // How long its trainers get to hand over after SIGTERM.
   absl::Duration grace = absl::Seconds(30);
   bool quiet = false;
+  // Its trainers read its standard input.
+  bool share_stdin = false;
 };
 
 // Serves until it has drained after SIGTERM or SIGINT. Call it before any thread is started.

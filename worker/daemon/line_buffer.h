@@ -18,6 +18,9 @@ class LineBuffer {
   static constexpr size_t kLongestLine = 1U << 20U;
 
   void Append(std::string_view bytes, Sink sink) {
+    // A line that was flushed has been passed on, so its own newline must not add an empty one.
+    if (!bytes.empty() && std::exchange(flushed_, false) && bytes[0] == '\n')
+      bytes.remove_prefix(1);
     while (!bytes.empty()) {
       const size_t room = kLongestLine - partial_.size();
       const size_t newline = bytes.substr(0, room + 1).find('\n');
@@ -36,11 +39,14 @@ class LineBuffer {
 
   // Ends the unfinished line, if there is one.
   void Flush(Sink sink) {
-    if (!partial_.empty()) sink(std::exchange(partial_, {}));
+    if (partial_.empty()) return;
+    flushed_ = true;
+    sink(std::exchange(partial_, {}));
   }
 
  private:
   std::string partial_;
+  bool flushed_ = false;
 };
 
 }  // namespace lockstep::daemon

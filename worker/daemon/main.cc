@@ -31,6 +31,7 @@ int Main(int argc, char** argv) {
              "How long to try for the first contact");
   AddSeconds(app, "--grace", options.grace, "How long trainers get to hand over after SIGTERM");
   app.add_flag("--quiet", options.quiet, "Print errors only");
+  app.add_flag("--share-stdin", options.share_stdin)->group("");  // Only `lockstep run` gives it.
   if (const auto exit_status = ParseCommandLine(app, argc, argv)) return *exit_status;
   absl::InitializeLog();
   return ExitStatus(app, Run(options));

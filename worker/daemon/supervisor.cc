@@ -1,5 +1,6 @@
 #include "worker/daemon/supervisor.h"
 
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -18,6 +19,8 @@ namespace {
 // A trainer is only dropped once the job has nothing more to gain from it, so it gets little time.
 constexpr absl::Duration kTimeToExit = absl::Seconds(2);
 constexpr absl::Duration kTimeBetweenBars = absl::Seconds(5);
+// An unfinished line is taken for a prompt once its process has printed nothing for this long.
+constexpr absl::Duration kSilenceAfterPrompt = absl::Milliseconds(300);
 // A node that is going down may signal a script just before its worker. The script's end then is
 // neither its success nor its failure.
 constexpr absl::Duration kTimeToGoDown = absl::Milliseconds(190);
@@ -31,6 +34,14 @@ bool MayBeShutdown(const ProcessEnd& end) {
 }
 
 }  // namespace
+
+void Supervisor::ShareStdin() {
+  shares_stdin_ = true;
+  struct stat input{};
+  shows_prompts_ =
+      isatty(STDIN_FILENO) != 0 ||
+      (fstat(STDIN_FILENO, &input) == 0 && (S_ISFIFO(input.st_mode) || S_ISSOCK(input.st_mode)));
+}
 
 void Supervisor::Assign(const v1::AttachWorkerResponse& orders) {
   for (auto& [trainer, child] : children_) child.assigned = false;
@@ -84,6 +95,7 @@ absl::Status Supervisor::Launch(Child& child) {
   const v1::Assignment& assignment = child.assignment;
   ASSIGN_OR_RETURN(const std::filesystem::path scratch, folders_.Scratch(assignment.job()));
   ProcessOptions options = LaunchOptions(assignment, slots_, scratch);
+  options.share_stdin = shares_stdin_;
   if (assignment.has_code()) {
     ASSIGN_OR_RETURN(const CodeCopy* code, folders_.Code(assignment.job()));
     if (code == nullptr) return absl::OkStatus();
@@ -192,11 +204,14 @@ void Supervisor::ReadOutput(Child& child, Descriptor& pipe, bool from_stderr, bo
     const ssize_t count = read(pipe.get(), block.data(), block.size());
     if (count < 0) break;
     if (count == 0) pipe = {};
+    child.last_output_at = absl::Now();
     lines.Append({block.data(), static_cast<size_t>(count)}, ship);
   }
   const bool show_bar = lines.redrawing() && absl::Now() > child.bar_shown_at + kTimeBetweenBars;
   if (show_bar) child.bar_shown_at = absl::Now();
-  if (to_the_end || show_bar) lines.Flush(ship);
+  const bool show_prompt = shows_prompts_ && !lines.redrawing() &&
+                           absl::Now() > child.last_output_at + kSilenceAfterPrompt;
+  if (to_the_end || show_bar || show_prompt) lines.Flush(ship);
 }
 
 std::vector<int> Supervisor::Pipes() {

@@ -30,6 +30,8 @@ class Supervisor {
     coordinator_ = std::move(coordinator);
     address_ = std::move(own);
   }
+  // Lets the trainers read this process's standard input, as a debugger in them needs to.
+  void ShareStdin();
   void Assign(const v1::AttachWorkerResponse& orders);
   // The node is going down, so whatever ends from now on may not have ended by itself.
   void Drain() { draining_ = true; }
@@ -55,6 +57,7 @@ class Supervisor {
     std::array<LineBuffer, 2> lines;
     LastWords last_words;
     absl::Time bar_shown_at;
+    absl::Time last_output_at;
     // Holds the port on which a gang's rank 0 is to listen.
     Descriptor reservation;
   };
@@ -71,6 +74,9 @@ class Supervisor {
   const std::vector<Slot> slots_;
   Uplink& uplink_;
   bool draining_ = false;
+  bool shares_stdin_ = false;
+  // Whoever writes to the standard input may be waiting for a prompt.
+  bool shows_prompts_ = false;
   std::string coordinator_;
   std::string address_ = "127.0.0.1";
   JobFolders folders_;

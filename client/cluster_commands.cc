@@ -178,8 +178,8 @@ absl::StatusOr<int> EventsCommand(const Arguments& arguments) {
             std::cout << EventToJson(event) << '\n';
           } else if (const std::optional<std::string> line = FormatEvent(event)) {
             const absl::Time time = absl::UnixEpoch() + absl::Seconds(event.time());
-            std::cout << absl::FormatTime("%F %H:%M:%E3S  ", time, absl::LocalTimeZone())
-                      << Printable(*line) << '\n';
+            std::cout << absl::FormatTime("%F %H:%M:%E3S  ", time, absl::LocalTimeZone()) << *line
+                      << '\n';
           }
         }
         std::cout << std::flush;

@@ -16,6 +16,7 @@
 #include "client/commands.h"
 #include "client/json.h"
 #include "common/status.h"
+#include "common/text.h"
 #include "common/tokens.h"
 
 namespace lockstep::client {
@@ -43,7 +44,8 @@ absl::Status AddTokens(const fs::path& root, const std::string& old_lines) {
 
 absl::StatusOr<std::vector<std::string>> ReadLines(const fs::path& root) {
   RETURN_IF_ERROR(ReadGrants(root / kCoordinator / kTokensFile).status());
-  ASSIGN_OR_RETURN(const std::string text, ReadFile(root / kCoordinator / kTokensFile));
+  ASSIGN_OR_RETURN(const std::string text,
+                   ReadFile(root / kCoordinator / kTokensFile, kMaxSettingsBytes));
   std::vector<std::string> lines = absl::StrSplit(absl::StripPrefix(text, "\xEF\xBB\xBF"), '\n');
   for (std::string& line : lines) absl::StripTrailingAsciiWhitespace(&line);
   return lines;
@@ -75,7 +77,8 @@ absl::StatusOr<std::string> Create(const fs::path& root, std::vector<std::string
 absl::StatusOr<std::string> Rotate(const fs::path& root) {
   ASSIGN_OR_RETURN(std::vector<std::string> lines, ReadLines(root));
   for (const Role role : kListedRoles) {
-    ASSIGN_OR_RETURN(const std::string text, ReadFile(root / NameOf(role) / kTokenFile));
+    ASSIGN_OR_RETURN(const std::string text,
+                     ReadFile(root / NameOf(role) / kTokenFile, kMaxSettingsBytes));
     const std::string_view token = absl::StripAsciiWhitespace(text);
     for (std::string& line : lines) {
       if (absl::c_linear_search(absl::StrSplit(line, absl::ByAnyChar(" \t")), token) &&
@@ -110,7 +113,7 @@ absl::StatusOr<int> CredentialsCommand(const Arguments& arguments) {
   nlohmann::ordered_json folders;
   for (const char* name : {kCoordinator, "worker", "operator", "viewer"})
     folders[name] = (root / name).string();
-  std::cout << (arguments.json ? Dump(folders) : done) << '\n';
+  std::cout << (arguments.json ? Dump(folders) : Printable(done)) << '\n';
   return 0;
 }
 

@@ -52,9 +52,10 @@ void Display::Show(const v1::ReadEventsResponse& page) {
     } else if (event.finished().has_error()) {
       // The caller reports that as its own error.
     } else if (const std::optional<std::string> line = narrator_.Tell(event)) {
-      std::cout << PrintableLines(*line) << '\n';
+      std::cout << *line << '\n';
+      // The indentation keeps the lines of an exception's message from passing for events.
       if (event.warning().has_traceback() && !with_logs_)
-        std::cout << PrintableLines(event.warning().traceback()) << '\n';
+        std::cout << PrintableLines(event.warning().traceback(), /*indent=*/"  ") << '\n';
     }
   }
   DrawBar();
@@ -75,7 +76,7 @@ void Display::Show(const v1::ReadLogsResponse& page) {
 void Display::Note(const std::string& line) {
   const absl::MutexLock lock(mutex_);
   HideBar();
-  std::cerr << line + "\n";
+  std::cerr << PrintableLines(line) + "\n";
   DrawBar();
 }
 
@@ -86,8 +87,8 @@ std::optional<v1::FinishedEvent> Display::outcome() const {
 
 absl::Status Display::Blame(const std::string& otherwise) {
   const v1::FinishedEvent end = outcome().value_or(v1::FinishedEvent());
-  if (end.has_traceback()) Note(PrintableLines(end.traceback()));
-  return absl::AbortedError(end.has_error() ? PrintableLines(end.error()) : otherwise);
+  if (end.has_traceback()) Note(end.traceback());
+  return absl::AbortedError(end.has_error() ? end.error() : otherwise);
 }
 
 bool Display::reader_gone() const {

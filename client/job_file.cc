@@ -168,7 +168,10 @@ bool IsScript(const fs::path& word) {
 
 absl::StatusOr<v1::JobSpec> LoadJobFile(const fs::path& path,
                                         const std::vector<std::string>& overrides) {
-  ASSIGN_OR_RETURN(std::string text, ReadFile(path));
+  absl::StatusOr<std::string> read = ReadFile(path, YamlReader::kMaxBytes);
+  if (absl::IsOutOfRange(read.status()))
+    return BadInput(read.status().message(), "; give a job file, which is YAML, or a script");
+  ASSIGN_OR_RETURN(std::string text, std::move(read));
   // YAML allows a lone carriage return to end a line, but the parser does not.
   if (text.find('\n') == std::string::npos) std::ranges::replace(text, '\r', '\n');
   v1::JobSpec spec;

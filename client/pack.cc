@@ -39,7 +39,7 @@ class Packer {
   absl::Status Walk(const fs::path& folder, IgnoreRules rules) {
     for (const std::string_view file : {std::string_view(".gitignore"), kOwnFile}) {
       if (std::error_code ignored; !fs::exists(root_ / folder / file, ignored)) continue;
-      ASSIGN_OR_RETURN(const std::string text, ReadFile(root_ / folder / file));
+      ASSIGN_OR_RETURN(const std::string text, ReadFile(root_ / folder / file, kMaxSettingsBytes));
       // Each line of UTF-16 would end at its first character.
       if (text.find('\0') != std::string::npos)
         return BadInput(ValidUtf8((root_ / folder / file).string()), " is not UTF-8; save it so");
@@ -120,7 +120,7 @@ class Packer {
                              ? (source.parent_path() / target).string()
                              : target.string());
       } else if (fs::is_regular_file(status)) {
-        ASSIGN_OR_RETURN(*entry.mutable_contents(), ReadFile(source));
+        ASSIGN_OR_RETURN(*entry.mutable_contents(), ReadFile(source, kMaxCodeBytes));
         entry.set_executable((status.permissions() & fs::perms::owner_exec) != fs::perms::none);
       }
       if (error) return ReadError(error, source);

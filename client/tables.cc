@@ -60,10 +60,11 @@ std::string Align(Table table) {
   return text;
 }
 
-std::string PrintableLines(std::string_view text) {
-  return absl::StrJoin(
-      absl::StrSplit(text, '\n'), "\n",
-      [](std::string* lines, std::string_view line) { *lines += Printable(line); });
+std::string PrintableLines(std::string_view text, std::string_view indent) {
+  return absl::StrJoin(absl::StrSplit(text, '\n'), "\n",
+                       [&](std::string* lines, std::string_view line) {
+                         absl::StrAppend(lines, indent, Printable(line));
+                       });
 }
 
 std::string FormatJobs(const v1::GetStatusResponse& status) {

@@ -13,7 +13,7 @@ namespace lockstep::client {
 using Table = std::vector<std::vector<std::string>>;
 std::string Align(Table table);
 // The same escapes, but lines stay lines.
-std::string PrintableLines(std::string_view text);
+std::string PrintableLines(std::string_view text, std::string_view indent = "");
 
 std::string FormatJobs(const v1::GetStatusResponse& status);
 std::string FormatNodes(const v1::GetStatusResponse& status);

@@ -221,6 +221,7 @@ class YamlReader::Visitor {
     std::vector<YAML::Node> items{node};
     if (field.is_repeated()) items = std::vector<YAML::Node>(node.begin(), node.end());
     for (const YAML::Node& item : items) {
+      RETURN_IF_ERROR(Count(item, where));
       if (const std::string_view expected = Store(message, field, item); !expected.empty()) {
         return BadInput(where, ": ", key, field.is_repeated() ? " has an item that is " : " is ",
                         Describe(item), ", but must be ", expected);
@@ -241,11 +242,26 @@ class YamlReader::Visitor {
       reflection.SwapElements(&message, &field, i, reflection.FieldSize(message, &field) - 1);
       reflection.RemoveLast(&message, &field);
     }
-    if (value.IsNull()) return absl::OkStatus();
+    return value.IsNull() ? absl::OkStatus() : AddEntry(message, field, key, name, value, where);
+  }
+
+ private:
+  absl::Status Count(const YAML::Node& node, const std::string& where) {
+    bytes_read_ += node.Scalar().size();
+    if (bytes_read_ <= kMaxBytes) return absl::OkStatus();
+    return BadInput(where, ": with its aliases written out, the job has more than ",
+                    kMaxBytes >> 20U, " MiB; keep long values in files of their own");
+  }
+
+  absl::Status AddEntry(pb::Message& message, const Field& field, const std::string& key,
+                        const YAML::Node& name, const YAML::Node& value, const std::string& where) {
+    const pb::Reflection& reflection = *message.GetReflection();
+    const pb::Descriptor& type = *field.message_type();
     reader_.origins_[Join(key, name.Scalar())] = where;
     pb::Message& entry = *reflection.AddMessage(&message, &field);
     for (const auto& [part, node] :
          {std::pair(type.map_key(), name), std::pair(type.map_value(), value)}) {
+      RETURN_IF_ERROR(Count(node, where));
       if (const std::string_view expected = Store(entry, *part, node); !expected.empty()) {
         return BadInput(where, ": ", key, " has a ", part == type.map_key() ? "name" : "value",
                         " that is ", Describe(node), ", but must be ", expected);
@@ -254,7 +270,6 @@ class YamlReader::Visitor {
     return absl::OkStatus();
   }
 
- private:
   absl::Status ReadEntries(pb::Message& message, const Field& field, const std::string& key,
                            const YAML::Node& node, const std::string& where) {
     if (!node.IsMap())
@@ -268,7 +283,7 @@ class YamlReader::Visitor {
         return BadInput(at, ": ", name, " is given twice; remove one");
       if (entry.second.IsNull())
         return BadInput(at, ": ", name, R"( has no value; give one, or "" for an empty one)");
-      RETURN_IF_ERROR(ReadEntry(message, field, key, entry.first, entry.second, at));
+      RETURN_IF_ERROR(AddEntry(message, field, key, entry.first, entry.second, at));
     }
     return absl::OkStatus();
   }
@@ -276,6 +291,7 @@ class YamlReader::Visitor {
   YamlReader& reader_;
   const std::string source_;
   const bool has_lines_;
+  size_t bytes_read_ = 0;
 };
 
 absl::Status YamlReader::ReadDocument(const std::string& text) {

@@ -14,6 +14,9 @@ namespace lockstep::client {
 // unknown key, a repeated key or a value of the wrong type is an error that says where it stands.
 class YamlReader {
  public:
+  // The limit for a document, also with its aliases written out.
+  static constexpr size_t kMaxBytes = 1U << 20U;
+
   // `message` must outlive the reader. `source` names the file that it comes from.
   YamlReader(google::protobuf::Message& message, std::string source)
       : message_(message), origins_{{"", std::move(source)}} {}

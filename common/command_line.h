@@ -9,6 +9,8 @@
 #include <absl/strings/str_cat.h>
 #include <absl/time/time.h>
 
+#include "common/text.h"
+
 namespace lockstep {
 
 inline constexpr int kExitFailure = 1;
@@ -18,7 +20,7 @@ inline constexpr int kExitUsage = 2;
 inline std::optional<int> ParseCommandLine(CLI::App& app, int argc, char** argv) {
   app.set_version_flag("--version", app.get_name() + " " LOCKSTEP_VERSION);
   app.failure_message([](const CLI::App* failed, const CLI::Error& error) {
-    return failed->get_name() + ": " + error.what() + "; see --help\n";
+    return failed->get_name() + ": " + Printable(error.what()) + "; see --help\n";
   });
   try {
     app.parse(argc, argv);
@@ -41,7 +43,7 @@ inline void AddSeconds(CLI::App& app, const std::string& name, absl::Duration& t
 // The exit status for `status`, which is printed as one line if it is an error.
 inline int ExitStatus(const CLI::App& app, const absl::Status& status) {
   if (status.ok()) return 0;
-  std::cerr << app.get_name() << ": " << status.message() << '\n';
+  std::cerr << app.get_name() << ": " << Printable(status.message()) << '\n';
   return kExitFailure;
 }
 

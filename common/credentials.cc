@@ -38,7 +38,7 @@ absl::StatusOr<std::string> ParseToken(std::string_view text, const std::string&
 }
 
 absl::StatusOr<std::string> ReadToken(const fs::path& file) {
-  ASSIGN_OR_RETURN(const std::string text, ReadFile(file));
+  ASSIGN_OR_RETURN(const std::string text, ReadFile(file, kMaxSettingsBytes));
   return ParseToken(text, file);
 }
 
@@ -55,7 +55,7 @@ absl::StatusOr<TlsFiles> TlsFiles::Read(const fs::path& folder) {
   if (access((folder / "").c_str(), X_OK) != 0) return FileError("open the credentials", folder);
   TlsFiles files;
   for (const auto& [name, member] : kTlsFiles) {
-    absl::StatusOr<std::string> text = ReadFile(folder / name);
+    absl::StatusOr<std::string> text = ReadFile(folder / name, kMaxSettingsBytes);
     if (absl::IsNotFound(text.status())) continue;
     ASSIGN_OR_RETURN(files.*member, std::move(text));
     if ((files.*member).find("-----BEGIN ") == std::string::npos) {

@@ -64,7 +64,7 @@ MappedFile::~MappedFile() {
   if (!bytes_.empty()) munmap(const_cast<char*>(bytes_.data()), bytes_.size());
 }
 
-absl::StatusOr<std::string> ReadFile(const fs::path& path) {
+absl::StatusOr<std::string> ReadFile(const fs::path& path, size_t limit) {
   const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
   if (!file.valid()) return FileError("open", path);
   std::string contents;
@@ -74,6 +74,10 @@ absl::StatusOr<std::string> ReadFile(const fs::path& path) {
     if (count < 0) return FileError("read", path);
     if (count == 0) return contents;
     contents.append(block.data(), count);
+    if (contents.size() > limit) {
+      return absl::OutOfRangeError(absl::StrCat(path.string(), " has more than ", limit >> 20U,
+                                                " MiB, which is the limit for such a file"));
+    }
   }
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <filesystem>
 #include <string>
 #include <string_view>
@@ -53,8 +54,12 @@ class MappedFile {
   std::string_view bytes_;
 };
 
-// Reads to the end, so it also works on pipes and under /proc.
-absl::StatusOr<std::string> ReadFile(const std::filesystem::path& path);
+// The limit for a file of settings, such as tokens, certificates or ignore rules.
+inline constexpr size_t kMaxSettingsBytes = 16U << 20U;
+
+// Reads to the end, so it also works on pipes and under /proc. OutOfRange means that there is more
+// than `limit`, which is a whole number of MiB.
+absl::StatusOr<std::string> ReadFile(const std::filesystem::path& path, size_t limit = SIZE_MAX);
 
 // Appends bytes to the file being written.
 using ByteSink = absl::FunctionRef<absl::Status(std::string_view)>;

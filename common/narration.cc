@@ -9,6 +9,8 @@
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>
 
+#include "common/text.h"
+
 namespace lockstep {
 namespace {
 
@@ -64,14 +66,7 @@ std::string FormatCheckpoint(const v1::CheckpointEvent& checkpoint) {
                       absl::StrJoin(checkpoint.tags(), ", "), " in ", checkpoint.path());
 }
 
-}  // namespace
-
-std::string StateName(v1::JobState state) {
-  const std::string& name = v1::JobState_Name(state);
-  return name.empty() ? "unknown" : absl::AsciiStrToLower(name.substr(name.rfind('_') + 1));
-}
-
-std::optional<std::string> FormatEvent(const v1::Event& event) {
+std::optional<std::string> DescribeEvent(const v1::Event& event) {
   switch (event.kind_case()) {
     case v1::Event::kGeneration:
       return FormatGeneration(event.generation());
@@ -108,6 +103,18 @@ std::optional<std::string> FormatEvent(const v1::Event& event) {
     default:
       return std::nullopt;
   }
+}
+
+}  // namespace
+
+std::string StateName(v1::JobState state) {
+  const std::string& name = v1::JobState_Name(state);
+  return name.empty() ? "unknown" : absl::AsciiStrToLower(name.substr(name.rfind('_') + 1));
+}
+
+std::optional<std::string> FormatEvent(const v1::Event& event) {
+  const std::optional<std::string> line = DescribeEvent(event);
+  return line ? std::optional(Printable(*line)) : std::nullopt;
 }
 
 void Progress::Follow(const v1::Event& event) {

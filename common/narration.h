@@ -19,6 +19,7 @@ inline bool HasEnded(v1::JobState state) {
 }
 
 // An event as a line for people, or nothing for a step, which a progress line shows instead.
+// Control characters in names and messages come out as escapes.
 std::optional<std::string> FormatEvent(const v1::Event& event);
 
 // Follows a job's steps, and says how far it is.

@@ -24,7 +24,7 @@ std::vector<Grant> MakeGrants() {
 }
 
 absl::StatusOr<std::vector<Grant>> ReadGrants(const std::filesystem::path& file) {
-  ASSIGN_OR_RETURN(const std::string text, ReadFile(file));
+  ASSIGN_OR_RETURN(const std::string text, ReadFile(file, kMaxSettingsBytes));
   std::vector<Grant> grants;
   std::set<std::string> seen;
   int number = 0;

@@ -40,7 +40,7 @@ set_target_properties(broken_driver PROPERTIES
 lockstep_add_gtest(wire_tests LABEL wire LIBRARIES lockstep_daemon lockstep_link lockstep_server
   SOURCES unit/wire_test.cc)
 lockstep_add_gtest(unit_tests LABEL unit LIBRARIES lockstep_client
-  SOURCES unit/checkpoint_test.cc unit/client_test.cc unit/profile_test.cc)
+  SOURCES unit/checkpoint_test.cc unit/client_test.cc unit/profile_test.cc unit/text_test.cc)
 add_library(fuzz_targets STATIC fuzz/rpc_target.cc fuzz/targets.cc)
 target_link_libraries(fuzz_targets PUBLIC lockstep_arrays lockstep_client lockstep_server)
 lockstep_add_gtest(property_tests LABEL property LIBRARIES fuzz_targets SOURCES fuzz/property_test.cc)

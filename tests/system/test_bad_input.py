@@ -160,3 +160,10 @@ def test_unknown_job_and_bad_flags(cluster):
     )
     assert "HOST:PORT" in refusal("status", "--coordinator", "localhost")
     assert "--workers" in refusal("run", "job.yaml", "--workers", "0")
+
+
+def test_endless_job_file_is_refused_and_its_name_stays_on_one_line(tmp_path):
+    with (tmp_path / "a\nb.yaml").open("w") as file:
+        file.truncate(2 << 20)
+    assert "a\\nb.yaml has more than 1 MiB" in refusal("run", "a\nb.yaml", cwd=tmp_path)
+    assert "more than 1 MiB" in refusal("run", "/dev/zero")

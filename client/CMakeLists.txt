@@ -9,6 +9,7 @@ add_library(lockstep_client STATIC
   display.cc
   doctor_command.cc
   export_command.cc
+  git_ignore.cc
   ignore_rules.cc
   job_file.cc
   json.cc
@@ -16,6 +17,7 @@ add_library(lockstep_client STATIC
   pack.cc
   profile.cc
   run_command.cc
+  secrets.cc
   selftest_command.cc
   tables.cc
   tensorboard.cc

@@ -80,16 +80,22 @@ std::string JsonList(const char* name, const Rows& rows) {
 
 absl::StatusOr<int> SubmitCommand(const Arguments& arguments) {
   ASSIGN_OR_RETURN(const v1::JobSpec spec, LoadJob(arguments, Destination::kCluster));
-  ASSIGN_OR_RETURN(const auto client, Client::Open(arguments));
+  ASSIGN_OR_RETURN(const Address address, Address::Parse(arguments.coordinator));
+  ASSIGN_OR_RETURN(const Credentials credentials,
+                   Credentials::Find(address, arguments.credentials));
+  Client client(address, credentials);
   v1::SubmitJobRequest request;
   *request.mutable_spec() = spec;
   request.set_fresh(arguments.fresh);
   request.set_request_id(ValidUtf8(arguments.request_id));
   if (spec.has_code()) {
-    ASSIGN_OR_RETURN(*request.mutable_code(), PackCode(spec));
+    ASSIGN_OR_RETURN(PackedCode packed, PackCode(spec, credentials));
+    *request.mutable_code() = std::move(packed.code);
+    for (const std::string& warning : packed.warnings)
+      std::cerr << "lockstep: warning: " << Printable(warning) << '\n';
   }
-  ASSIGN_OR_RETURN(const v1::GetStatusResponse cluster, client->Status("", /*brief=*/true));
-  ASSIGN_OR_RETURN(const std::string job, client->Submit(std::move(request)));
+  ASSIGN_OR_RETURN(const v1::GetStatusResponse cluster, client.Status("", /*brief=*/true));
+  ASSIGN_OR_RETURN(const std::string job, client.Submit(std::move(request)));
   AdviseOnSizes(spec, cluster);
   return Report(arguments, {{"job", job}}, job);
 }

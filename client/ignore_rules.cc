@@ -10,6 +10,9 @@
 #include <absl/strings/str_split.h>
 #include <absl/strings/strip.h>
 
+#include "common/files.h"
+#include "common/status.h"
+
 namespace lockstep::client {
 namespace {
 
@@ -42,13 +45,22 @@ void IgnoreRules::Add(std::string_view text, std::string_view folder) {
   }
 }
 
-bool IgnoreRules::Ignores(std::string_view path, bool is_folder) const {
+absl::Status IgnoreRules::AddFile(const std::filesystem::path& file, std::string_view folder) {
+  if (std::error_code ignored; !exists(file, ignored)) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const std::string text, ReadFile(file, kMaxSettingsBytes));
+  // Each line of UTF-16 would end at its first character.
+  if (absl::StrContains(text, '\0')) return BadInput(file.string(), " is not UTF-8; save it so");
+  Add(text, folder);
+  return absl::OkStatus();
+}
+
+std::optional<bool> IgnoreRules::Ignores(std::string_view path, bool is_folder) const {
   for (const Rule& rule : std::views::reverse(rules_)) {
     if ((rule.folders_only && !is_folder) || !path.starts_with(rule.folder)) continue;
     const std::vector<std::string> parts = absl::StrSplit(path.substr(rule.folder.size()), '/');
     if (Matches(rule.parts, parts)) return !rule.negated;
   }
-  return false;
+  return std::nullopt;
 }
 
 }  // namespace lockstep::client

@@ -159,15 +159,21 @@ absl::StatusOr<std::string> RunToEnd(std::vector<std::string> command) {
   ASSIGN_OR_RETURN(Process process, Process::Start({.command = std::move(command),
                                                     .capture_stdout = true,
                                                     .capture_stderr = true}));
-  const auto read_all = [](const Descriptor& pipe) {
-    std::string text;
-    for (char byte = 0;
-         AwaitReadable(pipe.get(), absl::InfiniteDuration()) && read(pipe.get(), &byte, 1) == 1;)
-      text += byte;
-    return text;
-  };
-  const std::string complaint = read_all(process.err());
-  const std::string output = read_all(process.out());
+  // Both pipes are read in turns, since the command stalls when either is full.
+  std::array<pollfd, 2> pipes{{{.fd = process.out().get(), .events = POLLIN},
+                               {.fd = process.err().get(), .events = POLLIN}}};
+  std::array<std::string, 2> texts;
+  std::array<char, 16384> block{};
+  while (pipes[0].fd >= 0 || pipes[1].fd >= 0) {
+    poll(pipes.data(), pipes.size(), -1);
+    for (size_t i = 0; i < pipes.size(); ++i) {
+      if (pipes.at(i).revents == 0) continue;
+      const ssize_t count = read(pipes.at(i).fd, block.data(), block.size());
+      if (count > 0) texts.at(i).append(block.data(), count);
+      if (count == 0) pipes.at(i).fd = -1;
+    }
+  }
+  const auto& [output, complaint] = texts;
   const ProcessEnd end = *process.Wait(absl::InfiniteDuration());
   if (end.clean()) return output;
   return absl::InternalError(complaint.empty() ? "it " + DescribeEnd(end.exit_code, end.signal)

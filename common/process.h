@@ -73,7 +73,7 @@ class Process {
   Descriptor err_;
 };
 
-// What a command that prints little has printed; or if it fails, its complaint as an error.
+// What a command has printed; or if it fails, its complaint as an error.
 absl::StatusOr<std::string> RunToEnd(std::vector<std::string> command);
 
 // The program `name` in the folder of the running one, or the bare name if it is not there.

@@ -2,11 +2,13 @@
 
 import json
 import shutil
+import sqlite3
 import subprocess
+from contextlib import closing
 from pathlib import Path
 
 from harness import lockstep, refusal, until
-from programs import environment
+from programs import Cluster, environment
 
 LIST = "find . ! -type d | sort"
 
@@ -113,6 +115,60 @@ def test_ignore_rules_agree_with_git(tmp_path, cluster):
     assert sorted(printed(cluster, cluster.submit(folder / "job.yaml"))) == sorted(
         f"./{name}" for name in kept
     )
+
+
+def shipped(cluster: Cluster, folder: Path, **variables: str) -> tuple[set[str], str]:
+    """The paths that a job gets from `folder`, and what `submit` says on standard error."""
+    words = ("submit", "--coordinator", cluster.address, "--no-python", "find", "-mindepth", 1)
+    result = lockstep(*words, cwd=folder, env=environment(**variables))
+    return {path[2:] for path in printed(cluster, result.stdout.strip())}, result.stderr
+
+
+def test_git_decides_within_a_repository(tmp_path: Path, cluster: Cluster) -> None:
+    rules = {
+        ".gitignore": "*.bin\ndata/\nscratch/",
+        "job/.lockstepignore": "!wanted.bin\nnotes",
+        "scratch/.gitignore": "*.log",
+    }
+    tracked = ["job/vocabulary.bin", "job/data/loader.py", "job/notes"]
+    others = ["job/new.py", "job/w/wanted.bin", "job/vendor/own.bin", "scratch/a.bin"]
+    ignored = ["job/w/x.bin", "job/data/x", "job/private", "job/vendor/x", "scratch/a.log"]
+    # Git's answer about these is longer than a pipe holds.
+    ignored += [f"job/w/{number:0200}.bin" for number in range(400)]
+    top = make(tmp_path / "top", dict.fromkeys([*tracked, *others, *ignored], "") | rules)
+    for repository, excluded in ((top, "private"), (top / "job/vendor", "x")):
+        subprocess.check_call(["git", "init", "-q", repository])
+        make(repository, {".git/info/exclude": excluded})
+    subprocess.check_call(["git", "add", "--force", *tracked], cwd=top)
+    cluster.worker("a")
+
+    either_way = {".lockstepignore", "new.py", "w", "w/wanted.bin", "vendor"}
+    by_git = {"vocabulary.bin", "data", "data/loader.py", "vendor/own.bin"}
+    assert shipped(cluster, top / "job") == (either_way | by_git, "")
+    # A repository has no say within a folder that it ignores.
+    assert shipped(cluster, top / "scratch") == ({".gitignore", "a.bin"}, "")
+    paths, warning = shipped(cluster, top / "job", PATH=str(tmp_path))
+    assert paths == either_way
+    assert "cannot run 'git'" in warning
+
+
+def test_locksteps_secrets_are_never_shipped(tmp_path: Path, cluster: Cluster) -> None:
+    """The cluster's state folder lies beside the script too."""
+    lockstep("credentials", tmp_path / "any name", "--host", "head")
+    token = (tmp_path / "state/tokens").read_text().split()[1]
+    own = {"train.py": "", "text/tokens": "a b", "text/token": "a", "web/tls.key": "mine"}
+    make(tmp_path, own | {".lockstepignore": "!*", "env.sh": f"export LOCKSTEP_TOKEN={token}"})
+    shutil.copy(tmp_path / "any name/worker/token", tmp_path)
+    with closing(sqlite3.connect(tmp_path / "state/lockstep.db")) as database:
+        database.execute("VACUUM INTO ?", [str(tmp_path / "backup.db")])
+    cluster.worker("a")
+
+    paths, warning = shipped(cluster, tmp_path)
+    assert paths == {*own, "text", "web", ".lockstepignore"}
+    assert "env.sh holds one of Lockstep's tokens" in warning
+    for named in ("any name/operator/tls.key", "env.sh"):
+        words = ("submit", "--coordinator", cluster.address, "train.py", named)
+        assert f"the command names {named}" in refusal(*words, cwd=tmp_path)
 
 
 def test_folder_over_the_limit_is_refused_with_its_largest_part(tmp_path):

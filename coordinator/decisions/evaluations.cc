@@ -15,6 +15,8 @@ constexpr int kRemembered = 64;
 // Bounds what a lost trainer wastes, and the size of a status.
 constexpr int64_t kLargestShare = 64;
 constexpr size_t kPageBytes = 4 << 20;
+// Beside the newest evaluation's predictions, so much is kept of earlier ones of the same step.
+constexpr size_t kEarlierPredictionBytes = 512 << 20;
 
 }  // namespace
 
@@ -64,9 +66,10 @@ void Evaluations::Complete(Open& open, const v1::EvaluationStatus& status, absl:
   record.set_gathers(std::ranges::any_of(
       open.results, [](const auto& entry) { return !entry.second.predictions().empty(); }));
   if (record.gathers()) {
-    std::vector<std::string>& batches = gathered_.emplace_back(Gathered{.key = open.key}).batches;
+    Gathered& gathered = gathered_.emplace_back(Gathered{.key = open.key});
     for (auto& [index, result] : open.results) {
-      batches.push_back(std::move(*result.mutable_predictions()));
+      gathered.bytes += result.predictions().size();
+      gathered.batches.push_back(std::move(*result.mutable_predictions()));
     }
   }
 
@@ -76,6 +79,21 @@ void Evaluations::Complete(Open& open, const v1::EvaluationStatus& status, absl:
   event.set_epoch(open.key.epoch());
   *event.mutable_scores() = record.scores();
   if (job_.evaluations_size() > kRemembered) job_.mutable_evaluations()->DeleteSubrange(0, 1);
+  TrimPredictions();
+}
+
+void Evaluations::TrimPredictions() {
+  std::erase_if(gathered_, [&](const Gathered& old) { return Find(old.key) == nullptr; });
+  size_t bytes = 0;
+  for (auto index = std::ssize(gathered_) - 2; index >= 0; --index) {
+    bytes += gathered_[index].bytes;
+    if (bytes > kEarlierPredictionBytes) gathered_.erase(gathered_.begin() + index);
+  }
+}
+
+void Evaluations::DropPredictions() {
+  open_.reset();
+  gathered_.clear();
 }
 
 void Evaluations::Release(const std::string& trainer) {

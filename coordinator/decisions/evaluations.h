@@ -29,6 +29,8 @@ class Evaluations {
   void Release(const std::string& trainer);
   // Forgets the evaluations of states after `step`, which no longer exist.
   void ContinueFrom(int64_t step);
+  // Frees the predictions and the evaluation under way, when no trainer is left to ask for them.
+  void DropPredictions();
 
   v1::EvaluationOrders Orders(const std::string& trainer, const v1::EvaluationStatus& status,
                               bool holds_state) const;
@@ -51,12 +53,14 @@ class Evaluations {
   struct Gathered {
     v1::CallKey key;
     std::vector<std::string> batches;
+    size_t bytes = 0;
   };
 
   const EvaluationRecord* Find(const v1::CallKey& key) const;
   void AddPredictions(const v1::EvaluationStatus& status, v1::EvaluationOrders& orders) const;
   void Deal(Open& open, std::vector<int64_t>& share) const;
   void Complete(Open& open, const v1::EvaluationStatus& status, absl::Time now);
+  void TrimPredictions();
 
   JobRecord& job_;
   Journal& journal_;

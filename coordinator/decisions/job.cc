@@ -96,7 +96,8 @@ void Job::OnRequest(const v1::AttachTrainerRequest& request, absl::Time now) {
     if (trainer->status.has_evaluation() || request.status().has_evaluation())
       orders_changed_ = true;
     const bool saw = trainer->status.has_sees();
-    trainer->status = request.status();
+    // Copying into the old status would keep the memory of the predictions that it held.
+    trainer->status = v1::TrainerStatus(request.status());
     if (const std::string& warning = trainer->status.warning(); !warning.empty()) {
       WarnOnce(absl::StrCat("node ", trainer->record.node(), " ", Clipped(warning, kMessageBytes)),
                now);
@@ -259,6 +260,7 @@ void Job::Advance(const Nodes& nodes, absl::Time now) {
   if (!finished()) DropSilent(nodes, now);
   if (!finished()) DropHung(now);
   if (finished()) return;
+  if (trainers_.empty()) evaluations_.DropPredictions();
   ChooseLeavers(nodes);
   ChooseExchangeVersion(now);
   keeper_ready_ = !lacking_.empty() && std::ranges::any_of(nodes, [&](const auto& entry) {
@@ -386,6 +388,8 @@ void Job::Finish(v1::JobState state, const std::string& error, absl::Time now,
   *journal_.Add(now).mutable_finished() = outcome;
   trainers_.clear();
   record_.clear_evaluations();
+  evaluations_.DropPredictions();
+  warned_.clear();
   if (record_.has_definition()) record_.mutable_definition()->clear_facts();
   waiting_for_.clear();
 }

@@ -1,5 +1,7 @@
 #include "coordinator/edges/dispatcher.h"
 
+#include <malloc.h>
+
 #include <algorithm>
 #include <chrono>
 #include <iostream>
@@ -20,6 +22,9 @@ constexpr int kRestPerCost = 4;
 constexpr int kIdlePerCost = 40;
 constexpr absl::Duration kCheapRound = absl::Milliseconds(1);
 constexpr absl::Duration kTick = absl::Milliseconds(50);
+// By then the streams of a job's last trainers have been freed too.
+constexpr absl::Duration kTrimDelay = absl::Milliseconds(500);
+constexpr int kLargeAllocation = 1 << 20;
 
 // The wall clock as it stood at the start, moved on by the steady clock, so that setting the
 // system's time drops nobody.
@@ -84,6 +89,9 @@ void Dispatcher::Rest() {
 }
 
 absl::Status Dispatcher::Run() {
+  // By default malloc raises this as it sees large messages, and each thread then keeps tens of MB.
+  mallopt(M_MMAP_THRESHOLD, kLargeAllocation);
+  mallopt(M_TRIM_THRESHOLD, 2 * kLargeAllocation);
   absl::Status status = Round(Now());
   for (bool stopping = false; !stopping;) {
     if (status.ok())
@@ -162,6 +170,7 @@ absl::Status Dispatcher::Decide(absl::Time now) {
   bool crowded = !effects.forgotten.empty();
   for (const JobChanges& changes : effects.changes) {
     if (!changes.record) continue;
+    if (changes.record->trainers().empty()) trim_at_ = std::min(trim_at_, now + kTrimDelay);
     crowded = crowded || changes.record->has_outcome();
     rendezvous_.SetGeneration(
         changes.job, changes.record->has_outcome() ? 0 : changes.record->generation().number());
@@ -170,6 +179,10 @@ absl::Status Dispatcher::Decide(absl::Time now) {
   for (const auto& [done, status] : std::exchange(replies_, {})) done(status);
   AnswerQuestions(!effects.changes.empty() || !effects.reordered.empty() || !lines.empty(), now);
   peers_.Answer(*cluster_, effects, now);
+  if (now >= trim_at_) {
+    trim_at_ = absl::InfiniteFuture();
+    malloc_trim(0);
+  }
   return absl::OkStatus();
 }
 

@@ -85,6 +85,8 @@ class Dispatcher {
   std::list<Question> questions_;
   absl::Status outage_;
   absl::Time probe_at_;
+  // When to hand back to the system what a job has freed.
+  absl::Time trim_at_ = absl::InfiniteFuture();
   // What the last round's decisions took.
   absl::Duration cost_;
 

@@ -67,7 +67,8 @@ add_library(lockstep_daemon STATIC
   daemon/launch.cc
   daemon/slots.cc
   daemon/supervisor.cc
-  daemon/uplink.cc)
+  daemon/uplink.cc
+  daemon/watchdog.cc)
 target_link_libraries(lockstep_daemon PUBLIC lockstep_common)
 lockstep_precompile(lockstep_daemon lockstep_link)
 add_executable(lockstep-worker daemon/main.cc)

@@ -294,8 +294,11 @@ std::map<std::string, v1::AttachWorkerResponse> Cluster::WorkerOrders() const {
     for (const auto& [id, trainer] : job->trainers()) {
       const auto found = orders.find(trainer.record.worker());
       std::optional<v1::Assignment> assignment = job->AssignmentOf(trainer);
-      if (found != orders.end() && assignment)
-        *found->second.add_assignments() = *std::move(assignment);
+      if (found == orders.end() || !assignment) continue;
+      if (assignment->needs_lease())
+        found->second.mutable_lease()->set_duration_ms(
+            absl::ToInt64Milliseconds(timeouts_.lease()));
+      *found->second.add_assignments() = *std::move(assignment);
     }
   }
   return orders;

@@ -27,6 +27,9 @@ constexpr int kEchoed = 2;
 
 bool IsClean(const v1::ProcessEnd& end) { return end.exit_code() == 0 && end.signal() == 0; }
 
+// A node that is only known from the database has not had the time to connect.
+bool IsDisconnected(const Node& node) { return node.slots > 0 && !node.connected; }
+
 // Whether this is what Gloo, NCCL or the store say when a peer has gone.
 bool IsEcho(std::string_view error) {
   return std::ranges::any_of(
@@ -80,6 +83,7 @@ std::optional<Gang::Outcome> Gang::Advance(const Nodes& nodes, absl::Time now) {
   const bool failed = Failed();
   std::erase_if(trainers_, [&](const auto& entry) { return Follow(entry.second, nodes, failed); });
   ends_.clear();
+  if (AreKnownDead(nodes)) trainers_.clear();
 
   if (failed && !failed_at_) failed_at_ = now;
   if (failed_at_ && (gang.failure_doubt() != kEchoed || now > *failed_at_ + kTimeToExplain))
@@ -113,9 +117,10 @@ void Gang::Announce(absl::Time now) {
 
 bool Gang::Follow(const Trainer& trainer, const Nodes& nodes, bool disturbed) {
   const auto node = nodes.find(trainer.record.worker());
-  // A broken connection alone is no death, but it is together with a failure in the gang.
-  const bool lost = node == nodes.end() || node->second.lost ||
-                    (disturbed && node->second.slots > 0 && !node->second.connected);
+  // A node that has been silent for so long has no lease any more.
+  const bool dropped = node == nodes.end() || node->second.lost;
+  // A broken connection alone is no loss, but it is together with a failure in the gang.
+  const bool lost = dropped || (disturbed && IsDisconnected(node->second));
   const auto end = ends_.find(trainer.id());
   const bool ended = end != ends_.end();
   if (ended && IsClean(end->second) && !end->second.stopped()) return true;
@@ -125,7 +130,17 @@ bool Gang::Follow(const Trainer& trainer, const Nodes& nodes, bool disturbed) {
              (!end->second.stopped() || !end->second.traceback().empty())) {
     Blame(trainer, end->second);
   }
-  return lost || ended;
+  return dropped || ended;
+}
+
+// Waiting for the leases to run out would add seconds to each node's death. So when a worker's
+// connection has closed, and its process's peers failed only because theirs closed too, that
+// process counts as dead.
+bool Gang::AreKnownDead(const Nodes& nodes) const {
+  return job_.gang().has_failure() && job_.gang().failure_doubt() == kEchoed &&
+         std::ranges::all_of(trainers_, [&](const auto& entry) {
+           return IsDisconnected(nodes.at(entry.second.record.worker()));
+         });
 }
 
 // The process at fault is rarely the first to exit, and may even have been stopped on its way out.
@@ -269,6 +284,7 @@ void Gang::Instruct(const Trainer& trainer, v1::Assignment& assignment) const {
   }
   *assignment.mutable_local_slots() = place.local_slots();
   if (gang.number() > 1) assignment.mutable_command()->MergeFrom(spec.restart_args());
+  assignment.set_needs_lease(true);
   assignment.set_stop_signal(gang.stop_signal());
   assignment.set_grace(spec.workers().has_grace() ? spec.workers().grace() : kDefaultGraceSeconds);
 }

@@ -77,6 +77,8 @@ class Gang {
   void Announce(absl::Time now);
   // Returns whether the trainer is gone for good.
   bool Follow(const Trainer& trainer, const Nodes& nodes, bool disturbed);
+  // Whether that goes for all the trainers that are left, though their workers cannot say so.
+  bool AreKnownDead(const Nodes& nodes) const;
   void Blame(const Trainer& trainer, const v1::ProcessEnd& end);
   std::optional<Outcome> Judge(absl::Time now);
 

@@ -27,6 +27,9 @@ struct Timeouts {
   // A waiting job gains one level of priority in this time. See scheduler.h.
   absl::Duration aging = absl::Minutes(10);
 
+  // A node's lease ends early enough for its processes to have stopped when the node is dropped.
+  absl::Duration lease() const { return heartbeat * 5 / 6; }
+
   // Several heartbeats in a row can be late or lost without consequence.
   // With very many trainers it is fewer, as hearing them is most of the coordinator's work.
   int heartbeat_interval_ms(size_t trainers) const {

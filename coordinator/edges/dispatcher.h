@@ -35,6 +35,8 @@ class Dispatcher {
 
   // Loads the stored jobs. Call it once, before Run().
   absl::Status Load();
+  // Says where the coordinator really listens. Call it before Run().
+  void SetOwnAddress(Address own) { peers_.SetOwnAddress(std::move(own)); }
   // Serves until Stop(), or until the database is found damaged.
   absl::Status Run();
   void Stop();

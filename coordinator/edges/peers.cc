@@ -4,6 +4,7 @@
 
 #include "common/messages.h"
 #include "common/status.h"
+#include "common/text.h"
 
 namespace lockstep::coordinator {
 namespace {
@@ -57,6 +58,7 @@ void Peers::Hear(const WorkerOutlet& outlet, std::optional<v1::AttachWorkerReque
   if (const absl::Status status = cluster.OnWorkerRequest(*request, now); !status.ok())
     return outlet->Close(status);
   peer->draining = request->draining();
+  peer->clock_ms = request->clock_ms();
   int64_t& heard = output_heard_[request->worker()];
   for (v1::OutputLine& output : *request->mutable_output()) {
     if (output.seq() <= heard) continue;
@@ -138,8 +140,9 @@ void Peers::AnswerWorkers(const Cluster& cluster, bool reordered) {
         heard > 0 || reordered ? worker_orders_.find(peer.id) : worker_orders_.end();
     if (orders == worker_orders_.end()) continue;
     const int64_t stored = output_heard_[peer.id];
-    bool has_news =
-        std::exchange(peer.acknowledged, stored) != stored || (heard > 0 && peer.draining);
+    const bool renews = orders->second.has_lease() && peer.clock_ms > 0;
+    bool has_news = std::exchange(peer.acknowledged, stored) != stored ||
+                    (heard > 0 && (peer.draining || renews));
     if (reordered || !peer.orders) {
       std::string bytes = SortedBytes(orders->second);
       has_news = has_news || bytes != peer.orders;
@@ -148,6 +151,12 @@ void Peers::AnswerWorkers(const Cluster& cluster, bool reordered) {
     if (!has_news) continue;
     v1::AttachWorkerResponse response = orders->second;
     response.set_stored_output(stored);
+    if (response.has_lease()) {
+      v1::NodeLease& lease = *response.mutable_lease();
+      lease.set_start_ms(peer.clock_ms);
+      lease.set_host(ValidUtf8(own_address_.host));
+      lease.set_port(own_address_.port);
+    }
     for (v1::Assignment& assignment : *response.mutable_assignments()) {
       std::string& token = tokens[assignment.job()];
       if (token.empty()) token = gate_.TrainerToken(assignment.job());

@@ -9,6 +9,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "common/address.h"
 #include "coordinator/decisions/cluster.h"
 #include "coordinator/edges/gate.h"
 #include "coordinator/edges/stream.h"
@@ -20,10 +21,13 @@ using WorkerOutlet = std::shared_ptr<Outlet<v1::AttachWorkerResponse>>;
 using TrainerOutlet = std::shared_ptr<Outlet<v1::AttachTrainerResponse>>;
 
 // The open streams of workers and trainers. It passes on what they say, and tells each its orders
-// when those have changed: a heartbeat gets no answer. Not thread-safe.
+// when those have changed: a heartbeat gets no answer, unless it renews a lease. Not thread-safe.
 class Peers {
  public:
   explicit Peers(const Gate& gate) : gate_(gate) {}
+
+  // See NodeLease.
+  void SetOwnAddress(Address own) { own_address_ = std::move(own); }
 
   // Without a request, the stream has ended.
   void Hear(const WorkerOutlet& outlet, std::optional<v1::AttachWorkerRequest> request,
@@ -48,6 +52,7 @@ class Peers {
     int64_t acknowledged = 0;
     absl::Time answered_at;
     bool draining = false;
+    int64_t clock_ms = 0;
   };
 
   template <typename Outlet>
@@ -65,6 +70,7 @@ class Peers {
   void AnswerWorkers(const Cluster& cluster, bool reordered);
 
   const Gate& gate_;
+  Address own_address_;
   Streams<WorkerOutlet> workers_;
   Streams<TrainerOutlet> trainers_;
   // By the worker's id.

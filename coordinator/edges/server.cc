@@ -97,6 +97,7 @@ class GrpcServer final : public Server {
                        tls.key.empty() ? "" : "; check the certificate and its key"));
     }
     if (!port_known) LeaveOwnToken();
+    dispatcher_.SetOwnAddress({HostName(), options_.listen.port});
     return absl::OkStatus();
   }
 

@@ -200,7 +200,13 @@ class WorkerService final : public v1::WorkerService::CallbackService {
               request ? gate_.Admit(token, "/lockstep.v1.WorkerService/AttachWorker")
                       : absl::OkStatus();
           if (!admitted.ok()) return outlet->Close(admitted);
-          std::string said = request && request->output().empty() ? SortedBytes(*request) : "";
+          std::string said;
+          if (request && request->output().empty()) {
+            const int64_t clock_ms = request->clock_ms();  // It differs in every request.
+            request->clear_clock_ms();
+            said = SortedBytes(*request);
+            request->set_clock_ms(clock_ms);
+          }
           const bool heartbeat = !said.empty() && said == last;
           last = std::move(said);
           dispatcher_.OnWorker(std::move(outlet), std::move(request), heartbeat);

@@ -25,14 +25,16 @@ constexpr absl::Duration kTimeToBeAdmitted = absl::Seconds(2);
 class Daemon {
  public:
   Daemon(const Options& options, const Address& coordinator, const Credentials& credentials,
-         const v1::AttachWorkerRequest& self, std::vector<Slot> slots, SignalReader& signals)
+         const v1::AttachWorkerRequest& self, std::vector<Slot> slots, SignalReader& signals,
+         const Watchdog& watchdog)
       : options_(options),
         coordinator_(coordinator),
         offer_(
             absl::StrCat(self.slots(), " ", self.device(), self.slots() == 1 ? " slot" : " slots")),
         signals_(signals),
+        watchdog_(watchdog),
         uplink_(coordinator, credentials, self),
-        supervisor_(std::move(slots), uplink_, credentials.tls) {
+        supervisor_(std::move(slots), uplink_, credentials.tls, &watchdog) {
     if (options.share_stdin) supervisor_.ShareStdin();
   }
 
@@ -42,6 +44,7 @@ class Daemon {
       AwaitAnything();
       const absl::Time now = absl::Now();
       const Uplink::News news = uplink_.TakeNews();
+      RETURN_IF_ERROR(watchdog_.Check());
       RETURN_IF_ERROR(Follow(news));
       if (!ever_connected_ && now >= give_up_at) {
         if (IsDenial(news.connection) || absl::IsResourceExhausted(news.connection))
@@ -84,6 +87,7 @@ class Daemon {
       if (!connected_) RETURN_IF_ERROR(OnConnected(news.orders->name()));
       supervisor_.Assign(*news.orders);
     }
+    supervisor_.Renew(news.lease_end);
     if (news.connection.ok()) return absl::OkStatus();
     connected_ = false;
     const bool refused = IsDenial(news.connection) || absl::IsResourceExhausted(news.connection);
@@ -128,6 +132,7 @@ class Daemon {
   const Address coordinator_;
   const std::string offer_;
   SignalReader& signals_;
+  const Watchdog& watchdog_;
   Uplink uplink_;
   Supervisor supervisor_;
   bool connected_ = false;
@@ -141,6 +146,7 @@ class Daemon {
 
 absl::Status Run(const Options& options) {
   SignalReader signals({SIGCHLD, SIGINT, SIGTERM});
+  ASSIGN_OR_RETURN(const Watchdog watchdog, Watchdog::Start());
   (void)signal(SIGPIPE, SIG_IGN);  // Whoever reads this worker's output may leave before it does.
   ASSIGN_OR_RETURN(const Address coordinator, Address::Parse(options.coordinator));
   if (!options.advertise.empty()) {
@@ -166,7 +172,7 @@ absl::Status Run(const Options& options) {
   self.set_slots(static_cast<int32_t>(slots.size()));
   ASSIGN_OR_RETURN(const Credentials credentials,
                    Credentials::Find(coordinator, options.credentials));
-  return Daemon(options, coordinator, credentials, self, std::move(slots), signals).Run();
+  return Daemon(options, coordinator, credentials, self, std::move(slots), signals, watchdog).Run();
 }
 
 }  // namespace lockstep::daemon

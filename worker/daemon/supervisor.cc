@@ -58,6 +58,18 @@ void Supervisor::Assign(const v1::AttachWorkerResponse& orders) {
   }
 }
 
+void Supervisor::Renew(int64_t lease_end) {
+  for (auto& [trainer, child] : children_) {
+    const int64_t end = child.assignment.needs_lease() ? lease_end : kEndlessLease;
+    if (child.assigned && std::exchange(child.lease_end, end) != end) TellWatchdog(child);
+  }
+}
+
+void Supervisor::TellWatchdog(const Child& child) const {
+  if (watchdog_ != nullptr && child.process && !child.report_at)
+    watchdog_->Renew(child.assignment.trainer(), child.process->pid(), child.lease_end);
+}
+
 void Supervisor::Service(absl::Time now) {
   for (auto& [trainer, child] : children_) {
     folders_.Keep(child.assignment.job(), now);
@@ -83,7 +95,7 @@ bool Supervisor::SlotIsFree(int slot) const {
 void Supervisor::Start(Child& child) {
   if (child.assignment.stop_signal() != 0) {
     child.report.mutable_end()->set_stopped(true);
-  } else if (!SlotIsFree(child.assignment.slot())) {
+  } else if (!SlotIsFree(child.assignment.slot()) || LeaseClock() >= child.lease_end) {
     return;
   } else if (const absl::Status status = Launch(child); !status.ok()) {
     child.report.mutable_end()->set_start_error(ValidUtf8(status.message()));
@@ -117,6 +129,7 @@ absl::Status Supervisor::Launch(Child& child) {
   }
   ASSIGN_OR_RETURN(Process process, Process::Start(options));
   child.report.set_pid(child.process.emplace(std::move(process)).pid());
+  TellWatchdog(child);
   return absl::OkStatus();
 }
 
@@ -129,6 +142,7 @@ void Supervisor::Watch(Child& child, Process& process, absl::Time now) {
   if (const std::optional<ProcessEnd> status = lingers ? std::nullopt : process.Poll()) {
     ReadOutput(child, process.out(), /*from_stderr=*/false, /*to_the_end=*/true);
     ReadOutput(child, process.err(), /*from_stderr=*/true, /*to_the_end=*/true);
+    if (watchdog_ != nullptr && !child.report_at) watchdog_->Forget(child.assignment.trainer());
     const bool doubtful =
         !child.assignment.local_slots().empty() && !child.kill_at && MayBeShutdown(*status);
     child.report_at = child.report_at.value_or(doubtful ? now + kTimeToGoDown : now);
@@ -141,10 +155,20 @@ void Supervisor::Watch(Child& child, Process& process, absl::Time now) {
     uplink_.SetProcess(child.report);
   }
 
+  const bool paused = LeaseClock() >= child.lease_end;
+  if (paused && !child.paused) {
+    Ship(child,
+         "lockstep: this process is paused, since its worker has no answer from the coordinator",
+         /*from_stderr=*/true);
+  }
+  child.paused = paused;
+
   if (child.assigned && child.assignment.stop_signal() == 0) return;
+  // Its replacement may be running, so it gets no time to save over that one's files.
+  if (paused && !child.assigned) child.kill_at = now;
   if (!child.kill_at) {
     process.Signal(child.assigned ? child.assignment.stop_signal() : SIGTERM);
-    process.Signal(SIGCONT);  // A stopped process would not see it.
+    if (!paused) process.Signal(SIGCONT);  // A stopped process would not see it.
   }
   const absl::Duration grace =
       child.assigned ? absl::Seconds(child.assignment.grace()) : kTimeToExit;

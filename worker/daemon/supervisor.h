@@ -14,6 +14,7 @@
 #include "worker/daemon/line_buffer.h"
 #include "worker/daemon/slots.h"
 #include "worker/daemon/uplink.h"
+#include "worker/daemon/watchdog.h"
 
 namespace lockstep::daemon {
 
@@ -21,9 +22,14 @@ namespace lockstep::daemon {
 // their output and their ends. Its children die with the thread that calls it.
 class Supervisor {
  public:
-  // `uplink` must outlive the supervisor. Its trainers reach the coordinator with `tls`.
-  Supervisor(std::vector<Slot> slots, Uplink& uplink, TlsFiles tls = {})
-      : slots_(std::move(slots)), uplink_(uplink), folders_(uplink, std::move(tls)) {}
+  // `uplink` and `watchdog` must outlive the supervisor. Its trainers reach the coordinator with
+  // `tls`. Without a watchdog, nothing pauses them.
+  Supervisor(std::vector<Slot> slots, Uplink& uplink, TlsFiles tls = {},
+             const Watchdog* watchdog = nullptr)
+      : slots_(std::move(slots)),
+        uplink_(uplink),
+        watchdog_(watchdog),
+        folders_(uplink, std::move(tls)) {}
 
   // Where the trainers that start from now on find the coordinator, and their peers find them.
   void SetAddresses(std::string coordinator, std::string own) {
@@ -33,6 +39,8 @@ class Supervisor {
   // Lets the trainers read this process's standard input, as a debugger in them needs to.
   void ShareStdin();
   void Assign(const v1::AttachWorkerResponse& orders);
+  // Gives the assigned trainers the lease that goes with the last orders.
+  void Renew(int64_t lease_end);
   // The node is going down, so whatever ends from now on may not have ended by itself.
   void Drain() { draining_ = true; }
 
@@ -48,6 +56,8 @@ class Supervisor {
   struct Child {
     v1::Assignment assignment;
     bool assigned = true;
+    int64_t lease_end = kEndlessLease;
+    bool paused = false;
     // What the coordinator has been told.
     v1::TrainerProcess report;
     std::optional<Process> process;
@@ -66,6 +76,7 @@ class Supervisor {
   void Start(Child& child);
   // Starts nothing while the job's code is on its way.
   absl::Status Launch(Child& child);
+  void TellWatchdog(const Child& child) const;
   void Watch(Child& child, Process& process, absl::Time now);
   void ReportEnd(Child& child, const ProcessEnd& status, absl::Time now);
   void Ship(const Child& child, std::string text, bool from_stderr);
@@ -73,6 +84,7 @@ class Supervisor {
 
   const std::vector<Slot> slots_;
   Uplink& uplink_;
+  const Watchdog* const watchdog_;
   bool draining_ = false;
   bool shares_stdin_ = false;
   // Whoever writes to the standard input may be waiting for a prompt.

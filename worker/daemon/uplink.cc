@@ -2,9 +2,12 @@
 
 #include <sys/eventfd.h>
 
+#include <cerrno>
+#include <cstring>
 #include <utility>
 
 #include <absl/log/check.h>
+#include <absl/strings/match.h>
 #include <absl/strings/str_cat.h>
 
 namespace lockstep::daemon {
@@ -16,6 +19,7 @@ constexpr size_t kBacklogBytes = 64U << 20U;
 constexpr size_t kMessageBytes = 1U << 20U;
 constexpr absl::Duration kLineDelay = absl::Milliseconds(10);
 constexpr absl::Duration kFetchTimeout = absl::Minutes(2);
+constexpr absl::Duration kDialTimeout = absl::Milliseconds(500);
 
 size_t Cost(const v1::OutputLine& line) { return line.text().size() + sizeof(line); }
 
@@ -23,7 +27,8 @@ size_t Cost(const v1::OutputLine& line) { return line.text().size() + sizeof(lin
 
 Uplink::Uplink(const Address& coordinator, const Credentials& credentials,
                v1::AttachWorkerRequest self)
-    : stub_(OpenChannel(coordinator, credentials)),
+    : coordinator_(coordinator),
+      stub_(OpenChannel(coordinator, credentials)),
       wake_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)),
       self_(std::move(self)),
       conversation_(
@@ -39,7 +44,8 @@ Uplink::News Uplink::TakeNews() {
   eventfd_t ignored = 0;
   eventfd_read(wake_.get(), &ignored);
   const absl::MutexLock lock(mutex_);
-  return {std::exchange(news_.orders, std::nullopt), news_.connection, news_.drain_heard};
+  return {std::exchange(news_.orders, std::nullopt), news_.connection, news_.drain_heard,
+          news_.lease_end};
 }
 
 void Uplink::AddLine(v1::OutputLine line) {
@@ -105,6 +111,7 @@ absl::StatusOr<v1::Code> Uplink::FetchCode(const std::string& job) {
 v1::AttachWorkerRequest Uplink::Compose(bool first) {
   const absl::MutexLock lock(mutex_);
   v1::AttachWorkerRequest request = self_;
+  request.set_clock_ms(LeaseClock());
   drain_sent_ = self_.draining();
   const int64_t last_stored = last_line_ - std::ssize(lines_);
   if (first || last_line_sent_ < last_stored) last_line_sent_ = last_stored;
@@ -127,11 +134,42 @@ void Uplink::Receive(v1::AttachWorkerResponse orders) {
   }
   self_.set_name(orders.name());
   self_.set_closed(orders.closed());
-  news_ = {std::move(orders), absl::OkStatus(), drain_sent_};
+  lease_ = orders.lease();
+  coordinator_down_ = false;
+  const int64_t lease_end =
+      orders.has_lease() ? lease_.start_ms() + lease_.duration_ms() : kEndlessLease;
+  news_ = {std::move(orders), absl::OkStatus(), drain_sent_, lease_end};
   eventfd_write(wake_.get(), 1);
 }
 
+bool Uplink::IsCoordinatorDown(const absl::Status& status, const v1::NodeLease& lease) const {
+  // One whose disk is full decides nothing either, and says so itself.
+  if (absl::IsResourceExhausted(status)) return absl::StrContains(status.message(), "disk is full");
+  const bool proxied = lease.port() != coordinator_.port ||
+                       (IsLoopback(coordinator_.host).value_or(true) && lease.host() != HostName());
+  // gRPC repeats the error of its last attempt, so only a new one shows how things stand now.
+  return !proxied && absl::IsUnavailable(status) &&
+         absl::StrContains(Dial(coordinator_, kDialTimeout).message(), std::strerror(ECONNREFUSED));
+}
+
+void Uplink::RenewIfCoordinatorIsDown(const absl::Status& status) {
+  const int64_t now = LeaseClock();
+  v1::NodeLease lease;
+  {
+    const absl::MutexLock lock(mutex_);
+    const int64_t left = news_.lease_end - now;
+    // Refusals that only begin after a silence may come from a firewall.
+    if (left > lease_.duration_ms() * 3 / 4 || (left <= 0 && !coordinator_down_)) return;
+    lease = lease_;
+  }
+  const bool down = IsCoordinatorDown(status, lease);
+  const absl::MutexLock lock(mutex_);
+  coordinator_down_ = down;
+  if (down) news_.lease_end = now + lease.duration_ms();
+}
+
 void Uplink::OnBroken(const absl::Status& status) {
+  RenewIfCoordinatorIsDown(status);
   const absl::MutexLock lock(mutex_);
   news_.connection = status.ok() ? absl::UnavailableError("it closed the connection") : status;
   eventfd_write(wake_.get(), 1);

@@ -14,6 +14,7 @@
 #include "common/conversation.h"
 #include "common/files.h"
 #include "lockstep/v1/worker_service.grpc.pb.h"
+#include "worker/daemon/watchdog.h"
 
 namespace lockstep::daemon {
 
@@ -28,6 +29,8 @@ class Uplink {
     absl::Status connection;
     // The coordinator has heard that this worker is draining.
     bool drain_heard = false;
+    // When the NodeLease runs out, by LeaseClock(). It goes with the newest orders.
+    int64_t lease_end = kEndlessLease;
   };
 
   // `self` has the worker's id, name, device and slots.
@@ -55,7 +58,10 @@ class Uplink {
   v1::AttachWorkerRequest Compose(bool first);
   void Receive(v1::AttachWorkerResponse orders);
   void OnBroken(const absl::Status& status);
+  bool IsCoordinatorDown(const absl::Status& status, const v1::NodeLease& lease) const;
+  void RenewIfCoordinatorIsDown(const absl::Status& status);
 
+  const Address coordinator_;
   v1::WorkerService::Stub stub_;
   Descriptor wake_;
 
@@ -68,6 +74,8 @@ class Uplink {
   int64_t last_line_sent_ ABSL_GUARDED_BY(mutex_) = 0;
   int64_t lines_dropped_ ABSL_GUARDED_BY(mutex_) = 0;
   bool drain_sent_ ABSL_GUARDED_BY(mutex_) = false;
+  v1::NodeLease lease_ ABSL_GUARDED_BY(mutex_);
+  bool coordinator_down_ ABSL_GUARDED_BY(mutex_) = false;
   News news_ ABSL_GUARDED_BY(mutex_);
 
   // Last, so that its threads end before anything that they use.

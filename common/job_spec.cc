@@ -254,7 +254,8 @@ void CheckRecoversInPlace(const v1::JobSpec& spec, Checks& check) {
   check.That(!spec.has_torchrun(), "torchrun", kComplaint);
   check.That(spec.workers().sizes().empty(), "workers.sizes", kComplaint);
   check.That(!spec.workers().has_per_node(), "workers.per_node", kComplaint);
-  check.That(!spec.workers().has_grace(), "workers.grace", kComplaint);
+  check.That(!spec.workers().has_grace() || !spec.command().empty(), "workers.grace",
+             "does not apply to the built-in trainer; remove it");
 }
 
 void CompleteWorkers(v1::WorkersSpec& workers, int64_t useful, Checks& check) {

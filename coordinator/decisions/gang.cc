@@ -11,7 +11,6 @@
 namespace lockstep::coordinator {
 namespace {
 
-constexpr double kDefaultGraceSeconds = 30;
 // When only echoes of a failure have been heard, the process at fault gets this long to say why.
 constexpr absl::Duration kTimeToExplain = absl::Seconds(1);
 // How long the slots that are left wait for a lost node's replacement.
@@ -286,7 +285,7 @@ void Gang::Instruct(const Trainer& trainer, v1::Assignment& assignment) const {
   if (gang.number() > 1) assignment.mutable_command()->MergeFrom(spec.restart_args());
   assignment.set_needs_lease(true);
   assignment.set_stop_signal(gang.stop_signal());
-  assignment.set_grace(spec.workers().has_grace() ? spec.workers().grace() : kDefaultGraceSeconds);
+  assignment.set_grace(absl::ToDoubleSeconds(GraceOf(spec)));
 }
 
 }  // namespace lockstep::coordinator

@@ -280,7 +280,8 @@ void Job::Advance(const Nodes& nodes, absl::Time now) {
   if (!AwaitRestorer(now) && !AdvanceEnd(now)) {
     WatchGeneration(now);
     if (finished()) return;
-    if (record_.generation().halt() != v1::HALT_UNSPECIFIED && !SeekNewerCheckpoint(now))
+    if (record_.generation().halt() != v1::HALT_UNSPECIFIED && !AwaitSilent(nodes) &&
+        !SeekNewerCheckpoint(now))
       Regroup(now);
     WatchSave();
   }

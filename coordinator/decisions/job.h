@@ -183,7 +183,13 @@ class Job {
 
   // job_roster.cc
   TrainerRecord& Place(const Offer& offer, int slot, int rank, absl::Time now);
+  void OnExitInLoop(Trainer& trainer, const v1::ProcessEnd& end, const std::string& traceback,
+                    absl::Time now);
   void DropSilent(const Nodes& nodes, absl::Time now);
+  void WatchExit(Trainer& trainer, absl::Duration silence, absl::Time now);
+  // Returns whether nobody holds the state, and a silent trainer on a live node is still to be
+  // judged.
+  bool AwaitSilent(const Nodes& nodes);
   absl::Duration ConnectTimeout(absl::Duration hang_timeout) const;
   void DropHung(absl::Time now);
   void ChooseLeavers(const Nodes& nodes);
@@ -254,6 +260,8 @@ class Job {
   absl::Time place_after_ = absl::InfinitePast();
   ExchangeVersionChooser version_chooser_{timeouts_.downgrade};
   int failed_starts_ = 0;
+  // Trainers that have exited with status 0 within the loop, since the last new step.
+  int clean_exits_ = 0;
   int aged_to_ = 0;
   absl::Time aged_until_ = absl::InfinitePast();
   absl::Time immune_until_ = absl::InfinitePast();

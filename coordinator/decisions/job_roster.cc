@@ -14,6 +14,16 @@ namespace lockstep::coordinator {
 namespace {
 
 constexpr absl::Duration kConnectTimePerMember = absl::Milliseconds(250);
+// A worker gets this long to kill an overdue trainer and to report its last words.
+constexpr absl::Duration kTimeToKill = absl::Seconds(10);
+
+bool IsCleanExit(const v1::ProcessEnd& end) { return end.exit_code() == 0 && end.signal() == 0; }
+
+// A member that an exception has taken out of its loop is still heard while its exit handlers run.
+bool HasLeftLoop(const Trainer& trainer) {
+  return trainer.record.member() && trainer.status.phase() == v1::PHASE_BETWEEN_STEPS &&
+         !trainer.status.has_holding() && !trainer.vitals.waiting() && trainer.failure.empty();
+}
 
 // The first replacement starts at once. Each further one that fails before it has a seat doubles
 // the wait.
@@ -122,13 +132,29 @@ void Job::OnProcess(const v1::TrainerProcess& process, absl::Time now) {
   // A copy, as the trainer is about to be forgotten.
   const std::string traceback = trainer->TracebackAt(end);
   if (!record_.loop_finished()) {
-    RemoveFailed(*trainer, trainer->DescribeExit(end), now, traceback);
-  } else if ((end.exit_code() == 0 && end.signal() == 0) || end.signal() == SIGKILL ||
-             end.signal() == SIGTERM || !trainer->record.attached()) {
+    OnExitInLoop(*trainer, end, traceback, now);
+  } else if (IsCleanExit(end) || end.signal() == SIGKILL || end.signal() == SIGTERM ||
+             !trainer->record.attached()) {
     Remove(*trainer, "");  // The result is safe, and losing a node is not the job's failure.
   } else {
     Finish(v1::JOB_STATE_FAILED, trainer->DescribeExit(end), now, traceback);
   }
+}
+
+void Job::OnExitInLoop(Trainer& trainer, const v1::ProcessEnd& end, const std::string& traceback,
+                       absl::Time now) {
+  if (journal_.progress().failures() == 0) clean_exits_ = 0;
+  // One such exit may be an error that the script has caught. When every member makes one, or a
+  // sole member's replacement does too, the script means it and would do so in every attempt.
+  if (IsCleanExit(end) && trainer.record.generation() > 0 && !trainer.leaving &&
+      ++clean_exits_ >= std::max(2, record_.generation().world_size())) {
+    Finish(v1::JOB_STATE_FAILED,
+           trainer.DescribeExit(end) +
+               "; every trainer has exited within the loop, so use `break` to stop early",
+           now, traceback);
+    return;
+  }
+  RemoveFailed(trainer, trainer.DescribeExit(end), now, traceback);
 }
 
 void Job::OnFailure(const v1::ReportFailureRequest& failure, absl::Time now) {
@@ -182,9 +208,14 @@ void Job::DropSilent(const Nodes& nodes, absl::Time now) {
                                           : std::max(timeouts_.heartbeat, timeouts_.holder_grace);
       if (node == nodes.end()) {
         Remove(trainer, "");
-      } else if (!node_lost && node->second.last_heard >
-                                   std::max(*trainer.lost_at, node->second.live_since) + patience) {
-        RemoveFailed(trainer, absl::StrCat(trainer.Name(), " is frozen"), now);
+      } else if (!node_lost) {
+        const absl::Duration silence =
+            node->second.last_heard - std::max(*trainer.lost_at, node->second.live_since);
+        if (trainer.exiting() && !node_was_lost) {
+          WatchExit(trainer, silence, now);
+        } else if (silence > patience) {
+          RemoveFailed(trainer, absl::StrCat(trainer.Name(), " is frozen"), now);
+        }
         if (finished()) return;
       }
     } else if (now - trainer.last_heard > timeouts_.heartbeat) {
@@ -194,8 +225,38 @@ void Job::DropSilent(const Nodes& nodes, absl::Time now) {
     } else if (trainer.disconnected && group_failed && trainer.record.member()) {
       trainer.lost_at = now;
       Unseat(trainer, absl::StrCat(trainer.Name(), " is gone"));
+    } else if (!holders_left && HasLeftLoop(trainer) &&
+               record_.spec().workers().hang_timeout() > 0) {
+      WatchExit(trainer, trainer.vitals.standstill(), now);
+      if (finished()) return;
     }
   }
+}
+
+// Its end tells why it left, and what it does until then may be an upload of its logs.
+void Job::WatchExit(Trainer& trainer, absl::Duration silence, absl::Time now) {
+  const absl::Duration grace = GraceOf(record_.spec());
+  if (record_.loop_finished() || silence <= grace) return;
+  trainer.record.set_overdue(true);
+  if (silence > grace + kTimeToKill) RemoveFailed(trainer, trainer.DescribeExit({}), now);
+}
+
+// A restore would remove the silent trainers without counting their failures, so a script that
+// falls silent in every attempt would start for ever.
+bool Job::AwaitSilent(const Nodes& nodes) {
+  if (record_.stopping() || !record_.restorer().empty() ||
+      AnyLive([&](const Trainer& trainer) { return IsCurrent(trainer); })) {
+    return false;
+  }
+  for (const auto& [id, trainer] : trainers_) {
+    const auto node = nodes.find(trainer.record.worker());
+    if (!trainer.lost() || !trainer.failure.empty() || node == nodes.end() || node->second.lost)
+      continue;
+    starved_ = sourceless_ = true;
+    waiting_for_ = trainer.Name() + (trainer.exiting() ? " to exit" : " to come back");
+    return true;
+  }
+  return false;
 }
 
 absl::Duration Job::ConnectTimeout(absl::Duration hang_timeout) const {
@@ -218,6 +279,7 @@ void Job::DropHung(absl::Time now) {
   // Before its first seat a trainer holds up nobody, and may take any time to start.
   for (Trainer* trainer :
        Live([](const Trainer& candidate) { return candidate.record.generation() > 0; })) {
+    if (HasLeftLoop(*trainer) && !HoldersLeft()) continue;  // WatchExit() bounds that.
     const Vitals& vitals = trainer->vitals;
     const bool hangs = vitals.waiting()
                            ? vitals.ignoring_halt() > std::max(timeout, timeouts_.halt)

@@ -1,6 +1,7 @@
 // What a job's trainers, their workers and its users are told.
 
 #include <algorithm>
+#include <csignal>
 
 #include <absl/log/check.h>
 #include <absl/strings/str_format.h>
@@ -130,6 +131,7 @@ std::optional<v1::Assignment> Job::AssignmentOf(const Trainer& trainer) const {
   environment[kCheckpointVariable] = spec.checkpoint().dir();
   assignment.set_has_code(record_.has_code());
   if (record_.has_gang()) gang_.Instruct(trainer, assignment);
+  if (trainer.record.overdue()) assignment.set_stop_signal(SIGKILL);
   if (spec.command().empty()) {
     assignment.add_command(kBuiltinTrainer);
     assignment.add_command("train");

@@ -23,7 +23,9 @@ std::string Trainer::Name() const {
 std::string Trainer::DescribeExit(const v1::ProcessEnd& end) const {
   if (!failure.empty()) return absl::StrCat(Name(), " failed: ", failure);
   std::string text = absl::StrCat(Name(), " ", DescribeEnd(end.exit_code(), end.signal()));
-  if (end.exit_code() == 0 && end.signal() == 0) {
+  if (record.overdue()) {
+    text = Name() + " left its training loop, and had not exited when workers.grace was over";
+  } else if (end.exit_code() == 0 && end.signal() == 0) {
     // Only the library's own last words say anything about that.
     std::string_view why = end.last_words();
     return absl::StrCat(text, absl::ConsumePrefix(&why, "lockstep:")

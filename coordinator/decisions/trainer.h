@@ -17,6 +17,11 @@ namespace lockstep::coordinator {
 inline constexpr size_t kMessageBytes = 8 << 10;
 inline constexpr size_t kTracebackBytes = 64 << 10;
 
+// See WorkersSpec.grace.
+inline absl::Duration GraceOf(const v1::JobSpec& spec) {
+  return absl::Seconds(spec.workers().has_grace() ? spec.workers().grace() : 30);
+}
+
 // A trainer process, as the coordinator sees it.
 struct Trainer {
   const std::string& id() const { return record.id(); }
@@ -29,6 +34,8 @@ struct Trainer {
   // Whether this coordinator process has heard its status.
   bool heard() const { return status.sequence() > 0; }
   bool lost() const { return lost_at.has_value(); }
+  // A program closes its connection when it begins to exit, which a frozen one does not.
+  bool exiting() const { return lost() && disconnected && failure.empty(); }
   bool holds_state() const {
     return status.has_holding() && status.holding().generation() >= record.trusted_from();
   }

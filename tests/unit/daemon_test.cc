@@ -174,5 +174,19 @@ TEST(LastWords, Traceback_CountsOnlyShortlyBeforeTheEnd) {
   EXPECT_EQ(later.traceback(), "");
 }
 
+TEST(LastWords, LibraryRemarksOnTheExit_TheScriptsOwnMessageComesFirst) {
+  const std::string remark = "lockstep: the loop was left without a final checkpoint";
+  LastWords words;
+  for (const std::string& line : {std::string("bad sample"), remark, std::string("uploading")}) {
+    words.Hear(line, absl::UnixEpoch());
+  }
+  v1::ProcessEnd end;
+  words.Tell(end, absl::UnixEpoch());
+  EXPECT_EQ(end.last_words(), remark);
+  end.set_exit_code(1);
+  words.Tell(end, absl::UnixEpoch());
+  EXPECT_EQ(end.last_words(), "bad sample");
+}
+
 }  // namespace
 }  // namespace lockstep::daemon

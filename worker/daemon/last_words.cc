@@ -14,6 +14,8 @@ constexpr size_t kTracebackBytes = 16 << 10;
 // A process that goes on for longer after a traceback has handled that exception.
 constexpr int kLinesAfterTheEnd = 100;
 constexpr absl::Duration kTimeToEnd = absl::Minutes(1);
+// The Python module prints this as the interpreter exits, and so after a message of sys.exit().
+constexpr std::string_view kRemark = "lockstep: the loop was left";
 
 // torch.distributed puts "[rank3]: " before each line of an uncaught exception.
 std::string_view WithoutRank(std::string_view line) {
@@ -31,6 +33,10 @@ void LastWords::Hear(std::string_view line, absl::Time now) {
   constexpr std::string_view kHeading = "Traceback (most recent call last):";
   const bool begins = line.ends_with(kHeading);
   line = line.substr(0, kLineBytes);
+  if (line.starts_with(kRemark)) {
+    remark_ = line;
+    before_remark_ = last_line_;
+  }
   last_line_ = absl::StripLeadingAsciiWhitespace(line);
   if (begins) {
     // One that follows at once has arisen from the last, and the failure began with that.
@@ -51,7 +57,11 @@ void LastWords::Hear(std::string_view line, absl::Time now) {
 void LastWords::Tell(v1::ProcessEnd& end, absl::Time now) const {
   const bool fatal = !exception_.empty() && lines_since_ <= kLinesAfterTheEnd &&
                      now - traceback_began_ < kTimeToEnd;
-  end.set_last_words(ValidUtf8(fatal ? exception_ : last_line_));
+  // What follows the remark comes from the handlers that run at exit, and explains nothing.
+  std::string_view words = remark_.empty() ? last_line_ : remark_;
+  if (!before_remark_.empty() && (end.exit_code() != 0 || end.signal() != 0))
+    words = before_remark_;
+  end.set_last_words(ValidUtf8(fatal ? exception_ : words));
   end.set_time(UnixSeconds(fatal ? traceback_began_ : now));
   if (fatal) end.set_traceback(ValidUtf8(traceback_));
 }

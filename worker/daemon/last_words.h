@@ -13,11 +13,14 @@ namespace lockstep::daemon {
 class LastWords {
  public:
   void Hear(std::string_view line, absl::Time now);
-  // Fills in `last_words`, `traceback` and `time`.
+  // Fills in `last_words`, `traceback` and `time`, given the exit code and the signal.
   void Tell(v1::ProcessEnd& end, absl::Time now) const;
 
  private:
   std::string last_line_;
+  // The library's remark on a loop that was left unfinished, and the script's last line before it.
+  std::string remark_;
+  std::string before_remark_;
   // Python's newest traceback, and its last line once that has come.
   std::string traceback_;
   std::string exception_;

@@ -5,6 +5,7 @@ add_library(lockstep_decisions STATIC
   decisions/exchange_version.cc
   decisions/gang.cc
   decisions/job.cc
+  decisions/job_ending.cc
   decisions/job_queue.cc
   decisions/job_regroup.cc
   decisions/job_restore.cc

@@ -30,7 +30,7 @@ endfunction()
 lockstep_add_gtest(coordinator_tests LABEL coordinator LIBRARIES lockstep_server
   SOURCES coordinator/cluster_test.cc coordinator/edges_test.cc coordinator/group_test.cc
           coordinator/history_test.cc coordinator/pool.cc coordinator/scheduler_test.cc coordinator/script.cc
-          coordinator/gang_test.cc coordinator/memory_test.cc)
+          coordinator/exit_test.cc coordinator/gang_test.cc coordinator/memory_test.cc)
 lockstep_add_gtest(simulation_tests LABEL simulation LIBRARIES lockstep_decisions
   SOURCES simulation/model_trainer.cc simulation/simulation.cc simulation/simulation_test.cc)
 target_compile_options(simulation_tests PRIVATE -O1)

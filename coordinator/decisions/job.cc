@@ -74,6 +74,7 @@ bool Job::StandsStill(const Trainer& trainer) const {
 }
 
 const std::string& Job::Leader() const {
+  if (!record_.final_leader().empty()) return record_.final_leader();
   return ledger_.owner().empty() ? record_.restorer() : ledger_.owner();
 }
 
@@ -312,6 +313,10 @@ void Job::AwaitCheckpoint(const v1::Position& position) {
 
 // Returns whether the job is at its end, where membership no longer matters.
 bool Job::AdvanceEnd(absl::Time now) {
+  // A trainer that asks for a seat has found the final checkpoint damaged, so there are steps to
+  // do.
+  if (record_.repeats_ending() && AnyLive([](const Trainer& trainer) { return trainer.halted(); }))
+    record_.clear_repeats_ending();
   if (!record_.loop_finished()) {
     const std::vector<Trainer*> arrived = Live([&](const Trainer& trainer) {
       return trainer.status.phase() == v1::PHASE_AT_END && trainer.holds_state();
@@ -332,7 +337,7 @@ bool Job::AdvanceEnd(absl::Time now) {
     if (status.has_epoch()) AnnounceEpoch(**holder, status.epoch(), now);
     if (!Secure(**holder)) return true;
     journal_.ContinueFrom(status.holding().position(), now);
-    record_.set_loop_finished(true);
+    BeginEnding(**holder);
   }
 
   // Those that are still needed run the user's code after the loop, and then exit.
@@ -340,12 +345,7 @@ bool Job::AdvanceEnd(absl::Time now) {
     const bool arrived = trainer->status.phase() == v1::PHASE_AT_END;
     if (!arrived && (!trainer->record.member() || trainer->halted())) Remove(*trainer, "");
   }
-  std::erase_if(trainers_, [&](const auto& entry) {
-    return entry.second.lost() || !entry.second.record.attached();
-  });
-  waiting_for_ = "its trainers to exit";
-  if (trainers_.empty()) Finish(v1::JOB_STATE_SUCCEEDED, "", now);
-  return true;
+  return WatchEnding(now);
 }
 
 bool Job::Secure(const Trainer& holder) {

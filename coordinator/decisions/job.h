@@ -47,6 +47,7 @@ struct JobChanges {
 // recover in place:
 //
 //   job.cc         inputs, and the job's end
+//   job_ending.cc  the code after the loop, which a leader must run to its end
 //   job_queue.cc   what the job asks of the scheduler, and gives up to it
 //   job_roster.cc  which processes the job has: placement, silence, failure
 //   job_regroup.cc generations and barriers
@@ -173,7 +174,15 @@ class Job {
   void Finish(v1::JobState state, const std::string& error, absl::Time now,
               const std::string& traceback = "");
 
+  // job_ending.cc
+  void BeginEnding(const Trainer& holder);
+  void OnExitInEnding(Trainer& trainer, const v1::ProcessEnd& end, const std::string& traceback,
+                      absl::Time now);
+  // Returns false if the ending has to run again, so that the job needs a restore.
+  bool WatchEnding(absl::Time now);
+
   // job_queue.cc
+  bool WantsOneTrainer() const { return Seeking() || record_.repeats_ending(); }
   bool Competes() const;
   absl::Duration Waited(absl::Time now) const;
   int Urgency(absl::Time now) const;
@@ -274,6 +283,7 @@ class Job {
   };
   std::map<std::string, Shun> shunned_;
   absl::Time last_call_ends_ = absl::InfinitePast();
+  absl::Time leader_lost_at_ = absl::InfiniteFuture();
   int failed_groups_ = 0;
   int64_t last_failed_group_ = 0;
   // The times that states have been replaced at the barrier that is still to be passed.

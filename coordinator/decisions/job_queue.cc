@@ -19,7 +19,7 @@ bool Job::Competes() const {
 }
 
 int Job::Least() const {
-  if (Seeking()) return 1;
+  if (WantsOneTrainer()) return 1;
   return record_.has_gang() ? gang_.Least() : record_.spec().workers().min();
 }
 
@@ -32,7 +32,7 @@ int Job::Shortfall() const {
 
 int Job::Wanted() const {
   if (!Competes()) return 0;
-  return std::max(0, (Seeking() ? 1 : Capacity()) - Headcount());
+  return std::max(0, (WantsOneTrainer() ? 1 : Capacity()) - Headcount());
 }
 
 bool Job::WantsSlots(absl::Time now) const {

@@ -1,7 +1,6 @@
 // Which processes a job has: placement, silence and failure.
 
 #include <algorithm>
-#include <csignal>
 #include <tuple>
 
 #include <absl/strings/str_format.h>
@@ -86,7 +85,7 @@ void Job::Take(std::vector<Offer> offers, absl::Time now) {
   if ((trainers_.empty() || record_.suspended()) && available < Shortfall()) return;
   int headcount = Headcount();
   const int target =
-      Seeking() ? 1 : Useful(headcount + available) + record_.spec().workers().spares();
+      WantsOneTrainer() ? 1 : Useful(headcount + available) + record_.spec().workers().spares();
   for (const Offer& offer : offers) {
     for (auto slot = offer.slots.begin(); slot != offer.slots.end() && headcount < target; ++slot) {
       Place(offer, *slot, headcount++, now);
@@ -133,11 +132,8 @@ void Job::OnProcess(const v1::TrainerProcess& process, absl::Time now) {
   const std::string traceback = trainer->TracebackAt(end);
   if (!record_.loop_finished()) {
     OnExitInLoop(*trainer, end, traceback, now);
-  } else if (IsCleanExit(end) || end.signal() == SIGKILL || end.signal() == SIGTERM ||
-             !trainer->record.attached()) {
-    Remove(*trainer, "");  // The result is safe, and losing a node is not the job's failure.
   } else {
-    Finish(v1::JOB_STATE_FAILED, trainer->DescribeExit(end), now, traceback);
+    OnExitInEnding(*trainer, end, traceback, now);
   }
 }
 
@@ -206,7 +202,7 @@ void Job::DropSilent(const Nodes& nodes, absl::Time now) {
       const absl::Duration patience = holders_left && !node_was_lost
                                           ? timeouts_.heartbeat
                                           : std::max(timeouts_.heartbeat, timeouts_.holder_grace);
-      if (node == nodes.end()) {
+      if (node == nodes.end() || (node_lost && record_.loop_finished())) {
         Remove(trainer, "");
       } else if (!node_lost) {
         const absl::Duration silence =
@@ -379,7 +375,7 @@ void Job::Remove(Trainer& trainer, const std::string& reason) {
 void Job::RemoveFailed(Trainer& trainer, const std::string& cause, absl::Time now,
                        const std::string& traceback) {
   const int64_t attempt = trainer.record.attempt();
-  const bool counted = !trainer.failure.empty();
+  const bool counted = !trainer.failure.empty() && !record_.loop_finished();
   Remove(trainer, cause);
   if (!counted) CountFailure(attempt, cause, now, traceback);
 }

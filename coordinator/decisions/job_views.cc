@@ -131,6 +131,8 @@ std::optional<v1::Assignment> Job::AssignmentOf(const Trainer& trainer) const {
   environment[kCheckpointVariable] = spec.checkpoint().dir();
   assignment.set_has_code(record_.has_code());
   if (record_.has_gang()) gang_.Instruct(trainer, assignment);
+  // A leader that is cut off must not write over the files of the one that repeats its ending.
+  if (trainer.id() == record_.final_leader()) assignment.set_needs_lease(true);
   if (trainer.record.overdue()) assignment.set_stop_signal(SIGKILL);
   if (spec.command().empty()) {
     assignment.add_command(kBuiltinTrainer);

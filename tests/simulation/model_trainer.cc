@@ -275,6 +275,7 @@ void ModelTrainer::Evaluate() {
 
 void ModelTrainer::End() {
   if (!holding_ || !orders_.finished()) return SaveIfTold(/*due=*/false);
+  if (orders_.leads()) world_.leader_ended_script = true;
   place_ = Place::kExited;
 }
 

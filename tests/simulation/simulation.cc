@@ -346,6 +346,7 @@ class Simulation {
         world_.disk.at(stored_record_.ledger().kept().rbegin()->lease()).state;
     world_.Require(result.bodies == kTotalSteps && result.epoch_ends == kEpochs,
                    "the final checkpoint is not of the final state");
+    world_.Require(world_.leader_ended_script, "no leader ran the script to its end");
     world_.Require(status.step() == kTotalSteps && std::ssize(epochs_) == kEpochs,
                    "a step or an epoch was never announced");
   }

@@ -67,6 +67,7 @@ struct World {
   // By lease.
   std::map<std::string, ModelCheckpoint> disk;
   int64_t writes = 0;
+  bool leader_ended_script = false;
   std::optional<std::string> violation;
 };
 

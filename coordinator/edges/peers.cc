@@ -64,7 +64,11 @@ void Peers::Hear(const WorkerOutlet& outlet, std::optional<v1::AttachWorkerReque
     if (output.seq() <= heard) continue;
     heard = output.seq();
     if (cluster.Find(output.job()) == nullptr) continue;
-    v1::LogLine& line = lines_.emplace_back(Database::JobLine{.job = output.job()}).line;
+    v1::LogLine& line =
+        lines_
+            .emplace_back(Database::JobLine{
+                .job = output.job(), .worker = request->worker(), .worker_seq = output.seq()})
+            .line;
     line.set_time(output.time());
     line.set_node(request->name());
     line.set_rank(output.rank());

@@ -44,6 +44,9 @@ constexpr std::array<std::string_view, kDatabaseVersion> kMigrations{R"sql(
   CREATE TABLE milestones (job TEXT, seq INTEGER, message BLOB NOT NULL, total INTEGER NOT NULL, PRIMARY KEY (job, seq));
   CREATE TABLE charts (job TEXT PRIMARY KEY, message BLOB NOT NULL);
   CREATE TABLE settings (name TEXT PRIMARY KEY, value BLOB NOT NULL);
+  )sql",
+                                                                     R"sql(
+  CREATE TABLE output_stored (job TEXT, worker TEXT, seq INTEGER NOT NULL, PRIMARY KEY (job, worker)) WITHOUT ROWID;
   )sql"};
 
 absl::StatusOr<Descriptor> LockFolder(const std::filesystem::path& folder) {
@@ -188,7 +191,8 @@ absl::StatusOr<int64_t> Database::BytesUsed() {
 }
 
 absl::Status Database::Forget(const std::string& job) {
-  for (const char* table : {"progress", "events", "milestones", "logs", "charts"}) {
+  for (const char* table :
+       {"progress", "events", "milestones", "logs", "output_stored", "charts"}) {
     RETURN_IF_ERROR(sqlite_.Run(absl::StrCat("DELETE FROM ", table, " WHERE job = ?"), {job}));
   }
   return sqlite_.Run("DELETE FROM jobs WHERE id = ?", {job});
@@ -235,9 +239,28 @@ absl::Status Database::StoreEvents(const std::string& job, std::span<const v1::E
 
 absl::Status Database::Store(std::span<const JobLine> lines) {
   std::map<std::string_view, Window> windows;
-  for (const auto& [job, line] : lines) {
+  // The last line that is stored, by job and worker.
+  std::map<std::pair<std::string, std::string>, int64_t> stored;
+  for (const auto& [job, line, worker, worker_seq] : lines) {
+    if (!worker.empty()) {
+      const auto [entry, is_new] = stored.try_emplace({job, worker});
+      int64_t& last = entry->second;
+      if (is_new) {
+        RETURN_IF_ERROR(sqlite_.Run("SELECT seq FROM output_stored WHERE job = ? AND worker = ?",
+                                    {job, worker}, [&](const Sqlite::Row& row) {
+                                      last = row.Integer(0);
+                                      return false;
+                                    }));
+      }
+      if (worker_seq <= last) continue;
+      last = worker_seq;
+    }
     RETURN_IF_ERROR(windows.try_emplace(job, sqlite_, "logs", job)
                         .first->second.Append(line.SerializeAsString()));
+  }
+  for (const auto& [source, last] : stored) {
+    RETURN_IF_ERROR(sqlite_.Run("REPLACE INTO output_stored VALUES (?, ?, ?)",
+                                {source.first, source.second, last}));
   }
   for (auto& [job, window] : windows) {
     if (window.trim_due()) RETURN_IF_ERROR(window.Trim(kLogBytesKept));

@@ -15,7 +15,7 @@
 namespace lockstep::coordinator {
 
 // Raise it with any change to the tables, and migrate from every earlier version in Open().
-inline constexpr int kDatabaseVersion = 3;
+inline constexpr int kDatabaseVersion = 4;
 
 // What is kept of each job: its newest events, older ones that are neither steps nor metrics, and
 // its newest output.
@@ -35,6 +35,9 @@ class Database {
   struct JobLine {
     std::string job;
     v1::LogLine line;
+    // Who sent it, and its OutputLine.seq. A line that a worker sends again is stored once.
+    std::string worker;
+    int64_t worker_seq = 0;
   };
 
   // Creates the folder and the tables if need be. Fails if another process has the folder open.

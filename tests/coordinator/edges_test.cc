@@ -48,7 +48,7 @@ TEST(Database, Logs_BeyondTheLimit_LoseTheOldest) {
   const test::TemporaryFolder folder;
   auto database = Database::Open(folder.path());
   std::vector<Database::JobLine> lines(40, {.job = "job"});
-  for (auto& [job, line] : lines) line.set_text(std::string((1 << 20) - 64, 'x'));
+  for (Database::JobLine& entry : lines) entry.line.set_text(std::string((1 << 20) - 64, 'x'));
   lines.push_back({.job = "other"});
   ASSERT_THAT(database->Commit({}, lines), IsOk());
   EXPECT_EQ(database->ReadLogs("job", 0)->front().seq(), 8);
@@ -64,6 +64,11 @@ class Services : public testing::Test {
     changes.record->set_id("job");
     changes.record->mutable_generation()->set_number(3);
     CHECK_OK(Database::Open(folder_.path())->Commit({&changes, 1}, {}));
+    StartServer();
+  }
+  ~Services() override { server_->Stop(); }
+
+  void StartServer() {
     server_ = Server::Start({.listen = {"127.0.0.1", 0},
                              .state_dir = folder_.path(),
                              .own_token = kToken,
@@ -72,7 +77,6 @@ class Services : public testing::Test {
     thread_ = std::jthread([this] { EXPECT_THAT(server_->Run(), IsOk()); });
     channel_ = OpenChannel(server_->address(), {.token = kToken});
   }
-  ~Services() override { server_->Stop(); }
 
   template <typename Stub, typename Request, typename Response>
   absl::StatusOr<Response> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
@@ -167,6 +171,44 @@ TEST_F(Services, FinishedJobs_InADatabaseThatIsTooLarge_AreForgottenButForTheLas
   const auto status = Call(&v1::JobService::Stub::GetStatus, v1::GetStatusRequest());
   ASSERT_EQ(status->jobs_size(), 1);
   EXPECT_EQ(status->jobs(0).name(), "newer");
+}
+
+TEST_F(Services, Output_SentAgainToARestartedCoordinator_IsStoredOnce) {
+  // The worker has heard no acknowledgement, so each stream begins with its first line.
+  const auto send_lines = [&](int count) {
+    v1::AttachWorkerRequest request;
+    request.set_worker("worker");
+    request.set_name("node");
+    request.set_device("cpu");
+    request.set_slots(1);
+    for (int seq = 1; seq <= count; ++seq) {
+      v1::OutputLine& line = *request.add_output();
+      line.set_seq(seq);
+      line.set_job("job");
+      line.set_text(absl::StrCat(seq));
+    }
+    grpc::ClientContext context;
+    const auto stream = v1::WorkerService::Stub(channel_).AttachWorker(&context);
+    v1::AttachWorkerResponse response;
+    EXPECT_TRUE(stream->Write(request) && stream->Read(&response));
+    EXPECT_EQ(response.stored_output(), count);
+    context.TryCancel();
+  };
+  send_lines(2);
+  server_->Stop();
+  thread_.join();
+  server_.reset();
+  StartServer();
+  send_lines(3);
+
+  v1::ReadLogsRequest request;
+  request.set_job("job");
+  std::vector<std::string> lines;
+  for (const auto page = Call(&v1::JobService::Stub::ReadLogs, request).value();
+       const v1::LogLine& line : page.lines()) {
+    lines.push_back(line.text());
+  }
+  EXPECT_THAT(lines, testing::ElementsAre("1", "2", "3"));
 }
 
 TEST_F(Services, Store_BeyondItsLimits_Refuses) {

@@ -60,7 +60,7 @@ target_link_libraries(fake_gpu PRIVATE nccl_stand_in lockstep absl::statusor)
 
 lockstep_add_gtest(engine_tests LABEL engine LIBRARIES lockstep nccl_stand_in
   SOURCES engine/dealing_test.cc engine/group_test.cc engine/nccl_test.cc engine/reducer_test.cc
-          engine/restore_test.cc engine/shared_memory_test.cc)
+          engine/restore_test.cc engine/shared_memory_test.cc engine/vote_test.cc)
 lockstep_add_gtest(gpu_tests LABEL gpu LIBRARIES lockstep SOURCES engine/gpu_test.cc)
 if(TARGET torch_cuda)
   target_sources(gpu_tests PRIVATE engine/nccl_header_test.cc)

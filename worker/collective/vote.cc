@@ -2,14 +2,13 @@
 
 #include <netinet/in.h>
 #include <netinet/tcp.h>
-#include <poll.h>
 #include <sys/eventfd.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <cerrno>
+#include <deque>
 
 #include <absl/log/check.h>
 #include <absl/strings/str_split.h>
@@ -23,6 +22,32 @@ namespace lockstep::collective {
 namespace {
 
 constexpr std::string_view kYes = "y";
+// Beyond these, the caller that has kept silent for the longest is hung up on.
+constexpr size_t kMostCallers = 64;
+
+// A connection that has yet to give the whole password.
+struct Caller {
+  // Takes what has come, and closes the socket if that is not the password.
+  void Hear() {
+    while (!unsaid.empty()) {
+      char byte = 0;
+      const ssize_t received = recv(socket.get(), &byte, 1, 0);
+      if (received < 0 && errno == EAGAIN) return;
+      if (received <= 0 || byte != unsaid.front()) {
+        socket = {};
+        return;
+      }
+      unsaid.remove_prefix(1);
+    }
+  }
+
+  Descriptor socket;
+  std::string_view unsaid;
+};
+
+absl::Status TooLate() {
+  return absl::DeadlineExceededError("a peer did not connect for the vote in time");
+}
 
 std::string KeyOf(int rank) { return absl::StrCat("lockstep/vote/", rank); }
 
@@ -63,12 +88,34 @@ absl::Status Vote::Connect(Store& store, const Membership& self) {
     RETURN_IF_ERROR(
         WithContext(Send(parent_, entry.second, deadline), "cannot reach " + entry.first));
   }
-  while (std::ssize(children_) < children) {
-    RETURN_IF_ERROR(Await(listener, POLLIN, deadline));
-    Descriptor child(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
-    if (!child.valid() || !Expect(child, password, deadline).ok()) continue;
-    SendWithoutDelay(child);
-    children_.push_back(std::move(child));
+  return AcceptChildren(listener, children, password, deadline);
+}
+
+// Anybody can dial the port, such as a scanner that then says nothing. So all callers are heard
+// side by side, and none is waited for.
+absl::Status Vote::AcceptChildren(const Descriptor& listener, int count, std::string_view password,
+                                  absl::Time deadline) {
+  std::deque<Caller> callers;
+  while (std::ssize(children_) < count) {
+    // Callers that keep coming would keep the wait from ever timing out.
+    if (absl::Now() > deadline) return TooLate();
+    std::vector<pollfd> watched{{.fd = listener.get(), .events = POLLIN}};
+    for (const Caller& caller : callers)
+      watched.push_back({.fd = caller.socket.get(), .events = POLLIN});
+    RETURN_IF_ERROR(AwaitAny(std::move(watched), deadline));
+
+    if (Descriptor socket(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+        socket.valid()) {
+      callers.push_back({std::move(socket), password});
+    }
+    for (Caller& caller : callers) {
+      caller.Hear();
+      if (!caller.unsaid.empty()) continue;
+      SendWithoutDelay(caller.socket);
+      children_.push_back(std::move(caller.socket));
+    }
+    std::erase_if(callers, [](const Caller& caller) { return !caller.socket.valid(); });
+    if (callers.size() > kMostCallers) callers.pop_front();
   }
   return absl::OkStatus();
 }
@@ -96,16 +143,19 @@ absl::Status Vote::CheckNeighbours() const {
 }
 
 absl::Status Vote::Await(const Descriptor& socket, short events, absl::Time deadline) const {
-  std::array<pollfd, 2> watched{
-      {{.fd = cancelled_.get(), .events = POLLIN}, {.fd = socket.get(), .events = events}}};
+  return AwaitAny({{.fd = socket.get(), .events = events}}, deadline);
+}
+
+absl::Status Vote::AwaitAny(std::vector<pollfd> watched, absl::Time deadline) const {
+  watched.push_back({.fd = cancelled_.get(), .events = POLLIN});
   const timespec limit = absl::ToTimespec(std::max(deadline - absl::Now(), absl::ZeroDuration()));
   const auto ready =
       TEMP_FAILURE_RETRY(ppoll(watched.data(), watched.size(),
                                deadline == absl::InfiniteFuture() ? nullptr : &limit, nullptr));
   if (ready < 0) return absl::ErrnoToStatus(errno, "the vote failed");
-  if (ready == 0) return absl::DeadlineExceededError("a peer did not connect for the vote in time");
-  return watched[0].revents != 0 ? absl::CancelledError("the vote was cancelled")
-                                 : absl::OkStatus();
+  if (ready == 0) return TooLate();
+  return watched.back().revents != 0 ? absl::CancelledError("the vote was cancelled")
+                                     : absl::OkStatus();
 }
 
 absl::Status Vote::Send(const Descriptor& socket, std::string_view bytes,

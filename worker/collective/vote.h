@@ -1,5 +1,7 @@
 #pragma once
 
+#include <poll.h>
+
 #include <string>
 #include <string_view>
 #include <vector>
@@ -35,6 +37,9 @@ class Vote {
   void Close();
 
  private:
+  absl::Status AcceptChildren(const Descriptor& listener, int count, std::string_view password,
+                              absl::Time deadline);
+  absl::Status AwaitAny(std::vector<pollfd> watched, absl::Time deadline) const;
   absl::Status Await(const Descriptor& socket, short events, absl::Time deadline) const;
   absl::Status Send(const Descriptor& socket, std::string_view bytes, absl::Time deadline) const;
   absl::Status Expect(const Descriptor& socket, std::string_view bytes, absl::Time deadline) const;

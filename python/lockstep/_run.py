@@ -7,6 +7,7 @@ import gc
 import operator
 import os
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -69,6 +70,7 @@ class _Whereabouts:
     in_body: bool = False
     # Within these steps().
     has_stepped: bool = False
+    warns_at_exit: bool = False
 
     def on_load(self) -> None:
         """A joiner's workers were forked for its warm-up, and the data may depend on the state."""
@@ -77,9 +79,24 @@ class _Whereabouts:
 
 
 def _close(loop: _native.Loop, where: _Whereabouts) -> None:
-    if where.in_loop and not loop.closed():
+    if where.in_loop and not loop.closed() and not where.warns_at_exit:
         _process.warn_of_unfinished_loop()
     loop.close()
+
+
+def _warn_at_exit(where: _Whereabouts) -> None:
+    """The worker takes the line before this warning for the script's message to sys.exit().
+
+    So the warning must follow that message, and precede whatever the atexit handlers print.
+    """
+    trainer = os.getpid()
+
+    def warn() -> None:
+        if where.in_loop and os.getpid() == trainer:  # A loading worker inherits this call.
+            _process.warn_of_unfinished_loop()
+
+    where.warns_at_exit = True
+    threading._register_atexit(warn)  # type: ignore[attr-defined]
 
 
 class Run:
@@ -183,6 +200,8 @@ class Run:
         )
         # The engine's threads must end before the interpreter does.
         weakref.finalize(self, _close, self._loop, self._where)
+        if _native.has_worker() and threading.current_thread() is threading.main_thread():
+            _warn_at_exit(self._where)
         if reproducible and "torch._dynamo" in sys.modules:
             torch.use_deterministic_algorithms(True)  # From Python, it also reaches the compiler.
         self.register("model_settings", _model.ModelSettings(self._model))

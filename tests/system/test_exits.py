@@ -44,8 +44,12 @@ def test_model_file_is_whole_though_the_leader_dies_while_writing_it(tmp_path: P
 
 
 @pytest.mark.slow
-def test_slow_exit_finishes_counts_and_shows_the_scripts_message(tmp_path: Path) -> None:
-    body = """
+@pytest.mark.parametrize("scope", ["global run", "pass"])
+def test_slow_exit_finishes_counts_and_shows_the_scripts_message(
+    tmp_path: Path, scope: str
+) -> None:
+    """A Run that is local to a function closes its connection before the handlers run."""
+    body = f"""
         import atexit
 
         @atexit.register
@@ -54,12 +58,16 @@ def test_slow_exit_finishes_counts_and_shows_the_scripts_message(tmp_path: Path)
             print("uploaded", file=sys.stderr)
             Path("uploaded").touch()
 
+        def main():
+            {scope}
+            run = start()
+            for step in run.steps(loss, max_steps=20):
+                if step.number == 5:
+                    sys.exit("bad sample; giving up")
+                optimizer.step()
+
         assert first_to("started"), "the exit was not counted"
-        run = start()
-        for step in run.steps(loss, max_steps=20):
-            if step.number == 5:
-                sys.exit("bad sample; giving up")
-            optimizer.step()
+        main()
         """
     job = scripts.write_job(tmp_path, body, workers={"max_restarts": 0})
     error = run(job, 1, check=False).finished["error"]

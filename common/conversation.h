@@ -35,12 +35,16 @@ class Conversation {
   Conversation(const Conversation&) = delete;
   Conversation& operator=(const Conversation&) = delete;
 
+  // Sends a last message if the coordinator is there, so that news of the last moment is not lost.
   ~Conversation() {
     {
       const absl::MutexLock lock(mutex_);
       stopping_ = true;
-      if (context_ != nullptr) context_->TryCancel();
       changed_.Signal();
+      const auto closed = [this]()
+                              ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return context_ == nullptr; };
+      if (answered_) mutex_.AwaitWithTimeout(absl::Condition(&closed), kTimeToClose);
+      if (context_ != nullptr) context_->TryCancel();
     }
     if (writer_.joinable()) writer_.join();
   }
@@ -71,6 +75,7 @@ class Conversation {
 
  private:
   static constexpr absl::Duration kRetryDelay = absl::Milliseconds(50);
+  static constexpr absl::Duration kTimeToClose = absl::Seconds(1);
 
   // Serves one stream. Returns whether another should follow.
   bool Converse() {
@@ -80,18 +85,26 @@ class Conversation {
       if (stopping_) return false;
       context_ = &context;
       reading_ = true;
+      answered_ = false;
       due_ = absl::InfinitePast();
     }
     const std::unique_ptr<Stream> stream = callbacks_.open(&context);
     std::thread reader([&] {
       for (Response response; stream->Read(&response); response = {}) {
+        {
+          const absl::MutexLock lock(mutex_);
+          answered_ = true;
+          if (stopping_) continue;
+        }
         callbacks_.receive(std::move(response));
       }
       const absl::MutexLock lock(mutex_);
       reading_ = false;
       changed_.Signal();
     });
-    for (bool first = true; AwaitTurn() && stream->Write(callbacks_.compose(first));) first = false;
+    bool first = true;
+    while (AwaitTurn() && stream->Write(callbacks_.compose(first))) first = false;
+    if (IsStopping()) stream->WriteLast(callbacks_.compose(first), grpc::WriteOptions());
     reader.join();
     const absl::Status status = FromGrpc(stream->Finish());
     {
@@ -103,6 +116,11 @@ class Conversation {
     // A coordinator that has refused is in no hurry to be asked again.
     absl::SleepFor(kRetryDelay * (IsDenial(status) || absl::IsResourceExhausted(status) ? 5 : 1));
     return true;
+  }
+
+  bool IsStopping() {
+    const absl::MutexLock lock(mutex_);
+    return stopping_;
   }
 
   // Waits until a message is due, or returns false because the stream is over.
@@ -127,6 +145,8 @@ class Conversation {
   grpc::ClientContext* context_ ABSL_GUARDED_BY(mutex_) = nullptr;
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   bool reading_ ABSL_GUARDED_BY(mutex_) = false;
+  // The coordinator has answered on the present stream.
+  bool answered_ ABSL_GUARDED_BY(mutex_) = false;
   absl::Time due_ ABSL_GUARDED_BY(mutex_);
   absl::Duration heartbeat_ ABSL_GUARDED_BY(mutex_) = absl::Milliseconds(500);
   std::thread writer_;

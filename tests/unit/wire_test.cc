@@ -190,6 +190,20 @@ TEST_F(Wire, Link_StepsWhileTheCoordinatorIsAway_AreAllRecorded) {
   EXPECT_EQ(Status().generation(), 1);
 }
 
+TEST_F(Wire, Link_ClosedRightAfterAStep_StillReportsIt) {
+  auto control = Impersonate();
+  v1::Event event;
+  event.mutable_step()->set_generation(1);
+  event.mutable_step()->set_step(1);
+  control->ReportStep(event);
+  control.reset();
+  v1::ReadEventsRequest request;
+  request.set_job(job_);
+  request.set_since(1);
+  request.set_wait(true);
+  EXPECT_EQ(Call(&v1::JobService::Stub::ReadEvents, request).events_size(), 1);
+}
+
 TEST_F(Wire, Link_StoreWait_EndsWithTheKeyOrWithCancel) {
   const auto control = Impersonate();
   const auto store = control->OpenStore(1);

@@ -28,6 +28,8 @@ struct ProcessOptions {
   // Whether these streams become pipes, instead of being inherited.
   bool capture_stdout = false;
   bool capture_stderr = false;
+  // Whether it reads this process's standard input, instead of /dev/null.
+  bool share_stdin = false;
 };
 
 // How a process ended: by a signal, or else with an exit code.
@@ -71,7 +73,7 @@ class Process {
   Descriptor err_;
 };
 
-// What a command that prints little has printed; or if it fails, its complaint as an error.
+// What a command has printed; or if it fails, its complaint as an error.
 absl::StatusOr<std::string> RunToEnd(std::vector<std::string> command);
 
 // The program `name` in the folder of the running one, or the bare name if it is not there.

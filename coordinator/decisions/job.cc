@@ -75,6 +75,7 @@ bool Job::StandsStill(const Trainer& trainer) const {
 }
 
 const std::string& Job::Leader() const {
+  if (!record_.final_leader().empty()) return record_.final_leader();
   return ledger_.owner().empty() ? record_.restorer() : ledger_.owner();
 }
 
@@ -97,7 +98,8 @@ void Job::OnRequest(const v1::AttachTrainerRequest& request, absl::Time now) {
     if (trainer->status.has_evaluation() || request.status().has_evaluation())
       orders_changed_ = true;
     const bool saw = trainer->status.has_sees();
-    trainer->status = request.status();
+    // Copying into the old status would keep the memory of the predictions that it held.
+    trainer->status = v1::TrainerStatus(request.status());
     if (const std::string& warning = trainer->status.warning(); !warning.empty()) {
       WarnOnce(absl::StrCat("node ", trainer->record.node(), " ", Clipped(warning, kMessageBytes)),
                now);
@@ -271,6 +273,7 @@ void Job::Advance(const Nodes& nodes, absl::Time now) {
   if (!finished()) DropGivenUp(now);
   if (!finished()) DropHung(now);
   if (finished()) return;
+  if (trainers_.empty()) evaluations_.DropPredictions();
   ChooseLeavers(nodes);
   ChooseExchangeVersion(now);
   CountSlotsInReach(nodes, now);
@@ -291,7 +294,8 @@ void Job::Advance(const Nodes& nodes, absl::Time now) {
 
   if (!AwaitRestorer(now) && !AdvanceEnd(now)) {
     WatchGeneration();
-    if (record_.generation().halt() != v1::HALT_UNSPECIFIED && !SeekNewerCheckpoint(now))
+    if (record_.generation().halt() != v1::HALT_UNSPECIFIED && !AwaitSilent(nodes) &&
+        !SeekNewerCheckpoint(now))
       Regroup(now);
     WatchSave();
   }
@@ -333,6 +337,10 @@ void Job::AwaitCheckpoint(const v1::Position& position) {
 
 // Returns whether the job is at its end, where membership no longer matters.
 bool Job::AdvanceEnd(absl::Time now) {
+  // A trainer that asks for a seat has found the final checkpoint damaged, so there are steps to
+  // do.
+  if (record_.repeats_ending() && AnyLive([](const Trainer& trainer) { return trainer.halted(); }))
+    record_.clear_repeats_ending();
   if (!record_.loop_finished()) {
     const std::vector<Trainer*> arrived = Live([&](const Trainer& trainer) {
       return trainer.status.phase() == v1::PHASE_AT_END && trainer.holds_state();
@@ -353,7 +361,7 @@ bool Job::AdvanceEnd(absl::Time now) {
     if (status.has_epoch()) AnnounceEpoch(**holder, status.epoch(), now);
     if (!Secure(**holder)) return true;
     journal_.ContinueFrom(status.holding().position(), now);
-    record_.set_loop_finished(true);
+    BeginEnding(**holder);
   }
 
   // Those that are still needed run the user's code after the loop, and then exit.
@@ -361,12 +369,7 @@ bool Job::AdvanceEnd(absl::Time now) {
     const bool arrived = trainer->status.phase() == v1::PHASE_AT_END;
     if (!arrived && (!trainer->record.member() || trainer->halted())) Remove(*trainer, "");
   }
-  std::erase_if(trainers_, [&](const auto& entry) {
-    return entry.second.lost() || !entry.second.record.attached();
-  });
-  waiting_for_ = "its trainers to exit";
-  if (trainers_.empty()) Finish(v1::JOB_STATE_SUCCEEDED, "", now);
-  return true;
+  return WatchEnding(now);
 }
 
 bool Job::Secure(const Trainer& holder) {
@@ -410,6 +413,8 @@ void Job::Finish(v1::JobState state, const std::string& error, absl::Time now,
   *journal_.Add(now).mutable_finished() = outcome;
   trainers_.clear();
   record_.clear_evaluations();
+  evaluations_.DropPredictions();
+  warned_.clear();
   if (record_.has_definition()) record_.mutable_definition()->clear_facts();
   waiting_for_.clear();
 }

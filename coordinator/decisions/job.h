@@ -47,6 +47,7 @@ struct JobChanges {
 // recover in place:
 //
 //   job.cc         inputs, and the job's end
+//   job_ending.cc  the code after the loop, which a leader must run to its end
 //   job_queue.cc   what the job asks of the scheduler, and gives up to it
 //   job_roster.cc  which processes the job has: placement, silence, failure
 //   job_regroup.cc generations and barriers
@@ -175,7 +176,15 @@ class Job {
   void Finish(v1::JobState state, const std::string& error, absl::Time now,
               const std::string& traceback = "");
 
+  // job_ending.cc
+  void BeginEnding(const Trainer& holder);
+  void OnExitInEnding(Trainer& trainer, const v1::ProcessEnd& end, const std::string& traceback,
+                      absl::Time now);
+  // Returns false if the ending has to run again, so that the job needs a restore.
+  bool WatchEnding(absl::Time now);
+
   // job_queue.cc
+  bool WantsOneTrainer() const { return Seeking() || record_.repeats_ending(); }
   bool Competes() const;
   absl::Duration Waited(absl::Time now) const;
   int Urgency(absl::Time now) const;
@@ -185,7 +194,13 @@ class Job {
 
   // job_roster.cc
   TrainerRecord& Place(const Offer& offer, int slot, int rank, absl::Time now);
+  void OnExitInLoop(Trainer& trainer, const v1::ProcessEnd& end, const std::string& traceback,
+                    absl::Time now);
   void DropSilent(const Nodes& nodes, absl::Time now);
+  void WatchExit(Trainer& trainer, absl::Duration silence, absl::Time now);
+  // Returns whether nobody holds the state, and a silent trainer on a live node is still to be
+  // judged.
+  bool AwaitSilent(const Nodes& nodes);
   absl::Duration ConnectTimeout(absl::Duration hang_timeout) const;
   void DropGivenUp(absl::Time now);
   void DropHung(absl::Time now);
@@ -262,6 +277,8 @@ class Job {
   absl::Time place_after_ = absl::InfinitePast();
   ExchangeVersionChooser version_chooser_{timeouts_.downgrade};
   int failed_starts_ = 0;
+  // Trainers that have exited with status 0 within the loop, since the last new step.
+  int clean_exits_ = 0;
   int aged_to_ = 0;
   absl::Time aged_until_ = absl::InfinitePast();
   absl::Time immune_until_ = absl::InfinitePast();
@@ -274,6 +291,7 @@ class Job {
   };
   std::map<std::string, Shun> shunned_;
   absl::Time last_call_ends_ = absl::InfinitePast();
+  absl::Time leader_lost_at_ = absl::InfiniteFuture();
   int failed_groups_ = 0;
   int64_t last_failed_group_ = 0;
   // Trainers' warnings that have been passed on.

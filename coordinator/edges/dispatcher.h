@@ -35,6 +35,8 @@ class Dispatcher {
 
   // Loads the stored jobs. Call it once, before Run().
   absl::Status Load();
+  // Says where the coordinator really listens. Call it before Run().
+  void SetOwnAddress(Address own) { peers_.SetOwnAddress(std::move(own)); }
   // Serves until Stop(), or until the database is found damaged.
   absl::Status Run();
   void Stop();
@@ -85,6 +87,8 @@ class Dispatcher {
   std::list<Question> questions_;
   absl::Status outage_;
   absl::Time probe_at_;
+  // When to hand back to the system what a job has freed.
+  absl::Time trim_at_ = absl::InfiniteFuture();
   // What the last round's decisions took.
   absl::Duration cost_;
 

@@ -8,6 +8,7 @@ import gc
 import operator
 import os
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -90,6 +91,7 @@ class _Whereabouts:
     has_stepped: bool = False
     awaits_step: bool = False
     is_stopping: bool = False
+    warns_at_exit: bool = False
 
     def on_load(self) -> None:
         """A joiner's workers were forked for its warm-up, and the data may depend on the state."""
@@ -100,9 +102,24 @@ class _Whereabouts:
 def _close(loop: _native.Loop, turns: Turns, where: _Whereabouts) -> None:
     if loop.closed():
         return
-    if where.in_loop:
+    if where.in_loop and not where.warns_at_exit:
         _process.warn_of_unfinished_loop()
     turns.take_last(loop.close)
+
+
+def _warn_at_exit(where: _Whereabouts) -> None:
+    """The worker takes the line before this warning for the script's message to sys.exit().
+
+    So the warning must follow that message, and precede whatever the atexit handlers print.
+    """
+    trainer = os.getpid()
+
+    def warn() -> None:
+        if where.in_loop and os.getpid() == trainer:  # A loading worker inherits this call.
+            _process.warn_of_unfinished_loop()
+
+    where.warns_at_exit = True
+    threading._register_atexit(warn)  # type: ignore[attr-defined]
 
 
 class Run:
@@ -207,6 +224,8 @@ class Run:
         self._turns = Turns()
         # The engine's threads must end before the interpreter does.
         weakref.finalize(self, _close, self._loop, self._turns, self._where)
+        if _native.has_worker() and threading.current_thread() is threading.main_thread():
+            _warn_at_exit(self._where)
         if reproducible and "torch._dynamo" in sys.modules:
             torch.use_deterministic_algorithms(True)  # From Python, it also reaches the compiler.
 

@@ -1,5 +1,6 @@
 #include "worker/daemon/supervisor.h"
 
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -18,6 +19,8 @@ namespace {
 // A trainer is only dropped once the job has nothing more to gain from it, so it gets little time.
 constexpr absl::Duration kTimeToExit = absl::Seconds(2);
 constexpr absl::Duration kTimeBetweenBars = absl::Seconds(5);
+// An unfinished line is taken for a prompt once its process has printed nothing for this long.
+constexpr absl::Duration kSilenceAfterPrompt = absl::Milliseconds(300);
 // A node that is going down may signal a script just before its worker. The script's end then is
 // neither its success nor its failure.
 constexpr absl::Duration kTimeToGoDown = absl::Milliseconds(190);
@@ -32,6 +35,14 @@ bool MayBeShutdown(const ProcessEnd& end) {
 
 }  // namespace
 
+void Supervisor::ShareStdin() {
+  shares_stdin_ = true;
+  struct stat input{};
+  shows_prompts_ =
+      isatty(STDIN_FILENO) != 0 ||
+      (fstat(STDIN_FILENO, &input) == 0 && (S_ISFIFO(input.st_mode) || S_ISSOCK(input.st_mode)));
+}
+
 void Supervisor::Assign(const v1::AttachWorkerResponse& orders) {
   for (auto& [trainer, child] : children_) child.assigned = false;
   const auto exists = [&](int slot) { return slot >= 0 && slot < std::ssize(slots_); };
@@ -45,6 +56,18 @@ void Supervisor::Assign(const v1::AttachWorkerResponse& orders) {
     child.report.set_trainer(assignment.trainer());
     child.assigned = true;
   }
+}
+
+void Supervisor::Renew(int64_t lease_end) {
+  for (auto& [trainer, child] : children_) {
+    const int64_t end = child.assignment.needs_lease() ? lease_end : kEndlessLease;
+    if (child.assigned && std::exchange(child.lease_end, end) != end) TellWatchdog(child);
+  }
+}
+
+void Supervisor::TellWatchdog(const Child& child) const {
+  if (watchdog_ != nullptr && child.process && !child.report_at)
+    watchdog_->Renew(child.assignment.trainer(), child.process->pid(), child.lease_end);
 }
 
 void Supervisor::Service(absl::Time now) {
@@ -72,7 +95,7 @@ bool Supervisor::SlotIsFree(int slot) const {
 void Supervisor::Start(Child& child) {
   if (child.assignment.stop_signal() != 0) {
     child.report.mutable_end()->set_stopped(true);
-  } else if (!SlotIsFree(child.assignment.slot())) {
+  } else if (!SlotIsFree(child.assignment.slot()) || LeaseClock() >= child.lease_end) {
     return;
   } else if (const absl::Status status = Launch(child); !status.ok()) {
     child.report.mutable_end()->set_start_error(ValidUtf8(status.message()));
@@ -84,6 +107,7 @@ absl::Status Supervisor::Launch(Child& child) {
   const v1::Assignment& assignment = child.assignment;
   ASSIGN_OR_RETURN(const std::filesystem::path scratch, folders_.Scratch(assignment.job()));
   ProcessOptions options = LaunchOptions(assignment, slots_, scratch);
+  options.share_stdin = shares_stdin_;
   if (assignment.has_code()) {
     ASSIGN_OR_RETURN(const CodeCopy* code, folders_.Code(assignment.job()));
     if (code == nullptr) return absl::OkStatus();
@@ -105,6 +129,7 @@ absl::Status Supervisor::Launch(Child& child) {
   }
   ASSIGN_OR_RETURN(Process process, Process::Start(options));
   child.report.set_pid(child.process.emplace(std::move(process)).pid());
+  TellWatchdog(child);
   return absl::OkStatus();
 }
 
@@ -117,6 +142,7 @@ void Supervisor::Watch(Child& child, Process& process, absl::Time now) {
   if (const std::optional<ProcessEnd> status = lingers ? std::nullopt : process.Poll()) {
     ReadOutput(child, process.out(), /*from_stderr=*/false, /*to_the_end=*/true);
     ReadOutput(child, process.err(), /*from_stderr=*/true, /*to_the_end=*/true);
+    if (watchdog_ != nullptr && !child.report_at) watchdog_->Forget(child.assignment.trainer());
     const bool doubtful =
         !child.assignment.local_slots().empty() && !child.kill_at && MayBeShutdown(*status);
     child.report_at = child.report_at.value_or(doubtful ? now + kTimeToGoDown : now);
@@ -129,10 +155,20 @@ void Supervisor::Watch(Child& child, Process& process, absl::Time now) {
     uplink_.SetProcess(child.report);
   }
 
+  const bool paused = LeaseClock() >= child.lease_end;
+  if (paused && !child.paused) {
+    Ship(child,
+         "lockstep: this process is paused, since its worker has no answer from the coordinator",
+         /*from_stderr=*/true);
+  }
+  child.paused = paused;
+
   if (child.assigned && child.assignment.stop_signal() == 0) return;
+  // Its replacement may be running, so it gets no time to save over that one's files.
+  if (paused && !child.assigned) child.kill_at = now;
   if (!child.kill_at) {
     process.Signal(child.assigned ? child.assignment.stop_signal() : SIGTERM);
-    process.Signal(SIGCONT);  // A stopped process would not see it.
+    if (!paused) process.Signal(SIGCONT);  // A stopped process would not see it.
   }
   const absl::Duration grace =
       child.assigned ? absl::Seconds(child.assignment.grace()) : kTimeToExit;
@@ -192,11 +228,14 @@ void Supervisor::ReadOutput(Child& child, Descriptor& pipe, bool from_stderr, bo
     const ssize_t count = read(pipe.get(), block.data(), block.size());
     if (count < 0) break;
     if (count == 0) pipe = {};
+    child.last_output_at = absl::Now();
     lines.Append({block.data(), static_cast<size_t>(count)}, ship);
   }
   const bool show_bar = lines.redrawing() && absl::Now() > child.bar_shown_at + kTimeBetweenBars;
   if (show_bar) child.bar_shown_at = absl::Now();
-  if (to_the_end || show_bar) lines.Flush(ship);
+  const bool show_prompt = shows_prompts_ && !lines.redrawing() &&
+                           absl::Now() > child.last_output_at + kSilenceAfterPrompt;
+  if (to_the_end || show_bar || show_prompt) lines.Flush(ship);
 }
 
 std::vector<int> Supervisor::Pipes() {

@@ -18,6 +18,7 @@ from torch.optim.swa_utils import AveragedModel
 from torch.utils.data import RandomSampler, get_worker_info
 
 import lockstep
+from lockstep import _data_checks
 
 
 @pytest.fixture(autouse=True)
@@ -105,6 +106,29 @@ def test_reproducible_job_is_exact_or_says_that_it_cannot_be(warnings):
             run.stop()
         (warning,) = warnings()
         assert "cannot be reproducible" in warning
+
+
+def test_data_may_differ_in_rounding_but_not_in_its_samples_or_their_order():
+    images = torch.rand(8, 3, 64, 64, generator=torch.Generator().manual_seed(0))
+
+    def fingerprint(pixels, permutation):
+        run, _ = start(data=[{"pixels": image} for image in pixels])
+        return _data_checks.probe(
+            run._loader,
+            lambda _, positions: permutation[positions],
+            global_batch=8,
+            epoch_size=8,
+            reproducible=True,
+            warn=pytest.fail,
+        )
+
+    def difference(pixels, permutation):
+        return _data_checks.describe_difference(fingerprint(pixels, permutation), usual)
+
+    usual = fingerprint(images, torch.arange(8))
+    assert difference(images.nextafter(torch.ones(())), torch.arange(8)) is None
+    assert "batch['pixels']" in difference(images.flip(0), torch.arange(8))
+    assert "the order" in difference(images, torch.arange(8).flip(0))
 
 
 def resampling(sampler):

@@ -48,7 +48,7 @@ Batching MakeBatching(const RunOptions& options, int64_t data_size) {
 }
 
 std::string WarningOfCut(const RunOptions& options) {
-  if (options.recut || options.micro_batch || options.reproducible) return "";
+  if (options.recut.has_value() || options.micro_batch || options.reproducible) return "";
   return absl::StrCat(
       "no micro_batch was given, so each batch of ", options.global_batch,
       " is cut into a piece for each trainer. That assumes that no sample's loss depends on the "

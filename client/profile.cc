@@ -32,6 +32,8 @@ std::pair<Profile::Use, std::string_view> Classify(v1::Activity activity) {
       return {Profile::kOther, "evaluation"};
     case v1::ACTIVITY_COPYING:
       return {Profile::kOther, "copying the state"};
+    case v1::ACTIVITY_COMPARING:
+      return {Profile::kOther, "comparing the state"};
     case v1::ACTIVITY_WAITING:
       return {Profile::kOther, "waiting for the coordinator"};
     default:

@@ -72,6 +72,8 @@ std::string Vitals::activity() const {
       return "an evaluation";
     case v1::ACTIVITY_COPYING:
       return "the copying of its state";
+    case v1::ACTIVITY_COMPARING:
+      return "the hashing of its state";
     case v1::ACTIVITY_FORMING:
       return "the forming of the group";
     case v1::ACTIVITY_TRANSFERRING:

@@ -140,7 +140,7 @@ void Member::Compare() {
 
 void Member::StartComparing() {
   if (has_compared()) return;
-  Beat(v1::ACTIVITY_COPYING);
+  Beat(v1::ACTIVITY_COMPARING);
   unsent_digest_ = state_.Digest(backend_.device);
   compared_at_ = position_;
   saved_since_ = false;

@@ -237,8 +237,10 @@ absl::StatusOr<Totals> Stepper::Run(int64_t step, const LossOf& loss, collective
   Remarks remarks{.rank = rank_, .requests = requests, .pace = pace_, .layout = layout_hash_};
   std::optional<SpotCheck> spot_check;
   if (group.size() > 1) {
+    Beat(v1::ACTIVITY_COMPARING);
     remarks.spot_check =
         digester_.Digest(spot_check.emplace(model_.tensors().parameters, step).bytes);
+    Beat(v1::ACTIVITY_LOADING);
   }
   if (const absl::Status status = Reduce(step, loss, group, remarks); !status.ok()) {
     cursor_ = {};

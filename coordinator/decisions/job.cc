@@ -281,12 +281,14 @@ void Job::Advance(const Nodes& nodes, absl::Time now) {
     return entry.second.name == ledger_.expected().node() && entry.second.ready();
   });
 
-  for (Trainer* holder : Live([&](const Trainer& trainer) { return IsCurrent(trainer); })) {
-    if (holder->record.generation() > 0) EnterEpoch(*holder, now);
-    if (holder->status.has_evaluation()) {
-      evaluations_.Follow(holder->id(), holder->status.evaluation(), now);
+  for (Trainer* trainer : Live([](const Trainer&) { return true; })) {
+    const bool current = IsCurrent(*trainer);
+    if (current && trainer->record.generation() > 0) EnterEpoch(*trainer, now);
+    if (current && trainer->status.has_evaluation()) {
+      evaluations_.Follow(trainer->id(), trainer->status.evaluation(), now);
     } else {
-      evaluations_.Release(holder->id());  // An exception may have cut its share short.
+      // An exception may have cut its share short, or a generation may have begun without it.
+      evaluations_.Release(trainer->id());
     }
   }
   FollowOwner(now);

@@ -192,6 +192,19 @@ TEST_F(Coordinator, Evaluation_LostShareIsDealtAgain_AndEachBatchCountsOnce) {
   EXPECT_THAT(Events(v1::Event::kEval), SizeIs(1));
 }
 
+TEST_F(Coordinator, Evaluation_GenerationBeginsWithoutAReturnedTrainer_ItsShareIsDealtAgain) {
+  Start(2);
+  Silence(2);
+  Pass(absl::Seconds(4));
+  Wake();
+  Evaluate(2, {});
+  ASSERT_THAT(Orders(2).evaluation().share(), ElementsAre(0));
+  Halt(1, 0);
+  TakeSeat(1);
+  Evaluate(1, {});
+  EXPECT_THAT(Orders(1).evaluation().share(), ElementsAre(0));
+}
+
 TEST_F(Coordinator, Checkpoints_AreAnnouncedOnceMarked_AndTheOldestIsRetired) {
   Start(2);
   EXPECT_FALSE(Orders(2).has_checkpoints());

@@ -69,6 +69,9 @@ class Choices {
         return put(&Reflection::SetInt64, &Reflection::AddInt64,
                    OneOf<int64_t>({0, 1, 1, 2, 3, 4, 100, -1, INT32_MAX, INT64_MAX / 8, INT64_MAX,
                                    INT64_MIN}));
+      case pb::FieldDescriptor::CPPTYPE_UINT64:
+        return put(&Reflection::SetUInt64, &Reflection::AddUInt64,
+                   OneOf<uint64_t>({0, 1, UINT64_MAX}));
       case pb::FieldDescriptor::CPPTYPE_DOUBLE:
         return put(&Reflection::SetDouble, &Reflection::AddDouble,
                    OneOf<double>({0, 1, 0.5, -1, 1e308, NAN, INFINITY}));

@@ -334,9 +334,17 @@ class Simulation {
     }
   }
 
+  void ShowTrainers() {
+    for (const auto& [id, trainer] : job().trainers()) {
+      Note(absl::StrCat(trainer.record, " says ", trainer.status, " and is told ",
+                        job().OrdersFor(id).value_or(v1::TrainerOrders())));
+    }
+  }
+
   void CheckEnd() {
     const v1::JobStatus status = job().Describe(Now());
     if (status.state() != v1::JOB_STATE_SUCCEEDED) {
+      if (trace_) ShowTrainers();
       world_.violation =
           absl::StrCat("the job did not succeed once the faults had stopped; it waits for ",
                        status.waiting_for(), status.error());

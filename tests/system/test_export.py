@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import pytest
+import safetensors.torch
 import scripts
-from harness import lockstep, run
-
-pytestmark = pytest.mark.slow
+import torch
+from forks import Forks
+from harness import lockstep
 
 MODEL = """
     import torch
@@ -37,12 +38,10 @@ MODEL = """
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory: pytest.TempPathFactory) -> Path:
+def folder(forks: Forks, tmp_path_factory: pytest.TempPathFactory) -> Path:
     path = tmp_path_factory.mktemp("export")
     (path / "net.py").write_text(textwrap.dedent(MODEL))
     body = """
-        from net import Net
-
         model = Net()
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         run = lockstep.Run(model, optimizer, torch.arange(5), global_batch=5, num_workers=0)
@@ -50,7 +49,8 @@ def folder(tmp_path_factory: pytest.TempPathFactory) -> Path:
             optimizer.step()
         torch.save(model.state_dict(), "expected.pt")
         """
-    run(scripts.write_job(path, body), 1)
+    (path / "train.py").write_text(scripts.PRELUDE + textwrap.dedent(MODEL) + textwrap.dedent(body))
+    assert forks.run(path, 1, "train.py").finished["state"] == "succeeded"
     return path
 
 
@@ -59,9 +59,6 @@ def described(state: dict[str, Any]) -> dict[str, object]:
 
 
 def test_safetensors_has_tied_tensors_once_under_their_first_name(folder: Path) -> None:
-    import safetensors.torch
-    import torch
-
     lockstep("export", folder / "out", folder / "model.safetensors")
     model = runpy.run_path(str(folder / "net.py"))["Net"]()
     safetensors.torch.load_model(model, folder / "model.safetensors")
@@ -72,8 +69,6 @@ def test_safetensors_has_tied_tensors_once_under_their_first_name(folder: Path) 
 
 
 def test_pt_has_every_name_and_type(folder: Path) -> None:
-    import torch
-
     lockstep("export", folder / "out", folder / "model.pt")
     expected = described(torch.load(folder / "expected.pt"))
     assert described(torch.load(folder / "model.pt")) == expected

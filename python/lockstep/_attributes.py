@@ -32,6 +32,7 @@ def _arguments(kind: type) -> set[str]:
 def _attributes(model: nn.Module) -> Iterator[tuple[str, str, Any]]:
     for name, module in modules_by_name(model).items():
         own = vars(module)
+        kind: type = type(module)
         # A cache stays on its trainer, and so must what describes it, such as its length.
         has_cache = module._non_persistent_buffers_set or any(
             isinstance(value, Tensor) for value in own.values()
@@ -39,7 +40,7 @@ def _attributes(model: nn.Module) -> Iterator[tuple[str, str, Any]]:
         for key, value in own.items():
             if key.startswith("_") or key == "training" or not _is_plain(value):
                 continue
-            if not has_cache or key in _arguments(type(module)):
+            if not has_cache or key in _arguments(kind):
                 yield name, key, value
 
 

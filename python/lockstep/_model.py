@@ -74,7 +74,8 @@ class Model:
         if self._registered is not None and self._registered.is_current():
             return None
         self._registered = _Registered(self.module)
-        parameters, buffers, unsaved = [], [], []
+        parameters: list[tuple[str, Tensor]] = []
+        buffers, unsaved = [], []
         for name, child in _structure.modules_by_name(self.module).items():
             for key, parameter in child._parameters.items():
                 if parameter is not None:

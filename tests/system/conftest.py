@@ -3,7 +3,7 @@ import subprocess
 import pytest
 from forks import Forks
 from network import Network
-from programs import Cluster
+from programs import BUILD, NCCL_STAND_IN, ROOT, Cluster
 
 pytest.register_assert_rewrite("chaos", "differential.checks", "harness", "probe")
 
@@ -28,8 +28,22 @@ def forks():
 
 @pytest.fixture(scope="module")
 def backends(forks):
-    with Forks(nccl=True) as nccl:
+    with Forks(NCCL_STAND_IN) as nccl:
         yield {"shared_memory": forks, "nccl": nccl}
+
+
+@pytest.fixture(scope="module")
+def python_probe():
+    with Forks(BUILD / "lib/libprobe_faults.so") as server:
+        yield server.command(ROOT / "tests/programs/probe_trainer.py")
+
+
+@pytest.fixture(params=["c++", "python"])
+def either_probe(request):
+    """Starts the probe in each language."""
+    if request.param == "python":
+        return request.getfixturevalue("python_probe")
+    return [f"{BUILD}/tests/probe-trainer"]
 
 
 @pytest.fixture

@@ -6,29 +6,32 @@ import re
 import sys
 import tempfile
 
-from programs import NCCL_STAND_IN, ROOT, Program, environment
+from programs import ROOT, Program, environment
 
 SERVER = ROOT / "tests/programs/fork_server.py"
 
 
 class Forks(contextlib.ExitStack):
-    """With `nccl`, the trainers take the GPU's path over the stand-in for NCCL."""
+    """Every trainer has the library `preload` in its LD_PRELOAD."""
 
-    def __init__(self, nccl=False, gpus=False):
+    def __init__(self, preload=None, gpus=False):
         super().__init__()
         # A socket's path must be short.
         self._address = self.enter_context(tempfile.TemporaryDirectory()) + "/socket"
         # Asking CUDA itself whether there is a GPU would keep the forks from using it.
         variables = environment(gpus, PYTORCH_NVML_BASED_CUDA_CHECK="1")
-        variables |= {"LD_PRELOAD": str(NCCL_STAND_IN)} if nccl else {}
+        variables |= {"LD_PRELOAD": str(preload)} if preload else {}
         server = Program(sys.executable, SERVER, "serve", self._address, env=variables)
         self.enter_context(server).expect(re.compile("ready").match)
 
+    def command(self, script, *arguments):
+        words = (sys.executable, "-I", "-S", SERVER, "run", self._address, script, *arguments)
+        return [*map(str, words)]
+
     def run(self, folder, trainers, script, *arguments, **keys):
         """The events of a job in `folder`, however it ends. By default it needs all trainers."""
-        stand_in = [sys.executable, "-I", "-S", SERVER, "run", self._address]
         job = {
-            "command": [*map(str, (*stand_in, script, *arguments))],
+            "command": self.command(script, *arguments),
             "working_dir": ".",
             "recovery": "in_place",
             "checkpoint": {"dir": "out", "every_steps": 0} | keys.pop("checkpoint", {}),

@@ -1,7 +1,6 @@
 """Sets up tests/programs/probe_trainer.cc or .py, and reads what it wrote down.
 
 Its settings are RunOptions' fields, and:
-  language              c++ or python
   epochs, max_steps, momentum, clip, warmup_steps, eval_samples, evaluate_every, break_at
   weights_seed          without it, each process starts from other weights
   odd_seed              the seed of processes that start while the file be-odd exists
@@ -24,22 +23,13 @@ While the file disk-is-full exists, its saves fail.
 """
 
 import json
-import sys
 
 import numpy as np
-from programs import BUILD, NCCL_STAND_IN, ROOT
+from programs import BUILD, NCCL_STAND_IN
 
 IGNORED = -100
 END = 2**31 - 1
-COMMANDS = {
-    "c++": [f"{BUILD}/tests/probe-trainer"],
-    "python": [
-        "env",
-        f"LD_PRELOAD={BUILD}/lib/libprobe_faults.so",
-        sys.executable,
-        f"{ROOT}/tests/programs/probe_trainer.py",
-    ],
-}
+IN_CPP = (f"{BUILD}/tests/probe-trainer",)
 
 
 def make_data(samples, tokens=2):
@@ -48,16 +38,15 @@ def make_data(samples, tokens=2):
     return inputs, random.integers(0, 3, (samples, tokens))
 
 
-def write_job(folder, data, job=(), language="c++", nccl=False, **settings):
+def write_job(folder, data, job=(), command=IN_CPP, nccl=False, **settings):
     """With `nccl`, its trainers take the GPU's path over the stand-in for NCCL."""
     folder.mkdir(exist_ok=True)
     np.save(folder / "x.npy", data[0])
     np.save(folder / "y.npy", data[1])
     (folder / "probe.json").write_text(json.dumps(settings))
-    command = COMMANDS[language]
     if nccl:
         preload = f"LD_PRELOAD={BUILD}/lib/libprobe_faults.so {NCCL_STAND_IN}"
-        command = ["env", preload, *(command if language == "c++" else command[2:])]
+        command = ["env", preload, *command]
     keys = {"command": command, "working_dir": ".", "checkpoint": {"dir": "out"}}
     (folder / "job.yaml").write_text(json.dumps(keys | dict(job)))
     return folder / "job.yaml"

@@ -38,11 +38,11 @@ def loss(batch):
 """
 
 
-def write_job(folder, body, **keys):
+def write_job(folder, body, forks=None, **keys):
     folder.mkdir(exist_ok=True)
     (folder / "train.py").write_text(PRELUDE + textwrap.dedent(body))
     job = {
-        "command": [sys.executable, "train.py"],
+        "command": forks.command("train.py") if forks else [sys.executable, "train.py"],
         "working_dir": ".",
         "checkpoint": {"dir": "out"},
     } | keys

@@ -39,12 +39,11 @@ FAULTS = [
 ]
 
 
-@pytest.mark.parametrize("language", probe.COMMANDS)
-def test_fault_in_every_phase(tmp_path, impatient_cluster, language):
+def test_fault_in_every_phase(tmp_path, impatient_cluster, either_probe):
     for node in "abc":
         impatient_cluster.worker(node)
     faults = [{"at": at, "do": do, **more} for at, do, more in FAULTS]
-    settings = {"epochs": 11, "language": language}
+    settings = {"epochs": 11, "command": either_probe}
     job = chaos.write_job(tmp_path, SAMPLES, {"min": 3, "max": 3}, faults=faults, **settings)
     watch = impatient_cluster.watch(impatient_cluster.submit(job))
     assert watch.wait() == 0

@@ -42,7 +42,6 @@ def test_keras_archive_of_channels_last_images_and_one_hot_labels(tmp_path: Path
     assert weights_hash(image_job(tmp_path, "set.npz/x_train", "set.npz/y_train")) == expected
 
 
-@pytest.mark.slow
 def test_plain_archives_with_and_without_zip64(
     tmp_path: Path, monkeypatch: pytest.MonkeyPatch
 ) -> None:
@@ -54,7 +53,6 @@ def test_plain_archives_with_and_without_zip64(
     )
 
 
-@pytest.mark.slow
 def test_layout_is_read_off_the_shape_or_asked_for(tmp_path: Path) -> None:
     bands = RANDOM.normal(size=(24, 6, 8, 8))
     for name, array in {"rgb": IMAGES, "bands": bands}.items():
@@ -66,7 +64,6 @@ def test_layout_is_read_off_the_shape_or_asked_for(tmp_path: Path) -> None:
     assert weights_hash(image_job(tmp_path, "bands-last.npy", channels_last=True)) == expected
 
 
-@pytest.mark.slow
 def test_token_ids_give_pytorchs_loss(tmp_path: Path) -> None:
     import torch
     from reference_models import Gpt
@@ -84,7 +81,6 @@ def test_token_ids_give_pytorchs_loss(tmp_path: Path) -> None:
     assert events.values("step", "loss") == [pytest.approx(loss.item(), rel=1e-5)]
 
 
-@pytest.mark.slow
 def test_soft_labels_give_pytorchs_loss_and_accuracy(tmp_path: Path) -> None:
     import torch
     from reference_models import Classifier
@@ -118,7 +114,6 @@ def damaged_npz(path: Path) -> None:
     path.write_bytes(path.read_bytes().replace(TOKENS[:4].tobytes(), bytes(8)))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("write", "complaint"),
     [
@@ -138,7 +133,6 @@ def test_what_is_no_text_is_named(
     assert complaint in refusal("run", text_job(tmp_path, "text", vocab_size=1000))
 
 
-@pytest.mark.slow
 def test_job_whose_every_step_is_skipped_fails_each_time(tmp_path: Path) -> None:
     job = image_job(tmp_path, "nan.npy")
     np.save(tmp_path / "nan.npy", np.where(np.arange(24)[:, None, None, None] == 5, np.nan, IMAGES))

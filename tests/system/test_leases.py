@@ -70,7 +70,6 @@ def test_old_group_has_stopped_before_the_new_one_starts(
         (tmp_path / "finish").touch()
 
 
-@pytest.mark.slow
 def test_group_on_a_partitioned_node_stops_itself(tmp_path: Path, network: Network) -> None:
     flags = ("--insecure", "--heartbeat-timeout", 1)
     hub = network.inside("hub")

@@ -41,14 +41,16 @@ def test_sizes_that_divide_nothing_count_every_sample_once(tmp_path):
     assert sorted(evaluated) == sorted(2 * list(range(10)))
 
 
-@pytest.mark.parametrize(("language", "trainers"), [("c++", 1), ("c++", 3), ("python", 2)])
-def test_token_weights_give_the_gradient_of_the_whole_batch(tmp_path, language, trainers):
+@pytest.mark.parametrize(
+    ("either_probe", "trainers"), [("c++", 1), ("c++", 3), ("python", 2)], indirect=["either_probe"]
+)
+def test_token_weights_give_the_gradient_of_the_whole_batch(tmp_path, either_probe, trainers):
     inputs, labels = probe.make_data(8, tokens=100)
     for j, labelled in enumerate([37, 200, 1, 0]):
         labels[j::4] = np.where(
             np.arange(200).reshape(2, 100) < labelled, labels[j::4], probe.IGNORED
         )
-    step, seen, _ = one_step(tmp_path, (inputs, labels), trainers, 4, language=language)
+    step, seen, _ = one_step(tmp_path, (inputs, labels), trainers, 4, command=either_probe)
     loss, model = probe.reference(inputs, labels, SEED)
     assert_gradients(seen, model)
     assert step["loss"] == pytest.approx(loss)
@@ -56,25 +58,25 @@ def test_token_weights_give_the_gradient_of_the_whole_batch(tmp_path, language, 
 
 
 @pytest.mark.parametrize(
-    ("language", "trainers", "user"),
+    ("either_probe", "trainers", "user"),
     [("c++", 1, 0), ("c++", 2, 2), ("c++", 3, 3), ("c++", 2, None), ("python", 2, 3)],
+    indirect=["either_probe"],
 )
-def test_branch_is_reduced_if_any_micro_batch_used_it(tmp_path, language, trainers, user):
+def test_branch_is_reduced_if_any_micro_batch_used_it(tmp_path, either_probe, trainers, user):
     inputs, labels = probe.make_data(8)
     if user is not None:
         inputs[user, 0, 0] = 1000
-    _, seen, cut = one_step(tmp_path, (inputs, labels), trainers, 4, language=language)
+    _, seen, cut = one_step(tmp_path, (inputs, labels), trainers, 4, command=either_probe)
     assert_gradients(seen, probe.reference(inputs, labels, SEED, cut)[1])
     assert seen["never.weight"] is None
     assert (seen["rare.weight"] is None) == (user is None)
 
 
-@pytest.mark.parametrize("language", probe.COMMANDS)
-def test_gradient_is_clipped_once_after_the_reduction(tmp_path, language):
+def test_gradient_is_clipped_once_after_the_reduction(tmp_path, either_probe):
     inputs = np.array([[[-900, 0, 0, 0]], [[0, -200, 0, 0]]], dtype=np.float32)
     scores = probe.reference(inputs, np.zeros((2, 1), int), SEED)[1].trunk(torch.from_numpy(inputs))
     labels = scores.argmin(2).numpy()  # As wrong as can be, so both gradients are large.
-    _, seen, _ = one_step(tmp_path, (inputs, labels), 2, 2, clip=0.5, language=language)
+    _, seen, _ = one_step(tmp_path, (inputs, labels), 2, 2, clip=0.5, command=either_probe)
     _, model = probe.reference(inputs, labels, SEED)
     assert torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5) > 100
     assert_gradients(seen, model)
@@ -89,14 +91,13 @@ def test_all_trainers_begin_with_one_set_of_weights_and_end_with_one(tmp_path):
     assert endings == [endings[0]] * 3
 
 
-@pytest.mark.parametrize("language", probe.COMMANDS)
-def test_random_streams_follow_the_micro_batch_through_a_resume(tmp_path, language):
+def test_random_streams_follow_the_micro_batch_through_a_resume(tmp_path, either_probe):
     def draws(folder, plan):
         for trainers, max_steps in plan:
             sizes = {"global_batch": 8, "micro_batch": 2, "max_steps": max_steps, "epochs": 2}
             run(
                 probe.write_job(
-                    folder, probe.make_data(32), **sizes, noisy=True, language=language
+                    folder, probe.make_data(32), **sizes, noisy=True, command=either_probe
                 ),
                 trainers,
             )
@@ -128,11 +129,10 @@ def test_run_of_nan_steps_fails_the_job(tmp_path):
     assert "step 20 the loss or gradient is not finite" in events.finished["error"]
 
 
-@pytest.mark.parametrize("language", probe.COMMANDS)
-def test_break_ends_the_job_with_a_checkpoint(tmp_path, language):
+def test_break_ends_the_job_with_a_checkpoint(tmp_path, either_probe):
     sizes = {"global_batch": 4, "micro_batch": 2, "epochs": 5}
     events = run(
-        probe.write_job(tmp_path, probe.make_data(16), **sizes, break_at=6, language=language), 2
+        probe.write_job(tmp_path, probe.make_data(16), **sizes, break_at=6, command=either_probe), 2
     )
     assert (events.finished["state"], events.finished["step"]) == ("succeeded", 6)
     assert events.values("checkpoint", "step") == [6]

@@ -85,11 +85,11 @@ def test_metrics_pass_promtool_and_tell_what_jobs_want(tmp_path, cluster):
     call(installed("promtool"), "check", "metrics", input=text)
 
 
-def test_tensorboard_reads_the_figures_of_a_resumed_run(tmp_path):
-    job = chaos.write_job(tmp_path, 150, {}, epochs=3, max_steps=12, language="python")
+def test_tensorboard_reads_the_figures_of_a_resumed_run(tmp_path, python_probe):
+    job = chaos.write_job(tmp_path, 150, {}, epochs=3, max_steps=12, command=python_probe)
     board = ("--tensorboard", tmp_path / "board")
     steps = run(job, 1, *board).of("step")
-    events = run(chaos.write_job(tmp_path, 150, {}, epochs=3, language="python"), 1, *board)
+    events = run(chaos.write_job(tmp_path, 150, {}, epochs=3, command=python_probe), 1, *board)
     read = """
 import json, sys
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator

@@ -33,7 +33,7 @@ def test_every_optimizer_and_scheduler_survives_a_resume_and_a_join(tmp_path):
     assert events.finished["weights_hash"] == expected.finished["weights_hash"]
 
 
-def test_trainer_that_differs_is_refused_and_the_others_go_on(tmp_path, cluster):
+def test_trainer_that_differs_is_refused_and_the_others_go_on(tmp_path, cluster, forks):
     job = scripts.write_job(
         tmp_path,
         """
@@ -41,6 +41,7 @@ def test_trainer_that_differs_is_refused_and_the_others_go_on(tmp_path, cluster)
         for step in run.steps(loss, max_steps=10**9):
             time.sleep(0.05)
         """,
+        forks,
         workers={"max": 4},
     )
     cluster.worker("usual", env=environment(OPTIONS="{}"))
@@ -84,9 +85,9 @@ def test_exception_on_rank_2_is_the_cause_in_status_and_on_the_terminal(tmp_path
         assert 'raise ValueError("the <third> step")' in shown
 
 
-def test_exception_that_the_job_survives_stays_in_its_status(tmp_path, cluster):
+def test_exception_that_the_job_survives_stays_in_its_status(tmp_path, cluster, forks):
     cluster.worker("a", 2, env=environment(RAISE="1"))
-    job = cluster.submit(scripts.write_job(tmp_path, RAISES_ON_C, workers={"max": 2}))
+    job = cluster.submit(scripts.write_job(tmp_path, RAISES_ON_C, forks, workers={"max": 2}))
     watch = cluster.watch(job)
     assert watch.wait() == 0
     assert watch.events().values("step", "step") == list(range(1, 10))
@@ -243,9 +244,9 @@ def test_tags_newest_checkpoint_is_kept_and_exported_with_its_files(busy, tmp_pa
     assert refusal("export", folder / "job.yaml", "--tag", "worst").endswith("choose from best")
 
 
-def test_second_job_in_one_checkpoint_folder_fails_once_it_shows_its_run(tmp_path, cluster):
+def test_second_job_in_one_checkpoint_folder_fails_once_it_shows_its_run(tmp_path, cluster, forks):
     job = scripts.write_job(
-        tmp_path, "for _ in start().steps(loss, max_steps=10**9): time.sleep(0.1)"
+        tmp_path, "for _ in start().steps(loss, max_steps=10**9): time.sleep(0.1)", forks
     )
     jobs = [cluster.submit(job) for _ in range(2)]
     cluster.worker("a", 2)

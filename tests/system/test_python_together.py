@@ -77,8 +77,7 @@ def test_long_task_is_no_hang_and_a_hang_shows_its_stack(pair):
     assert "in _worker_loop" in log
 
 
-@pytest.mark.slow
-def test_long_task_shows_in_the_status_and_ends_at_its_timeout(tmp_path, impatient_cluster):
+def test_long_task_shows_in_the_status_and_ends_at_its_timeout(tmp_path, impatient_cluster, forks):
     body = """
         for step in start(num_workers=0).steps(loss, max_steps=9):
             with lockstep.long_task("upload"):
@@ -88,14 +87,13 @@ def test_long_task_shows_in_the_status_and_ends_at_its_timeout(tmp_path, impatie
         """
     cluster = impatient_cluster
     cluster.worker("a")
-    job = cluster.submit(scripts.write_job(tmp_path, body, workers={"max_restarts": 0}))
+    job = cluster.submit(scripts.write_job(tmp_path, body, forks, workers={"max_restarts": 0}))
     until(lambda: "in the long task 'upload'" in cluster.cli("status", job))
     (tmp_path / "uploaded").touch()
     assert cluster.watch(job).event("finished")["error"].endswith("in the long task 'samples'")
 
 
-@pytest.mark.slow
-def test_given_micro_batch_stays_whole_and_the_status_names_idle_slots(tmp_path, cluster):
+def test_given_micro_batch_stays_whole_and_the_status_names_idle_slots(tmp_path, cluster, forks):
     body = """
         torch.manual_seed(0)
         model, data = nn.Linear(4, 4), torch.randn(24, 4)
@@ -109,7 +107,7 @@ def test_given_micro_batch_stays_whole_and_the_status_names_idle_slots(tmp_path,
             wait_for("seen")
         """
     cluster.worker("a", 2)
-    job = cluster.submit(scripts.write_job(tmp_path, body, workers={"min": 2, "max": 2}))
+    job = cluster.submit(scripts.write_job(tmp_path, body, forks, workers={"min": 2, "max": 2}))
     watch = cluster.watch(job)
     watch.event("generation")
     status = cluster.cli("status", job)
@@ -128,8 +126,7 @@ def test_given_micro_batch_stays_whole_and_the_status_names_idle_slots(tmp_path,
     assert "micro_batch 8 is kept whole, so a step is as short on 1 of 2 slots" in status
 
 
-@pytest.mark.slow
-def test_trainer_with_another_split_is_refused(tmp_path, cluster):
+def test_trainer_with_another_split_is_refused(tmp_path, cluster, forks):
     body = """
         model = nn.Linear(4, 4)
         torch.manual_seed(int(os.environ["SPLIT"]))
@@ -141,7 +138,9 @@ def test_trainer_with_another_split_is_refused(tmp_path, cluster):
             time.sleep(0.05)
         """
     cluster.worker("a", env=environment(SPLIT="1"))
-    watch = cluster.watch(cluster.submit(scripts.write_job(tmp_path, body, workers={"max": 2})))
+    watch = cluster.watch(
+        cluster.submit(scripts.write_job(tmp_path, body, forks, workers={"max": 2}))
+    )
     first = watch.event("step")
     cluster.worker("b", env=environment(SPLIT="2"))
 
@@ -166,9 +165,10 @@ def test_job_with_an_unseeded_split_fails_at_its_start(tmp_path):
     assert warnings_of(events) == []
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("least", [1, 2])
-def test_others_go_on_without_a_trainer_that_has_caught_an_exception(tmp_path, cluster, least):
+def test_others_go_on_without_a_trainer_that_has_caught_an_exception(
+    tmp_path, cluster, least, forks
+):
     body = """
         run = start(num_workers=0)
         try:
@@ -181,14 +181,13 @@ def test_others_go_on_without_a_trainer_that_has_caught_an_exception(tmp_path, c
         """
     cluster.worker("a", 2)
     workers = {"min": least, "max": 2, "hang_timeout": 0}
-    watch = cluster.watch(cluster.submit(scripts.write_job(tmp_path, body, workers=workers)))
+    watch = cluster.watch(cluster.submit(scripts.write_job(tmp_path, body, forks, workers=workers)))
     assert watch.wait() == 0
     assert watch.events().values("step", "step") == list(range(1, 10))
     assert "left its loop by an exception" in watch.events().values("generation", "reason")[1]
 
 
-@pytest.mark.slow
-def test_others_finish_an_evaluation_whose_exception_a_trainer_has_caught(tmp_path):
+def test_others_finish_an_evaluation_whose_exception_a_trainer_has_caught(tmp_path, forks):
     body = """
         def check(batch):
             if first_to("raised"):
@@ -204,7 +203,7 @@ def test_others_finish_an_evaluation_whose_exception_a_trainer_has_caught(tmp_pa
             except OSError:
                 pass
         """
-    events = run(scripts.write_job(tmp_path, body, workers={"min": 2, "hang_timeout": 0}), 2)
+    events = run(scripts.write_job(tmp_path, body, forks, workers={"min": 2, "hang_timeout": 0}), 2)
     assert [event["scores"]["loss"] for event in events.of("eval")] == [3.5, 3.5]
 
 
@@ -224,9 +223,8 @@ RESUMES = """
     """
 
 
-@pytest.mark.slow
-def test_resume_names_each_setting_that_it_overrides_and_data_that_has_changed(tmp_path):
-    job = scripts.write_job(tmp_path, RESUMES)
+def test_resume_names_each_setting_that_it_overrides_and_data_that_has_changed(tmp_path, forks):
+    job = scripts.write_job(tmp_path, RESUMES, forks)
 
     def train(end, *settings):
         return warnings_of(run(job, 1, env=environment(END=str(end), SETTINGS=repr(settings))))

@@ -28,7 +28,6 @@ def test_job_that_left_its_loop_early_has_ended_unless_its_length_is_raised(tmp_
     assert run(job, 1).values("step", "step") == list(range(7, 13))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("change", [["--", "--dropout=0.5"], ["--set", "env.DROPOUT=0.5"]])
 def test_finished_job_is_no_result_for_other_arguments(tmp_path: Path, change: list[str]) -> None:
     job = probe.write_job(tmp_path, probe.make_data(16), **SIZES)
@@ -45,14 +44,12 @@ def test_finished_job_is_no_result_for_other_arguments(tmp_path: Path, change: l
     assert "was written by" in longer.values("warning", "message")[0]
 
 
-@pytest.mark.slow
 def test_checkpoint_beyond_the_jobs_end_is_not_its_result(tmp_path: Path) -> None:
     job = write_job(tmp_path)
     run(job, 1)
     assert "of step 20, but this job ends at step 10" in refusal("run", job, "--set", "epochs=1")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--fresh"]])
 def test_later_job_in_a_live_folder_is_refused(tmp_path: Path, flags: list[str]) -> None:
     job = write_job(tmp_path, **ENDLESS)

@@ -9,8 +9,6 @@ import pytest
 from harness import kill, run, until, write_job
 from programs import BUILD, Cluster, Program, environment
 
-pytestmark = pytest.mark.slow
-
 HANG = 0
 ENDLESS = {"epochs": 10**6, "checkpoint": {"dir": "out", "every_steps": 10}}
 
@@ -112,6 +110,7 @@ def test_only_trainer_keeps_its_state_through_a_hung_save_and_can_be_cancelled(
     assert events.of("rollback") == []
 
 
+@pytest.mark.slow
 def test_another_node_takes_over_a_restore_that_hangs(tmp_path: Path, cluster: Cluster) -> None:
     job = write_job(tmp_path, workers={"min": 2, "max": 2, "hang_timeout": 2})
     run(job, 1, "--set", "max_steps=7")

@@ -81,13 +81,15 @@ def changes(model: nn.Module, initial: Structure) -> dict[str, dict[str, Any] | 
         name: now.get(name) for name in sorted(now | initial) if now.get(name) != initial.get(name)
     }
     for name, module in changed.items():
-        # A new tensor may be of use only to a new hook, as with weight_norm.
-        if (
-            module
-            and name in initial
-            and module["tensors"].keys() != initial[name]["tensors"].keys()
-        ):
+        if not module or name not in initial:
+            continue
+        before, after = initial[name]["tensors"].keys(), module["tensors"].keys()
+        if before != after:
+            # A new tensor may be of use only to a new hook, as with weight_norm.
             module["hooks"] = len(modules[name]._forward_pre_hooks)
+            module["set_to_none"] = sorted(
+                key for key in before - after if getattr(modules[name], key, False) is None
+            )
     return changed
 
 
@@ -124,7 +126,10 @@ def apply(
             ):
                 _refuse(name, "it has other tensors there, and a hook for them")
             for key in _own_tensors(module).keys() - target["tensors"].keys():
-                delattr(module, key)
+                if key in target.get("set_to_none", ()):
+                    setattr(module, key, None)
+                else:
+                    delattr(module, key)
         for key, description in target["tensors"].items():
             tensor = made.get(description["first_name"])
             if tensor is None:

@@ -46,6 +46,7 @@ KNOWN_TRAPS = {
     "cast_and_back": after_epoch_0("cast_and_back"),
     "new_types_and_tensors": after_epoch_0("cast", "add_buffer", "change_setting"),
     "new_names": after_epoch_0("prune", "add_parameter", "replace_head", "tie"),
+    "parameter_set_to_none": {"in_loss": ["gan"], **after_epoch_0("drop_bias")},
     "assignment_to_grad_data": {"in_body": ["assign_grad"]},
     "buffers_shaped_by_the_first_pass": {"layers": ["Observer", "LateBuffer"]},
     "parameters_written_by_forward": {

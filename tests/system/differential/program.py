@@ -33,6 +33,7 @@ BETWEEN_EPOCHS = [
     "prune",
     "tie",
     "change_setting",
+    "drop_bias",
 ]
 # These have no right answer, and a part of the message that must say so.
 REFUSALS = {
@@ -241,6 +242,9 @@ class Program:
     def _add_buffer(self, layer):
         if not hasattr(layer, "offset"):
             layer.register_buffer("offset", torch.linspace(0, 0.3, WIDTH, device=self.device))
+
+    def _drop_bias(self, _):
+        self.model.critic.bias = None
 
     def _prune(self, layer):
         prune.custom_from_mask(layer.linear, "weight", torch.eye(WIDTH, device=self.device) == 0)

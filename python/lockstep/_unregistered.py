@@ -21,9 +21,9 @@ from ._loss import LossFunction
 
 # It looks before these bodies of a process. An average may be updated only every 100 steps.
 _BODIES = frozenset(2**power for power in range(8))
-# It also looks after each of the first epochs, and after later ones if some time has passed.
+# It also looks after each of the first epochs, and whenever some time has passed.
 _EPOCHS = 3
-_SECONDS_BETWEEN_LOOKS = 10
+_SECONDS_BETWEEN_LOOKS = 30
 _LEAVES = 4096
 _TENSORS = 64
 _VALUES = 16
@@ -62,7 +62,7 @@ class StateWatch:
         self._device, self._warn = device, warn
         self._bodies = self._epochs = 0
         self._looked_at = 0.0
-        self._earlier: dict[int, _Snapshot] = {}
+        self._earlier: dict[int, _Snapshot] | None = None
         self._latest: dict[int, _Snapshot] | None = None
         self._named: set[str] = set()
         self._losses_checked: set[str | None] = set()
@@ -71,15 +71,18 @@ class StateWatch:
         """Never waits for the device: what one body's look has copied is read before the next."""
         self._bodies += 1
         self._compare()
-        if self._bodies in _BODIES:
+        if self._bodies in _BODIES or self._is_due():
             self._look()
 
     def after_epoch(self) -> None:
         self._epochs += 1
-        if self._epochs <= _EPOCHS or time.monotonic() > self._looked_at + _SECONDS_BETWEEN_LOOKS:
+        if self._epochs <= _EPOCHS or self._is_due():
             self._compare(waits=True)
             self._look()
             self._compare(waits=True)
+
+    def _is_due(self) -> bool:
+        return time.monotonic() > self._looked_at + _SECONDS_BETWEEN_LOOKS
 
     def _look(self) -> None:
         self._looked_at = time.monotonic()
@@ -115,16 +118,37 @@ class StateWatch:
             return
         earlier, latest = self._earlier, self._latest
         self._earlier, self._latest = latest, None
+        if earlier is None:
+            return
         if waits and self._device.type == "cuda" and any(each.samples for each in latest.values()):
             torch.cuda.current_stream(self._device).synchronize()
         for key, now in latest.items():
             before = earlier.get(key)
-            if before and before.owner() is now.owner() and now.differs_from(before):
-                self._named.add(now.name)
-                self._warn(
-                    f"`{now.name}` changes in the loop but is not in the state, so a trainer that "
-                    "joins or resumes starts it afresh. Pass it to run.register() before the loop"
+            if before and before.owner() is now.owner():
+                if now.differs_from(before):
+                    self._name(
+                        now.name,
+                        f"`{now.name}` changes in the loop but is not in the state, so a trainer "
+                        "that joins or resumes starts it afresh. Pass it to run.register() before "
+                        "the loop",
+                    )
+            elif self._optimizes_model(now.owner()):
+                self._name(
+                    now.name,
+                    f"`{now.name}` is an optimizer that the loop has made, so a trainer that joins "
+                    "or resumes lacks it. Make it before the loop, pass it to run.register(), and "
+                    "choose by the epoch's or the step's number which optimizer steps",
                 )
+
+    def _optimizes_model(self, thing: object) -> bool:
+        if not isinstance(thing, torch.optim.Optimizer):
+            return False
+        held = {id(parameter) for group in thing.param_groups for parameter in group["params"]}
+        return not held.isdisjoint(map(id, self._model.parameters()))
+
+    def _name(self, variable: str, warning: str) -> None:
+        self._named.add(variable)
+        self._warn(warning)
 
     def checking_metrics(self, loss: LossFunction, evaluation: str | None = None) -> LossFunction:
         """Watches the first call of the training's loss function, or of a named evaluation's."""
@@ -140,11 +164,11 @@ class StateWatch:
             result = loss(batch)
             for name, metric in metrics.items():
                 if name not in self._named and _accumulated(metric) != before[name]:
-                    self._named.add(name)
-                    self._warn(
+                    self._name(
+                        name,
                         f"the loss function updates `{name}`, which therefore sees only one "
                         "trainer's share of the batches. Return the figure in Loss(metrics=...), "
-                        "or update it from the predictions that evaluate() gathers"
+                        "or update it from the predictions that evaluate() gathers",
                     )
             return result
 

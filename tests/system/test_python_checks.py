@@ -196,6 +196,31 @@ def test_each_variable_that_changes_outside_the_state_is_named(registered, warni
     assert named == (set() if registered else lost)
 
 
+@pytest.mark.parametrize("of_the_model", [True, False])
+def test_optimizer_that_the_loop_makes_for_the_model_is_named(of_the_model, warnings):
+    model = nn.Linear(4, 1)
+    run, loss = start(model)
+    for epoch in run.epochs(1):
+        list(epoch.steps(loss))
+        second = torch.optim.SGD((model if of_the_model else nn.Linear(4, 1)).parameters(), 0.1)
+        second.zero_grad()
+    named = [warning.split("`")[1] for warning in warnings()]
+    assert named == (["second"] if of_the_model else [])
+
+
+def test_state_that_begins_to_change_late_is_named(warnings, monkeypatch):
+    model = nn.Linear(4, 1)
+    average = AveragedModel(model)
+    run, loss = start(model, torch.utils.data.ConcatDataset([DATA] * 200))
+    for step in run.steps(loss, max_steps=140):
+        if step.number > 130:
+            monkeypatch.setattr("lockstep._unregistered._SECONDS_BETWEEN_LOOKS", 0)
+            average.update_parameters(model)
+        if step.number == 139:
+            named = [warning.split("`")[1] for warning in warnings()]
+    assert named == ["average"]
+
+
 class Accuracy(nn.Module):
     """It keeps its sums as torchmetrics does, outside its state_dict."""
 

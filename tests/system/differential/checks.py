@@ -24,6 +24,10 @@ def check(forks, folder, plan, sittings, **keys):
         error = events.finished.get("error", "")
         if any(refusal in error for refusal in plan.refusals):
             return "refused"
+        if "have no weight" in error:
+            with one_reference_at_a_time:
+                assert reference.lacks_weight(plan), error
+            return "refused"
         assert events.finished["state"] == "succeeded", error
         # Going back would hide a fault of ours.
         assert not [text for text in events.values("warning", "message") if "differed" in text]

@@ -1,5 +1,7 @@
 """Trains a program in plain PyTorch, with the arithmetic of DDP on one rank per micro-batch."""
 
+import contextlib
+
 import torch
 
 from .program import Program
@@ -49,16 +51,27 @@ def _step(program, batch):
     model.zero_grad()
 
 
-def train(plan):
+@contextlib.contextmanager
+def _in_float64():
     torch.set_default_dtype(torch.float64)
     try:
-        program = Program(plan)
-        for epoch in range(plan.epochs):
-            for batch in zip(
-                *(t.split(plan.global_batch) for t in program.data.tensors), strict=True
-            ):
-                _step(program, batch)
-            program.after_epoch(epoch)
-        return program.result()
+        yield
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+@_in_float64()
+def train(plan):
+    program = Program(plan)
+    for epoch in range(plan.epochs):
+        for batch in zip(*(t.split(plan.global_batch) for t in program.data.tensors), strict=True):
+            _step(program, batch)
+        program.after_epoch(epoch)
+    return program.result()
+
+
+@_in_float64()
+def lacks_weight(plan):
+    """Says whether no sample has any, so that every step is skipped and the job must fail."""
+    program = Program(plan)
+    return program.loss(program.data.tensors)[1] == 0

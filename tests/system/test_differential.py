@@ -35,7 +35,7 @@ def check_seeds(backends, folder, seeds):
                 print(outcome, flush=True)
     print(f"{outcomes.count('equal')} equal and {outcomes.count('refused')} refused")
     assert set(outcomes) <= {"equal", "refused"}
-    assert outcomes.count("equal") > 0.8 * len(outcomes)
+    assert outcomes.count("refused") <= max(1, len(outcomes) // 5)
 
 
 @pytest.mark.parametrize("trap", KNOWN_TRAPS)

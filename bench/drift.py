@@ -19,16 +19,18 @@ from programs import Cluster
 KINDS = ("mlp", "cnn", "gpt")
 # By default, a job saves and compares all of its state once in this many steps.
 PERIOD = 1000
-# The profile covers the end of the first period, and some steps on both sides.
-LAST_STEP, PROFILED_STEPS = PERIOD + 50, 300
+# This job does so early, because the mlp's later steps are slower on some processors, which would
+# flatter the share.
+SAVED_STEP = 200
+LAST_STEP, PROFILED_STEPS = SAVED_STEP + 50, 200
 
 
 def write_job(folder: Path, contender: str, kind: str) -> Path:
-    size = {"min": workloads.TRAINERS}
+    keys = {"workers": {"min": workloads.TRAINERS}, "checkpoint": {"every_steps": SAVED_STEP}}
     if contender == "built-in":
-        return workloads.write_job(folder, kind, epochs=10**6, workers=size)
+        return workloads.write_job(folder, kind, epochs=10**6, **keys)
     command = [sys.executable, str(contenders.HERE / "module_trainer.py"), kind]
-    return workloads.write_keys(folder, {"command": command, "workers": size})
+    return workloads.write_keys(folder, {"command": command, **keys})
 
 
 def measure(contender: str, kind: str) -> list[str]:
@@ -41,15 +43,15 @@ def measure(contender: str, kind: str) -> list[str]:
         profile = json.loads(cluster.cli("profile", job, *flags))
         events = json.loads(trace.read_text())["traceEvents"]
     steps = range(profile["first_step"], profile["last_step"] + 1)
-    if PERIOD not in steps:
-        sys.exit(f"the profile of {kind} came too late to cover step {PERIOD}")
+    if SAVED_STEP not in steps:
+        sys.exit(f"the profile of {kind} came too late to cover step {SAVED_STEP}")
 
     microseconds: Counter[int] = Counter()
     for event in events:
         if event["name"] == "comparing the state":
             microseconds[event["args"]["step"]] += event["dur"]
     hashing = {step: microseconds[step] / 1000 / workloads.TRAINERS for step in steps}
-    with_full = hashing.pop(PERIOD)
+    with_full = hashing.pop(SAVED_STEP)
     # The mean includes the full comparisons at the ends of epochs.
     usual = mean(hashing.values())
     step_time = mean(rank["step_ms"] for rank in profile["ranks"])

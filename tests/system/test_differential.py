@@ -35,7 +35,8 @@ def check_seeds(backends, folder, seeds):
                 print(outcome, flush=True)
     print(f"{outcomes.count('equal')} equal and {outcomes.count('refused')} refused")
     assert set(outcomes) <= {"equal", "refused"}
-    assert outcomes.count("refused") <= max(1, len(outcomes) // 5)
+    # A seed that is repeated alone may be one that is rightly refused.
+    assert len(outcomes) == 1 or outcomes.count("equal") > 0.8 * len(outcomes)
 
 
 @pytest.mark.parametrize("trap", KNOWN_TRAPS)

@@ -13,9 +13,9 @@
 #include <grpcpp/support/async_unary_call.h>
 
 #include "bench/wire.h"
-#include "common/process.h"
-#include "common/protocol.h"
-#include "common/rpc.h"
+#include "common/net/protocol.h"
+#include "common/net/rpc.h"
+#include "common/os/process.h"
 #include "lockstep/v1/store_service.grpc.pb.h"
 #include "lockstep/v1/trainer_service.grpc.pb.h"
 #include "lockstep/v1/worker_service.grpc.pb.h"

@@ -53,8 +53,8 @@ class Loop {
   std::multimap<absl::Time, std::function<void()>> timers_;
 };
 
-// Talks as a Conversation does: a fresh message when it is poked, and when a heartbeat is due. It
-// must never be destroyed.
+// Talks as a ReconnectingStream does: a fresh message when it is poked, and when a heartbeat is
+// due. It must never be destroyed.
 template <typename Request, typename Response>
 class Talker {
  public:

@@ -13,10 +13,10 @@
 #include <absl/strings/str_split.h>
 #include <absl/time/clock.h>
 
-#include "common/files.h"
-#include "common/hash.h"
-#include "common/protocol.h"
-#include "common/status.h"
+#include "common/base/hash.h"
+#include "common/base/status.h"
+#include "common/net/protocol.h"
+#include "common/os/files.h"
 
 // A job's trainers share a read lock on one byte of the folder itself, which their job's id
 // selects. The kernel drops it when they die, it leaves no file behind, and every spelling of the

@@ -3,7 +3,7 @@
 #include <absl/strings/str_cat.h>
 #include <nlohmann/json.hpp>
 
-#include "common/hash.h"
+#include "common/base/hash.h"
 
 namespace lockstep::checkpoint {
 
@@ -48,7 +48,7 @@ absl::StatusOr<Manifest> DecodeManifest(std::string_view text) {
     Manifest manifest{.epoch = json.at("epoch"),
                       .step = json.at("step"),
                       .closed = json.at("closed"),
-                      .definition = json.at("definition").get<Facts>(),
+                      .definition = json.at("definition").get<JobFingerprint>(),
                       .tags = json.value("tags", std::set<std::string>()),
                       .ties = json.value("ties", Ties())};
     if (json.contains("provenance")) manifest.provenance = json.at("provenance").get<Provenance>();

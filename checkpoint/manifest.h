@@ -9,7 +9,7 @@
 
 #include <absl/status/statusor.h>
 
-#include "common/text.h"
+#include "common/base/text.h"
 
 namespace lockstep::checkpoint {
 
@@ -40,7 +40,7 @@ struct Manifest {
   int64_t step = 0;
   bool closed = false;
   // What a job must agree with to resume from here.
-  Facts definition;
+  JobFingerprint definition;
   std::set<std::string> tags;
   std::map<std::string, File> files;
   // The first release recorded neither of these.

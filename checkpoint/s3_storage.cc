@@ -28,8 +28,8 @@
 #include <absl/strings/strip.h>
 
 #include "checkpoint/storage.h"
-#include "common/protocol.h"
-#include "common/status.h"
+#include "common/base/status.h"
+#include "common/net/protocol.h"
 
 namespace lockstep::checkpoint {
 namespace {

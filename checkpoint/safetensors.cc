@@ -9,7 +9,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "common/status.h"
+#include "common/base/status.h"
 
 namespace lockstep::checkpoint {
 namespace {

@@ -11,9 +11,9 @@
 
 #include <absl/base/no_destructor.h>
 
-#include "common/files.h"
-#include "common/protocol.h"
-#include "common/status.h"
+#include "common/base/status.h"
+#include "common/net/protocol.h"
+#include "common/os/files.h"
 
 namespace lockstep::checkpoint {
 namespace {

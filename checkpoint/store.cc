@@ -10,9 +10,9 @@
 #include <absl/strings/str_split.h>
 #include <absl/strings/strip.h>
 
-#include "common/files.h"
-#include "common/hash.h"
-#include "common/status.h"
+#include "common/base/hash.h"
+#include "common/base/status.h"
+#include "common/os/files.h"
 
 namespace lockstep::checkpoint {
 namespace {

@@ -12,7 +12,7 @@
 #include <absl/time/time.h>
 
 #include "checkpoint/storage.h"
-#include "common/status.h"
+#include "common/base/status.h"
 
 namespace lockstep::checkpoint {
 

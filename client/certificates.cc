@@ -11,8 +11,8 @@
 #include <absl/strings/ascii.h>
 #include <absl/strings/str_join.h>
 
-#include "common/status.h"
-#include "common/text.h"
+#include "common/base/status.h"
+#include "common/base/text.h"
 
 namespace lockstep::client {
 namespace {

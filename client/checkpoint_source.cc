@@ -7,8 +7,8 @@
 #include "checkpoint/store.h"
 #include "client/client.h"
 #include "client/job_file.h"
-#include "common/protocol.h"
-#include "common/status.h"
+#include "common/base/status.h"
+#include "common/net/protocol.h"
 
 namespace lockstep::client {
 namespace {

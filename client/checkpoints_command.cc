@@ -8,7 +8,7 @@
 #include "client/checkpoint_source.h"
 #include "client/json.h"
 #include "client/tables.h"
-#include "common/status.h"
+#include "common/base/status.h"
 
 namespace lockstep::client {
 

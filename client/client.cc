@@ -7,10 +7,10 @@
 #include <absl/strings/numbers.h>
 #include <absl/time/clock.h>
 
-#include "common/protocol.h"
-#include "common/rpc.h"
-#include "common/status.h"
-#include "common/text.h"
+#include "common/base/status.h"
+#include "common/base/text.h"
+#include "common/net/protocol.h"
+#include "common/net/rpc.h"
 #include "lockstep/v1/job_service.grpc.pb.h"
 #include "lockstep/v1/worker_service.grpc.pb.h"
 

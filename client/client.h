@@ -10,8 +10,8 @@
 #include <absl/status/statusor.h>
 
 #include "client/commands.h"
-#include "common/address.h"
-#include "common/credentials.h"
+#include "common/net/address.h"
+#include "common/net/credentials.h"
 #include "lockstep/v1/job_service.pb.h"
 
 namespace lockstep::client {

@@ -16,11 +16,11 @@
 #include "client/pack.h"
 #include "client/tables.h"
 #include "client/tensorboard.h"
-#include "common/batch_sizes.h"
-#include "common/files.h"
-#include "common/job_spec.h"
-#include "common/status.h"
-#include "common/text.h"
+#include "common/base/status.h"
+#include "common/base/text.h"
+#include "common/job/batch_sizes.h"
+#include "common/job/job_spec.h"
+#include "common/os/files.h"
 
 namespace lockstep::client {
 namespace {

@@ -10,7 +10,7 @@
 // The subcommands of `lockstep`. Each returns its exit status, or an error for the caller to print.
 namespace lockstep::client {
 
-// Exit statuses beyond those in common/command_line.h.
+// Exit statuses beyond those in common/base/command_line.h.
 inline constexpr int kExitUnreachable = 3;
 inline constexpr int kExitDenied = 4;
 inline constexpr int kExitTimeout = 124;

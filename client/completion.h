@@ -10,7 +10,7 @@
 
 #include "client/client.h"
 #include "client/commands.h"
-#include "common/text.h"
+#include "common/base/text.h"
 
 // Shell completion. The scripts only pass the words to `lockstep __complete`, so they never go out
 // of date. Where that prints nothing, the shell offers files.

@@ -15,9 +15,9 @@
 #include "client/certificates.h"
 #include "client/commands.h"
 #include "client/json.h"
-#include "common/status.h"
-#include "common/text.h"
-#include "common/tokens.h"
+#include "common/base/status.h"
+#include "common/base/text.h"
+#include "common/net/tokens.h"
 
 namespace lockstep::client {
 namespace {

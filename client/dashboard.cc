@@ -7,7 +7,7 @@
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
 
-#include "common/text.h"
+#include "common/base/text.h"
 
 namespace lockstep::client {
 namespace {

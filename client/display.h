@@ -7,7 +7,7 @@
 #include <absl/synchronization/mutex.h>
 
 #include "client/dashboard.h"
-#include "common/narration.h"
+#include "common/job/event_text.h"
 #include "lockstep/v1/job_service.pb.h"
 
 namespace lockstep::client {

@@ -12,10 +12,10 @@
 #include "client/client.h"
 #include "client/json.h"
 #include "client/tables.h"
-#include "common/devices.h"
-#include "common/process.h"
-#include "common/protocol.h"
-#include "common/status.h"
+#include "common/base/status.h"
+#include "common/net/protocol.h"
+#include "common/os/devices.h"
+#include "common/os/process.h"
 
 namespace lockstep::client {
 namespace {

@@ -12,10 +12,10 @@
 #include "client/checkpoint_source.h"
 #include "client/commands.h"
 #include "client/json.h"
-#include "common/files.h"
-#include "common/process.h"
-#include "common/protocol.h"
-#include "common/status.h"
+#include "common/base/status.h"
+#include "common/net/protocol.h"
+#include "common/os/files.h"
+#include "common/os/process.h"
 
 namespace lockstep::client {
 namespace {

@@ -4,8 +4,8 @@
 #include <absl/strings/str_split.h>
 #include <absl/strings/strip.h>
 
-#include "common/process.h"
-#include "common/status.h"
+#include "common/base/status.h"
+#include "common/os/process.h"
 
 namespace lockstep::client {
 namespace {

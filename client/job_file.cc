@@ -9,11 +9,11 @@
 #include <absl/strings/str_split.h>
 
 #include "client/yaml_reader.h"
-#include "common/files.h"
-#include "common/job_spec.h"
-#include "common/process.h"
-#include "common/status.h"
-#include "common/text.h"
+#include "common/base/status.h"
+#include "common/base/text.h"
+#include "common/job/job_spec.h"
+#include "common/os/files.h"
+#include "common/os/process.h"
 
 namespace lockstep::client {
 namespace {

@@ -5,7 +5,7 @@
 #include <google/protobuf/descriptor.pb.h>
 #include <nlohmann/json.hpp>
 
-#include "common/narration.h"
+#include "common/job/event_text.h"
 
 namespace lockstep::client {
 namespace {

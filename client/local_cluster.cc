@@ -4,9 +4,9 @@
 
 #include <absl/strings/strip.h>
 
-#include "common/credentials.h"
-#include "common/protocol.h"
-#include "common/status.h"
+#include "common/base/status.h"
+#include "common/net/credentials.h"
+#include "common/net/protocol.h"
 
 namespace lockstep::client {
 namespace {

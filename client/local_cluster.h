@@ -7,8 +7,8 @@
 
 #include <absl/status/statusor.h>
 
-#include "common/address.h"
-#include "common/process.h"
+#include "common/net/address.h"
+#include "common/os/process.h"
 
 namespace lockstep::client {
 

@@ -7,8 +7,9 @@
 #include "client/completion.h"
 #include "client/job_file.h"
 #include "client/torchrun_flags.h"
-#include "common/command_line.h"
-#include "common/protocol.h"
+#include "common/base/command_line.h"
+#include "common/base/logging.h"
+#include "common/net/protocol.h"
 
 namespace lockstep::client {
 namespace {
@@ -54,6 +55,7 @@ class CommandLine {
       return kExitUsage;
     }
     absl::InitializeLog();
+    lockstep::SetLogLevelFromEnvironment();
     const absl::StatusOr<int> result =
         commands_.at(app_.get_subcommands()[0]->get_name())(arguments_);
     if (result.ok()) return *result;

@@ -10,10 +10,10 @@
 #include "client/git_ignore.h"
 #include "client/ignore_rules.h"
 #include "client/secrets.h"
-#include "common/code.h"
-#include "common/files.h"
-#include "common/status.h"
-#include "common/text.h"
+#include "common/base/status.h"
+#include "common/base/text.h"
+#include "common/job/code.h"
+#include "common/os/files.h"
 
 namespace lockstep::client {
 namespace {

@@ -5,7 +5,7 @@
 
 #include <absl/status/statusor.h>
 
-#include "common/credentials.h"
+#include "common/net/credentials.h"
 #include "lockstep/v1/job.pb.h"
 
 namespace lockstep::client {

@@ -9,9 +9,9 @@
 #include "client/job_file.h"
 #include "client/local_cluster.h"
 #include "client/tensorboard.h"
-#include "common/devices.h"
-#include "common/job_spec.h"
-#include "common/status.h"
+#include "common/base/status.h"
+#include "common/job/job_spec.h"
+#include "common/os/devices.h"
 
 namespace lockstep::client {
 namespace {

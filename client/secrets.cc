@@ -6,8 +6,8 @@
 #include <absl/strings/ascii.h>
 #include <absl/strings/match.h>
 
-#include "common/files.h"
-#include "common/tokens.h"
+#include "common/net/tokens.h"
+#include "common/os/files.h"
 
 namespace lockstep::client {
 namespace {

@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "common/credentials.h"
+#include "common/net/credentials.h"
 
 namespace lockstep::client {
 

@@ -5,8 +5,8 @@
 #include <cerrno>
 
 #include "client/commands.h"
-#include "common/process.h"
-#include "common/status.h"
+#include "common/base/status.h"
+#include "common/os/process.h"
 
 namespace lockstep::client {
 

@@ -12,8 +12,8 @@
 #include <absl/strings/str_join.h>
 #include <absl/strings/str_split.h>
 
-#include "common/narration.h"
-#include "common/text.h"
+#include "common/base/text.h"
+#include "common/job/event_text.h"
 
 namespace lockstep::client {
 namespace {

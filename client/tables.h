@@ -9,7 +9,7 @@
 // The tables that the commands print for people.
 namespace lockstep::client {
 
-// In columns, the first row first. Control characters are written as escapes.
+// In columns, the first row first. CoordinatorClient characters are written as escapes.
 using Table = std::vector<std::vector<std::string>>;
 std::string Align(Table table);
 // The same escapes, but lines stay lines.

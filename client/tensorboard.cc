@@ -10,9 +10,9 @@
 #include <absl/time/clock.h>
 #include <google/protobuf/unknown_field_set.h>
 
-#include "common/files.h"
-#include "common/protocol.h"
-#include "common/status.h"
+#include "common/base/status.h"
+#include "common/net/protocol.h"
+#include "common/os/files.h"
 
 namespace lockstep::client {
 namespace {

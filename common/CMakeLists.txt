@@ -1,22 +1,23 @@
 add_library(lockstep_common STATIC
-  address.cc
-  batch_sizes.cc
-  code.cc
-  credentials.cc
-  devices.cc
-  files.cc
-  gpu_driver.cc
-  hash.cc
-  job_spec.cc
-  messages.cc
-  narration.cc
-  process.cc
-  rpc.cc
-  text.cc
-  tokens.cc)
+  base/hash.cc
+  base/logging.cc
+  base/messages.cc
+  base/text.cc
+  job/batch_sizes.cc
+  job/code.cc
+  job/event_text.cc
+  job/job_spec.cc
+  net/address.cc
+  net/credentials.cc
+  net/rpc.cc
+  net/tokens.cc
+  os/devices.cc
+  os/files.cc
+  os/gpu_driver.cc
+  os/process.cc)
 lockstep_precompile(lockstep_common)
 target_link_libraries(lockstep_common
-  PUBLIC lockstep_proto absl::check absl::log absl::random_random absl::status absl::statusor
+  PUBLIC lockstep_proto absl::check absl::log absl::log_globals absl::random_random absl::status absl::statusor
          absl::str_format absl::strings absl::synchronization absl::time
   PRIVATE xxhash::xxhash ${CMAKE_DL_LIBS})
 

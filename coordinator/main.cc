@@ -5,13 +5,14 @@
 
 #include <absl/log/initialize.h>
 
-#include "common/command_line.h"
-#include "common/credentials.h"
-#include "common/process.h"
-#include "common/protocol.h"
-#include "common/status.h"
-#include "common/tokens.h"
-#include "coordinator/edges/server.h"
+#include "common/base/command_line.h"
+#include "common/base/logging.h"
+#include "common/base/status.h"
+#include "common/net/credentials.h"
+#include "common/net/protocol.h"
+#include "common/net/tokens.h"
+#include "common/os/process.h"
+#include "coordinator/server/server.h"
 
 namespace lockstep::coordinator {
 namespace {
@@ -70,6 +71,7 @@ int Main(int argc, char** argv) {
   if (const auto exit_status = ParseCommandLine(app, argc, argv)) return *exit_status;
 
   absl::InitializeLog();
+  lockstep::SetLogLevelFromEnvironment();
   return ExitStatus(app, Serve(listen, http, options));
 }
 

@@ -12,9 +12,9 @@
 
 #include <torch/csrc/utils/pybind.h>
 
-#include "worker/engine/forward.h"
-#include "worker/engine/model.h"
-#include "worker/engine/source.h"
+#include "worker/data/source.h"
+#include "worker/state/model.h"
+#include "worker/step/forward.h"
 
 // The engine's interfaces, over the Python objects that _native.pyi describes. The engine runs
 // without the GIL, so each of these takes it for as long as it is in Python.

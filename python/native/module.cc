@@ -14,8 +14,8 @@
 
 #include "lockstep/process.h"
 #include "python/native/adapters.h"
-#include "worker/engine/loop.h"
-#include "worker/link/pulse.h"
+#include "worker/loop/loop.h"
+#include "worker/rpc/activity.h"
 
 namespace lockstep::python {
 namespace {
@@ -122,7 +122,7 @@ void BindOptions(py::module_& module) {
       .def(py::init([](int64_t global_batch, std::optional<int64_t> micro_batch, int64_t seed,
                        bool shuffle, bool drop_last, py::object order,
                        std::optional<int64_t> epoch_size, bool bf16, bool reproducible,
-                       Facts definition, std::optional<bool> recut, bool bf16_gradients) {
+                       JobFingerprint definition, std::optional<bool> recut, bool bf16_gradients) {
              return RunOptions{global_batch, micro_batch,
                                seed,         shuffle,
                                drop_last,    AsOrder(std::move(order)),
@@ -184,7 +184,7 @@ void BindProcess(py::module_& module) {
   module.def("uses_nccl", [] { return engine::BackendOfThisTrainer().uses_streams; }, released);
   module.def("has_worker", engine::HasWorker);
   module.def("once_per_node", once_per_node, released);
-  module.def("refuse", engine::Refuse, released);
+  module.def("refuse", engine::FailJob, released);
   module.def(
       "report_failure",
       [](const std::string& message, const std::string& traceback) {

@@ -1,7 +1,7 @@
 // What is kept of a long job.
 
-#include "coordinator/decisions/chart.h"
-#include "coordinator/persistence/database.h"
+#include "coordinator/core/job/chart.h"
+#include "coordinator/storage/database.h"
 #include "tests/support/matchers.h"
 
 namespace lockstep::coordinator {

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "coordinator/decisions/cluster.h"
+#include "coordinator/core/cluster.h"
 
 namespace lockstep::coordinator {
 

@@ -1,6 +1,6 @@
 #include <random>
 
-#include "common/narration.h"
+#include "common/job/event_text.h"
 #include "tests/coordinator/pool.h"
 #include "tests/support/matchers.h"
 

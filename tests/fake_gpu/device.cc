@@ -19,7 +19,7 @@
 #include "tests/nccl/backend.h"
 #include "worker/collective/cuda.h"
 #include "worker/collective/streams.h"
-#include "worker/engine/kernel_settings.h"
+#include "worker/runtime/kernel_settings.h"
 
 namespace lockstep::test::fake_gpu {
 namespace {
@@ -149,6 +149,8 @@ absl::StatusOr<collective::BackendKind> collective::BackendFor(c10::Device devic
   });
 }
 
-Facts engine::DescribeKernels(c10::Device /*device*/) { return {{"processor", "fake_gpu"}}; }
+JobFingerprint engine::DescribeKernels(c10::Device /*device*/) {
+  return {{"processor", "fake_gpu"}};
+}
 
 }  // namespace lockstep

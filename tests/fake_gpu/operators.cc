@@ -1,7 +1,7 @@
 // The device's operators, which are the CPU's on the same memory.
 
 #include <ATen/EmptyTensor.h>
-#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/core/dispatch/EventLoop.h>
 #include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/as_strided_native.h>
 #include <ATen/ops/empty.h>

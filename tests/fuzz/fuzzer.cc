@@ -6,7 +6,7 @@
 #include <absl/log/check.h>
 #include <absl/strings/str_cat.h>
 
-#include "common/files.h"
+#include "common/os/files.h"
 #include "tests/fuzz/targets.h"
 
 namespace {

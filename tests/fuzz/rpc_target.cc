@@ -7,11 +7,11 @@
 
 #include <absl/log/check.h>
 
-#include "coordinator/decisions/chart.h"
-#include "coordinator/decisions/cluster.h"
-#include "coordinator/edges/bounds.h"
-#include "coordinator/edges/metrics.h"
-#include "coordinator/edges/rendezvous.h"
+#include "coordinator/core/cluster.h"
+#include "coordinator/core/job/chart.h"
+#include "coordinator/server/bounds.h"
+#include "coordinator/server/metrics.h"
+#include "coordinator/server/rendezvous.h"
 #include "tests/fuzz/targets.h"
 
 namespace lockstep::fuzz {

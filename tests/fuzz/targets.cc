@@ -8,11 +8,11 @@
 
 #include "checkpoint/store.h"
 #include "client/job_file.h"
-#include "common/files.h"
-#include "common/hash.h"
-#include "common/job_spec.h"
-#include "common/messages.h"
-#include "worker/trainer/array.h"
+#include "common/base/hash.h"
+#include "common/base/messages.h"
+#include "common/job/job_spec.h"
+#include "common/os/files.h"
+#include "worker/builtin/array.h"
 
 namespace lockstep::fuzz {
 namespace {
@@ -49,7 +49,7 @@ bool ReadJobFile(std::string_view bytes) {
 // An array's shape accounts for its bytes exactly, and those can all be read.
 bool ReadData(std::string_view bytes) {
   const fs::path file = Put("data", bytes);
-  const absl::StatusOr<trainer::Array> array = trainer::ReadArray(file);
+  const absl::StatusOr<builtin::Array> array = builtin::ReadArray(file);
   if (!array.ok()) {
     CHECK(absl::StrContains(array.status().message(), file.string())) << array.status();
     return false;

@@ -18,7 +18,7 @@
 
 #include "tests/programs/probe.h"
 #include "worker/collective/host_memory.h"
-#include "worker/engine/control.h"
+#include "worker/rpc/coordinator_client.h"
 
 namespace probe {
 namespace {

@@ -14,8 +14,8 @@
 
 #include "lockstep/lockstep.h"
 #include "tests/programs/probe.h"
+#include "worker/builtin/array.h"
 #include "worker/torch_types.h"
-#include "worker/trainer/array.h"
 
 namespace {
 
@@ -33,7 +33,7 @@ std::vector<double> Values(const at::Tensor& tensor) {
 }
 
 at::Tensor ReadTensor(const char* path) {
-  const auto array = lockstep::trainer::ReadArray(path);
+  const auto array = lockstep::builtin::ReadArray(path);
   if (!array.ok()) lockstep::fail(array.status().message());
   return at::from_blob(const_cast<char*>(array->data.bytes.data()), array->shape,
                        lockstep::TypeNamed(array->dtype))

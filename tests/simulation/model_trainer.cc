@@ -5,7 +5,7 @@
 
 #include <absl/strings/str_cat.h>
 
-#include "common/messages.h"
+#include "common/base/messages.h"
 
 namespace lockstep::simulation {
 

@@ -10,8 +10,9 @@
 
 namespace lockstep::simulation {
 
-// Follows the protocol as worker/engine's Loop, Member and Saver do, but in small moves that never
-// block, so that anything can happen between two of them. It checks invariants 1 to 3 as it goes.
+// Follows the protocol as worker/engine's Loop, Member and CheckpointWriter do, but in small moves
+// that never block, so that anything can happen between two of them. It checks invariants 1 to 3 as
+// it goes.
 class ModelTrainer {
  public:
   ModelTrainer(World& world, std::string id, int exchange_version);

@@ -10,8 +10,8 @@
 #include <absl/log/check.h>
 #include <absl/strings/str_cat.h>
 
-#include "common/hash.h"
-#include "coordinator/decisions/cluster.h"
+#include "common/base/hash.h"
+#include "coordinator/core/cluster.h"
 #include "tests/simulation/model_trainer.h"
 
 namespace lockstep::simulation {

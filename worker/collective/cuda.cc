@@ -6,8 +6,8 @@
 
 #include <absl/strings/str_join.h>
 
-#include "common/gpu_driver.h"
-#include "common/status.h"
+#include "common/base/status.h"
+#include "common/os/gpu_driver.h"
 #include "worker/collective/errors.h"
 #include "worker/collective/nccl.h"
 #include "worker/collective/streams.h"

@@ -8,7 +8,7 @@
 #include <absl/status/statusor.h>
 #include <c10/util/Exception.h>
 
-#include "common/text.h"
+#include "common/base/text.h"
 
 namespace lockstep::collective {
 

@@ -13,7 +13,7 @@
 #include <absl/synchronization/mutex.h>
 #include <c10/core/StreamGuard.h>
 
-#include "common/status.h"
+#include "common/base/status.h"
 #include "worker/collective/errors.h"
 #include "worker/collective/streams.h"
 #include "worker/collective/vote.h"

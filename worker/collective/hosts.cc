@@ -15,9 +15,9 @@
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_split.h>
 
-#include "common/process.h"
-#include "common/protocol.h"
-#include "common/status.h"
+#include "common/base/status.h"
+#include "common/net/protocol.h"
+#include "common/os/process.h"
 
 namespace lockstep::collective {
 namespace {

@@ -5,7 +5,7 @@
 
 #include <absl/status/statusor.h>
 
-#include "common/files.h"
+#include "common/os/files.h"
 #include "worker/collective/store.h"
 
 namespace lockstep::collective {

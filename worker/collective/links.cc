@@ -8,8 +8,8 @@
 
 #include <absl/time/clock.h>
 
-#include "common/address.h"
-#include "common/status.h"
+#include "common/base/status.h"
+#include "common/net/address.h"
 
 namespace lockstep::collective {
 namespace {

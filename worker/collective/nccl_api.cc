@@ -2,7 +2,7 @@
 
 #include <dlfcn.h>
 
-#include "common/status.h"
+#include "common/base/status.h"
 
 namespace lockstep::collective::nccl {
 namespace {

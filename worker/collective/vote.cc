@@ -14,9 +14,9 @@
 #include <absl/strings/str_split.h>
 #include <absl/time/clock.h>
 
-#include "common/address.h"
-#include "common/protocol.h"
-#include "common/status.h"
+#include "common/base/status.h"
+#include "common/net/address.h"
+#include "common/net/protocol.h"
 
 namespace lockstep::collective {
 namespace {

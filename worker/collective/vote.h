@@ -9,7 +9,7 @@
 #include <absl/status/status.h>
 #include <absl/time/time.h>
 
-#include "common/files.h"
+#include "common/os/files.h"
 #include "worker/collective/store.h"
 
 namespace lockstep::collective {

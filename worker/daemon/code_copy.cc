@@ -8,9 +8,9 @@
 #include <fstream>
 #include <utility>
 
-#include "common/code.h"
-#include "common/files.h"
-#include "common/status.h"
+#include "common/base/status.h"
+#include "common/job/code.h"
+#include "common/os/files.h"
 
 namespace lockstep::daemon {
 

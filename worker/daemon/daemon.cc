@@ -9,10 +9,10 @@
 #include <absl/strings/str_split.h>
 #include <absl/time/clock.h>
 
-#include "common/job_spec.h"
-#include "common/protocol.h"
-#include "common/status.h"
-#include "common/text.h"
+#include "common/base/status.h"
+#include "common/base/text.h"
+#include "common/job/job_spec.h"
+#include "common/net/protocol.h"
 #include "worker/daemon/supervisor.h"
 
 namespace lockstep::daemon {
@@ -43,7 +43,7 @@ class Daemon {
     while (true) {
       AwaitAnything();
       const absl::Time now = absl::Now();
-      const Uplink::News news = uplink_.TakeNews();
+      const CoordinatorConnection::News news = uplink_.TakeNews();
       RETURN_IF_ERROR(watchdog_.Check());
       RETURN_IF_ERROR(Follow(news));
       if (!ever_connected_ && now >= give_up_at) {
@@ -79,7 +79,7 @@ class Daemon {
     poll(watched.data(), watched.size(), kTickMs);
   }
 
-  absl::Status Follow(const Uplink::News& news) {
+  absl::Status Follow(const CoordinatorConnection::News& news) {
     if (absl::IsFailedPrecondition(news.connection) || absl::IsInvalidArgument(news.connection)) {
       return news.connection;
     }
@@ -133,7 +133,7 @@ class Daemon {
   const std::string offer_;
   SignalReader& signals_;
   const Watchdog& watchdog_;
-  Uplink uplink_;
+  CoordinatorConnection uplink_;
   Supervisor supervisor_;
   bool connected_ = false;
   bool ever_connected_ = false;

@@ -11,7 +11,7 @@ namespace lockstep::daemon {
 
 struct Options {
   std::string coordinator;
-  // A folder; see common/credentials.h.
+  // A folder; see common/net/credentials.h.
   std::string credentials;
   // Each NAME=VALUE.
   std::vector<std::string> labels;

@@ -1,7 +1,7 @@
 #include "worker/daemon/job_folders.h"
 
-#include "common/files.h"
-#include "common/status.h"
+#include "common/base/status.h"
+#include "common/os/files.h"
 
 namespace lockstep::daemon {
 namespace {

@@ -10,7 +10,7 @@
 #include <absl/time/time.h>
 
 #include "worker/daemon/code_copy.h"
-#include "worker/daemon/uplink.h"
+#include "worker/daemon/coordinator_connection.h"
 
 namespace lockstep::daemon {
 
@@ -18,7 +18,7 @@ namespace lockstep::daemon {
 class JobFolders {
  public:
   // `uplink` must outlive the folders.
-  JobFolders(Uplink& uplink, TlsFiles tls) : uplink_(uplink), tls_(std::move(tls)) {}
+  JobFolders(CoordinatorConnection& uplink, TlsFiles tls) : uplink_(uplink), tls_(std::move(tls)) {}
   JobFolders(const JobFolders&) = delete;
   JobFolders& operator=(const JobFolders&) = delete;
   ~JobFolders();
@@ -42,7 +42,7 @@ class JobFolders {
     std::optional<CodeCopy> code;
   };
 
-  Uplink& uplink_;
+  CoordinatorConnection& uplink_;
   const TlsFiles tls_;
   std::map<std::string, Folders> jobs_;
 };

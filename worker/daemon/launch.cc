@@ -9,7 +9,7 @@
 #include <absl/strings/str_join.h>
 #include <absl/strings/str_split.h>
 
-#include "common/protocol.h"
+#include "common/net/protocol.h"
 
 namespace lockstep::daemon {
 namespace {

@@ -3,7 +3,7 @@
 #include <filesystem>
 #include <span>
 
-#include "common/process.h"
+#include "common/os/process.h"
 #include "lockstep/v1/worker_service.pb.h"
 #include "worker/daemon/slots.h"
 

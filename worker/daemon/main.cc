@@ -1,7 +1,8 @@
 #include <absl/log/initialize.h>
 
-#include "common/command_line.h"
-#include "common/protocol.h"
+#include "common/base/command_line.h"
+#include "common/base/logging.h"
+#include "common/net/protocol.h"
 #include "worker/daemon/daemon.h"
 
 namespace lockstep::daemon {
@@ -34,6 +35,7 @@ int Main(int argc, char** argv) {
   app.add_flag("--share-stdin", options.share_stdin)->group("");  // Only `lockstep run` gives it.
   if (const auto exit_status = ParseCommandLine(app, argc, argv)) return *exit_status;
   absl::InitializeLog();
+  lockstep::SetLogLevelFromEnvironment();
   return ExitStatus(app, Run(options));
 }
 

@@ -6,7 +6,7 @@
 
 #include <absl/status/statusor.h>
 
-#include "common/devices.h"
+#include "common/os/devices.h"
 
 namespace lockstep::daemon {
 

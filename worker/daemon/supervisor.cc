@@ -7,10 +7,10 @@
 
 #include <absl/time/clock.h>
 
-#include "common/address.h"
-#include "common/protocol.h"
-#include "common/status.h"
-#include "common/text.h"
+#include "common/base/status.h"
+#include "common/base/text.h"
+#include "common/net/address.h"
+#include "common/net/protocol.h"
 #include "worker/daemon/launch.h"
 
 namespace lockstep::daemon {

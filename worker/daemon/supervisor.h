@@ -8,13 +8,13 @@
 
 #include <absl/time/time.h>
 
-#include "common/process.h"
+#include "common/os/process.h"
+#include "worker/daemon/coordinator_connection.h"
 #include "worker/daemon/job_folders.h"
-#include "worker/daemon/last_words.h"
+#include "worker/daemon/lease_watchdog.h"
 #include "worker/daemon/line_buffer.h"
 #include "worker/daemon/slots.h"
-#include "worker/daemon/uplink.h"
-#include "worker/daemon/watchdog.h"
+#include "worker/daemon/stderr_tail.h"
 
 namespace lockstep::daemon {
 
@@ -24,7 +24,7 @@ class Supervisor {
  public:
   // `uplink` and `watchdog` must outlive the supervisor. Its trainers reach the coordinator with
   // `tls`. Without a watchdog, nothing pauses them.
-  Supervisor(std::vector<Slot> slots, Uplink& uplink, TlsFiles tls = {},
+  Supervisor(std::vector<Slot> slots, CoordinatorConnection& uplink, TlsFiles tls = {},
              const Watchdog* watchdog = nullptr)
       : slots_(std::move(slots)),
         uplink_(uplink),
@@ -65,7 +65,7 @@ class Supervisor {
     std::optional<absl::Time> report_at;
     // For standard output and standard error.
     std::array<LineBuffer, 2> lines;
-    LastWords last_words;
+    StderrTail last_words;
     absl::Time bar_shown_at;
     absl::Time last_output_at;
     // Holds the port on which a gang's rank 0 is to listen.
@@ -83,7 +83,7 @@ class Supervisor {
   void ReadOutput(Child& child, Descriptor& pipe, bool from_stderr, bool to_the_end);
 
   const std::vector<Slot> slots_;
-  Uplink& uplink_;
+  CoordinatorConnection& uplink_;
   const Watchdog* const watchdog_;
   bool draining_ = false;
   bool shares_stdin_ = false;

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <compare>
+#include <ostream>
+#include <string>
+#include <utility>
+
+namespace lockstep {
+
+// A name that the compiler does not let stand for another kind of name. Messages and the database
+// hold it as a plain string. The empty one means "none".
+template <typename Kind>
+class Id {
+ public:
+  Id() = default;
+  explicit Id(std::string text) : text_(std::move(text)) {}
+
+  const std::string& str() const { return text_; }
+  bool empty() const { return text_.empty(); }
+
+  auto operator<=>(const Id&) const = default;
+
+  template <typename State>
+  friend State AbslHashValue(State state, const Id& id) {
+    return State::combine(std::move(state), id.text_);
+  }
+  template <typename Sink>
+  friend void AbslStringify(Sink& sink, const Id& id) {
+    sink.Append(id.text_);
+  }
+  friend std::ostream& operator<<(std::ostream& out, const Id& id) { return out << id.text_; }
+
+ private:
+  std::string text_;
+};
+
+using JobId = Id<struct JobKind>;
+// It names one life of a worker process, whereas a node keeps its name across restarts.
+using WorkerId = Id<struct WorkerKind>;
+// It names one life of a trainer process.
+using TrainerId = Id<struct TrainerKind>;
+// It names the right to write one checkpoint.
+using LeaseId = Id<struct LeaseKind>;
+
+}  // namespace lockstep

@@ -1,0 +1,126 @@
+#include "common/net/credentials.h"
+
+#include <pwd.h>
+#include <sys/random.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+
+#include <absl/log/check.h>
+#include <absl/strings/ascii.h>
+#include <absl/strings/escaping.h>
+#include <absl/strings/str_replace.h>
+#include <absl/strings/strip.h>
+
+#include "common/base/status.h"
+#include "common/net/protocol.h"
+
+namespace lockstep {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::array kTlsFiles{std::pair(kAuthorityFile, &TlsFiles::authority),
+                               std::pair(kCertificateFile, &TlsFiles::certificate),
+                               std::pair(kKeyFile, &TlsFiles::key)};
+
+std::string Variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : value;
+}
+
+absl::StatusOr<std::string> ParseToken(std::string_view text, const std::string& source) {
+  text = absl::StripAsciiWhitespace(absl::StripPrefix(text, "\xEF\xBB\xBF"));
+  if (IsTokenText(text)) return std::string(text);
+  return BadInput(source, " must hold one token, which is ASCII without spaces");
+}
+
+absl::StatusOr<std::string> ReadToken(const fs::path& file) {
+  ASSIGN_OR_RETURN(const std::string text, ReadFile(file, kMaxSettingsBytes));
+  return ParseToken(text, file);
+}
+
+fs::path StateFolder() {
+  if (const std::string state = Variable("XDG_STATE_HOME"); !state.empty()) return state;
+  std::string home = Variable("HOME");
+  if (const passwd* user = home.empty() ? getpwuid(geteuid()) : nullptr) home = user->pw_dir;
+  return fs::path(home) / ".local/state";
+}
+
+}  // namespace
+
+absl::StatusOr<TlsFiles> TlsFiles::Read(const fs::path& folder) {
+  if (access((folder / "").c_str(), X_OK) != 0) return FileError("open the credentials", folder);
+  TlsFiles files;
+  for (const auto& [name, member] : kTlsFiles) {
+    absl::StatusOr<std::string> text = ReadFile(folder / name, kMaxSettingsBytes);
+    if (absl::IsNotFound(text.status())) continue;
+    ASSIGN_OR_RETURN(files.*member, std::move(text));
+    if ((files.*member).find("-----BEGIN ") == std::string::npos) {
+      return BadInput((folder / name).string(), " is not in PEM format");
+    }
+  }
+  if (files.certificate.empty() != files.key.empty()) {
+    return BadInput(folder.string(), " must hold both ", kCertificateFile, " and ", kKeyFile,
+                    ", or neither");
+  }
+  return files;
+}
+
+absl::Status TlsFiles::Write(const fs::path& folder) const {
+  for (const auto& [name, member] : kTlsFiles) {
+    if (!(this->*member).empty()) RETURN_IF_ERROR(WritePrivateFile(folder / name, this->*member));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Credentials> Credentials::Find(const Address& address, const std::string& folder) {
+  Credentials found;
+  if (!folder.empty()) {
+    ASSIGN_OR_RETURN(found.tls, TlsFiles::Read(folder));
+  }
+  ASSIGN_OR_RETURN(found.token, TokenFromEnvironment());
+  if (!found.token.empty()) return found;
+  if (folder.empty()) {
+    found.token_file = OwnTokenFile(address);  // The coordinator may not have started yet.
+    return found;
+  }
+  std::error_code ignored;
+  found.token_file = fs::absolute(folder, ignored) / kTokenFile;
+  ASSIGN_OR_RETURN(found.token, ReadToken(found.token_file));
+  return found;
+}
+
+std::string Credentials::Token() const {
+  return token_file.empty() ? token : ReadToken(token_file).value_or(token);
+}
+
+fs::path OwnTokenFile(const Address& coordinator) {
+  const std::string& host = coordinator.host;
+  const bool local = host == "localhost" || host.starts_with("127.") || host == "::1" ||
+                     host == "0.0.0.0" || host == "::";
+  // Machines may share the home folder.
+  const Address named{local ? HostName() : host, coordinator.port};
+  return StateFolder() / "lockstep" /
+         absl::StrReplaceAll(named.ToString() + ".token", {{"/", "_"}});
+}
+
+absl::StatusOr<std::string> TokenFromEnvironment() {
+  const std::string text = Variable(kTokenVariable);
+  return text.empty() ? text : ParseToken(text, kTokenVariable);
+}
+
+bool IsTokenText(std::string_view text) {
+  constexpr size_t kLongest = 1024;
+  return !text.empty() && text.size() <= kLongest && std::ranges::all_of(text, absl::ascii_isgraph);
+}
+
+std::string MakeSecret() {
+  std::array<char, 32> bytes{};
+  CHECK_EQ(TEMP_FAILURE_RETRY(getrandom(bytes.data(), bytes.size(), 0)), std::ssize(bytes));
+  return absl::BytesToHexString({bytes.data(), bytes.size()});
+}
+
+}  // namespace lockstep

@@ -1,0 +1,155 @@
+#pragma once
+
+#include <algorithm>
+#include <functional>
+#include <memory>
+#include <thread>
+#include <utility>
+
+#include <absl/synchronization/mutex.h>
+#include <absl/time/clock.h>
+#include <grpcpp/client_context.h>
+#include <grpcpp/support/sync_stream.h>
+
+#include "common/net/rpc.h"
+
+namespace lockstep {
+
+// Keeps a two-way stream to the coordinator open, and reopens it whenever it breaks. It has no
+// queue: it asks for a fresh message when it is poked, when a heartbeat is due, and on each new
+// stream. Thread-safe. The callbacks run on its own threads, with no lock held.
+template <typename Request, typename Response>
+class ReconnectingStream {
+ public:
+  using Stream = grpc::ClientReaderWriter<Request, Response>;
+
+  struct Callbacks {
+    std::function<std::unique_ptr<Stream>(grpc::ClientContext*)> open;
+    std::function<Request(bool first_of_stream)> compose;
+    std::function<void(Response)> receive;
+    // A stream has ended, or could not be opened.
+    std::function<void(const absl::Status&)> broken;
+  };
+
+  explicit ReconnectingStream(Callbacks callbacks) : callbacks_(std::move(callbacks)) {}
+  ReconnectingStream(const ReconnectingStream&) = delete;
+  ReconnectingStream& operator=(const ReconnectingStream&) = delete;
+
+  // Sends a last message if the coordinator is there, so that news of the last moment is not lost.
+  ~ReconnectingStream() {
+    {
+      const absl::MutexLock lock(mutex_);
+      stopping_ = true;
+      changed_.Signal();
+      const auto closed = [this]()
+                              ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return context_ == nullptr; };
+      if (answered_) mutex_.AwaitWithTimeout(absl::Condition(&closed), kTimeToClose);
+      if (context_ != nullptr) context_->TryCancel();
+    }
+    if (writer_.joinable()) writer_.join();
+  }
+
+  void Start() {
+    writer_ = std::thread([this] {
+      while (Converse()) {
+      }
+    });
+  }
+
+  // Sends a message within `delay`. A delay lets frequent news share one message.
+  void Poke(absl::Duration delay = absl::ZeroDuration()) {
+    const absl::Time due = absl::Now() + delay;
+    const absl::MutexLock lock(mutex_);
+    if (due >= due_) return;
+    due_ = due;
+    changed_.Signal();
+  }
+
+  void SetHeartbeat(absl::Duration interval) {
+    {
+      const absl::MutexLock lock(mutex_);
+      if (std::exchange(heartbeat_, interval) == interval) return;
+    }
+    Poke(interval);
+  }
+
+ private:
+  static constexpr absl::Duration kRetryDelay = absl::Milliseconds(50);
+  static constexpr absl::Duration kTimeToClose = absl::Seconds(1);
+
+  // Serves one stream. Returns whether another should follow.
+  bool Converse() {
+    grpc::ClientContext context;
+    {
+      const absl::MutexLock lock(mutex_);
+      if (stopping_) return false;
+      context_ = &context;
+      reading_ = true;
+      answered_ = false;
+      due_ = absl::InfinitePast();
+    }
+    const std::unique_ptr<Stream> stream = callbacks_.open(&context);
+    std::thread reader([&] {
+      for (Response response; stream->Read(&response); response = {}) {
+        {
+          const absl::MutexLock lock(mutex_);
+          answered_ = true;
+          if (stopping_) continue;
+        }
+        callbacks_.receive(std::move(response));
+      }
+      const absl::MutexLock lock(mutex_);
+      reading_ = false;
+      changed_.Signal();
+    });
+    bool first = true;
+    while (AwaitTurn() && stream->Write(callbacks_.compose(first))) first = false;
+    if (IsStopping()) stream->WriteLast(callbacks_.compose(first), grpc::WriteOptions());
+    reader.join();
+    const absl::Status status = FromGrpc(stream->Finish());
+    {
+      const absl::MutexLock lock(mutex_);
+      context_ = nullptr;
+      if (stopping_) return false;
+    }
+    callbacks_.broken(status);
+    // A coordinator that has refused is in no hurry to be asked again.
+    absl::SleepFor(kRetryDelay * (IsDenial(status) || absl::IsResourceExhausted(status) ? 5 : 1));
+    return true;
+  }
+
+  bool IsStopping() {
+    const absl::MutexLock lock(mutex_);
+    return stopping_;
+  }
+
+  // Waits until a message is due, or returns false because the stream is over.
+  bool AwaitTurn() {
+    const absl::MutexLock lock(mutex_);
+    while (reading_ && !stopping_) {
+      if (const absl::Time now = absl::Now(); now >= due_) {
+        due_ = now + heartbeat_;
+        return true;
+      }
+      // The timeout keeps the heartbeat going if the wall clock is set back.
+      if (changed_.WaitWithTimeout(&mutex_, std::min(due_ - absl::Now(), heartbeat_))) {
+        due_ = absl::InfinitePast();
+      }
+    }
+    return false;
+  }
+
+  const Callbacks callbacks_;
+  absl::Mutex mutex_;
+  absl::CondVar changed_;
+  grpc::ClientContext* context_ ABSL_GUARDED_BY(mutex_) = nullptr;
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
+  bool reading_ ABSL_GUARDED_BY(mutex_) = false;
+  // The coordinator has answered on the present stream.
+  bool answered_ ABSL_GUARDED_BY(mutex_) = false;
+  absl::Time due_ ABSL_GUARDED_BY(mutex_);
+  absl::Duration heartbeat_ ABSL_GUARDED_BY(mutex_) = absl::Milliseconds(500);
+  std::thread writer_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,102 @@
+#include "common/net/rpc.h"
+
+#include <absl/strings/ascii.h>
+#include <absl/strings/match.h>
+#include <absl/strings/str_cat.h>
+#include <grpcpp/create_channel.h>
+#include <grpcpp/security/credentials.h>
+#include <grpcpp/support/channel_arguments.h>
+#include <grpcpp/support/client_interceptor.h>
+
+#include "common/base/text.h"
+#include "common/net/protocol.h"
+
+namespace lockstep {
+namespace {
+
+namespace hooks = grpc::experimental;
+
+// gRPC's call credentials would do this, but they are not sent without TLS.
+class Signer final : public hooks::ClientInterceptorFactoryInterface {
+ public:
+  explicit Signer(Credentials credentials) : credentials_(std::move(credentials)) {}
+
+  hooks::Interceptor* CreateClientInterceptor(hooks::ClientRpcInfo* /*call*/) override {
+    return new Signature(credentials_.Token());
+  }
+
+ private:
+  class Signature final : public hooks::Interceptor {
+   public:
+    explicit Signature(std::string token) : token_(std::move(token)) {}
+
+    void Intercept(hooks::InterceptorBatchMethods* batch) override {
+      if (batch->QueryInterceptionHookPoint(
+              hooks::InterceptionHookPoints::PRE_SEND_INITIAL_METADATA)) {
+        auto& metadata = *batch->GetSendInitialMetadata();
+        metadata.emplace(kProtocolHeader, absl::StrCat(kProtocolVersion));
+        if (!token_.empty()) metadata.emplace("authorization", "Bearer " + token_);
+      }
+      batch->Proceed();
+    }
+
+   private:
+    const std::string token_;
+  };
+
+  const Credentials credentials_;
+};
+
+}  // namespace
+
+std::shared_ptr<grpc::Channel> OpenChannel(const Address& coordinator,
+                                           const Credentials& credentials) {
+  grpc::ChannelArguments arguments;
+  arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
+  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 500);
+  // Despite its name, this is the time that one attempt to connect may take.
+  arguments.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, 2000);
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMs);
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kKeepaliveTimeoutMs);
+  // Clusters often set http_proxy for downloads, and the coordinator is not behind it.
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
+  // Each channel has a connection of its own, and asks DNS for nothing but the address.
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  arguments.SetInt(GRPC_ARG_SERVICE_CONFIG_DISABLE_RESOLUTION, 1);
+  // A coordinator that is replaced may come back at another address. The default is 30 seconds.
+  arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 500);
+  // Callers repeat what is safe to repeat.
+  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
+  arguments.SetInt(GRPC_ARG_ENABLE_CHANNELZ, 0);
+  arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, 0);
+  arguments.SetInt(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, kWindowBytes);
+  const TlsFiles& tls = credentials.tls;
+  std::vector<std::unique_ptr<hooks::ClientInterceptorFactoryInterface>> signers;
+  signers.push_back(std::make_unique<Signer>(credentials));
+  return hooks::CreateCustomChannelWithInterceptors(
+      "dns:///" + coordinator.ToString(),
+      tls.authority.empty() ? grpc::InsecureChannelCredentials()
+                            : grpc::SslCredentials({tls.authority, tls.key, tls.certificate}),
+      arguments, std::move(signers));
+}
+
+std::string DescribeUnreachable(const Address& coordinator, const absl::Status& status) {
+  const std::string text = "cannot reach a coordinator at " + coordinator.ToString();
+  const std::string detail = absl::AsciiStrToLower(status.message());
+  const auto mentions = [&](std::string_view word) { return absl::StrContains(detail, word); };
+  if (mentions("ssl") || mentions("tls") || mentions("certificate") || mentions("verification")) {
+    return absl::StrCat(
+        text, " over TLS; check that the credentials are this cluster's, and made for the host ",
+        coordinator.host, " (", Printable(status.message()), ")");
+  }
+  if (mentions("closed") || mentions("reset") || mentions("end of")) {
+    return text +
+           ": it closed the connection; if it uses TLS, give --credentials or LOCKSTEP_CREDENTIALS";
+  }
+  return text +
+         "; start lockstep-coordinator, or give its address with --coordinator or "
+         "LOCKSTEP_COORDINATOR";
+}
+
+}  // namespace lockstep

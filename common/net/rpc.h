@@ -1,0 +1,44 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include <absl/status/status.h>
+#include <grpcpp/channel.h>
+#include <grpcpp/support/status.h>
+
+#include "common/net/address.h"
+#include "common/net/credentials.h"
+
+namespace lockstep {
+
+// Quiet connections are pinged this often, so that both ends notice a dead one. A worker or trainer
+// notices sooner, when its heartbeats have gone unacknowledged for the timeout.
+inline constexpr int kKeepaliveMs = 60'000;
+inline constexpr int kKeepaliveTimeoutMs = 10'000;
+inline constexpr int kMaxMessageBytes = 64 << 20;
+// For flow control. To size it by itself, gRPC would send pings after the heartbeats.
+inline constexpr int kWindowBytes = 1 << 20;
+
+// A channel to the coordinator that reconnects within half a second of its return. Each call on it
+// carries the token and the protocol's version.
+std::shared_ptr<grpc::Channel> OpenChannel(const Address& coordinator,
+                                           const Credentials& credentials);
+
+// Why a call with `status` did not get through, and what to try.
+std::string DescribeUnreachable(const Address& coordinator, const absl::Status& status);
+
+// Whether the coordinator did not accept the token.
+inline bool IsDenial(const absl::Status& status) {
+  return absl::IsUnauthenticated(status) || absl::IsPermissionDenied(status);
+}
+
+// The two libraries number their codes alike.
+inline absl::Status FromGrpc(const grpc::Status& status) {
+  return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
+}
+inline grpc::Status ToGrpc(const absl::Status& status) {
+  return {static_cast<grpc::StatusCode>(status.code()), std::string(status.message())};
+}
+
+}  // namespace lockstep

@@ -1,0 +1,105 @@
+#include "common/os/gpu_driver.h"
+
+#include <dlfcn.h>
+
+#include <array>
+#include <cstdlib>
+#include <string_view>
+
+#include <absl/strings/ascii.h>
+#include <absl/strings/strip.h>
+
+#include "common/base/status.h"
+
+namespace lockstep {
+namespace {
+
+// These values are from cuda.h.
+constexpr int kCudaStubLibrary = 34;
+constexpr int kCudaNoDevice = 100;
+constexpr int kCudaMultiprocessorCount = 16;
+
+class Driver {
+ public:
+  // Says why the library cannot be loaded, or is empty.
+  const std::string& absence() const { return absence_; }
+
+  // Returns the function's CUresult.
+  template <typename... Arguments>
+  int Call(const char* name, Arguments... arguments) const {
+    const auto function = reinterpret_cast<int (*)(Arguments...)>(dlsym(library_, name));
+    return function == nullptr ? kCudaStubLibrary : function(arguments...);
+  }
+
+  std::string Explain(int result) const {
+    const char* text = nullptr;
+    Call("cuGetErrorString", result, &text);
+    return absl::StrCat(text == nullptr ? "unknown error" : text, " (CUDA error ", result, ")");
+  }
+
+ private:
+  void* const library_ = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL);
+  const std::string absence_ = library_ == nullptr ? dlerror() : "";
+};
+
+bool HasDeviceFile(const std::filesystem::path& dev) {
+  std::error_code ignored;
+  for (const auto& entry : std::filesystem::directory_iterator(dev, ignored)) {
+    const std::string name = entry.path().filename();
+    std::string_view rest = name;
+    if (absl::ConsumePrefix(&rest, "nvidia") && !rest.empty() && absl::ascii_isdigit(rest[0])) {
+      return true;
+    }
+  }
+  return false;
+}
+
+// Slurm says "NoDevFiles" to a job without GPUs.
+bool AreAllHidden() {
+  const char* value = std::getenv("CUDA_VISIBLE_DEVICES");
+  if (value == nullptr) return false;
+  const std::string_view visible = absl::StripAsciiWhitespace(value);
+  return visible.empty() || visible.starts_with('-') || visible == "NoDevFiles";
+}
+
+absl::Status Unusable(std::string_view cause) {
+  return absl::FailedPreconditionError(
+      absl::StrCat("this machine's GPUs cannot be used: ", cause,
+                   "; check nvidia-smi and CUDA_VISIBLE_DEVICES, or pass --device cpu"));
+}
+
+}  // namespace
+
+absl::StatusOr<int> CountGpus(const std::filesystem::path& dev) {
+  if (AreAllHidden()) return 0;
+  const Driver driver;
+  if (!driver.absence().empty()) {
+    return HasDeviceFile(dev) ? absl::StatusOr<int>(Unusable(driver.absence())) : 0;
+  }
+  int count = 0;
+  int result = driver.Call("cuInit", 0U);
+  if (result == 0) result = driver.Call("cuDeviceGetCount", &count);
+  const bool found_none = result == kCudaNoDevice || result == kCudaStubLibrary;
+  if (result == 0 || (found_none && !HasDeviceFile(dev))) return count;
+  return Unusable("the NVIDIA driver says: " + driver.Explain(result));
+}
+
+absl::StatusOr<GpuModel> ModelOfGpu(int index) {
+  const Driver driver;
+  if (!driver.absence().empty()) return Unusable(driver.absence());
+  const auto check = [&](int result) {
+    return result == 0 ? absl::OkStatus() : Unusable(driver.Explain(result));
+  };
+  int gpu = 0;
+  std::array<char, 256> name{};
+  GpuModel model;
+  RETURN_IF_ERROR(check(driver.Call("cuInit", 0U)));
+  RETURN_IF_ERROR(check(driver.Call("cuDeviceGet", &gpu, index)));
+  RETURN_IF_ERROR(check(driver.Call("cuDeviceGetName", name.data(), int{name.size()}, gpu)));
+  RETURN_IF_ERROR(check(
+      driver.Call("cuDeviceGetAttribute", &model.multiprocessors, kCudaMultiprocessorCount, gpu)));
+  model.name = name.data();
+  return model;
+}
+
+}  // namespace lockstep

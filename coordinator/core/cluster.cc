@@ -1,0 +1,326 @@
+#include "coordinator/core/cluster.h"
+
+#include <algorithm>
+#include <filesystem>
+#include <ranges>
+
+#include "common/base/hash.h"
+#include "common/base/messages.h"
+#include "common/base/status.h"
+#include "common/job/code.h"
+#include "common/job/job_spec.h"
+#include "common/net/protocol.h"
+#include "coordinator/core/scheduling/scheduler.h"
+
+namespace lockstep::coordinator {
+namespace {
+
+constexpr int kMaxSlots = 4096;
+constexpr int kMaxLabels = 64;
+constexpr size_t kLongestName = 200;
+
+std::filesystem::path CheckpointFolder(const v1::JobSpec& spec) {
+  return (std::filesystem::path(spec.checkpoint().dir()) / "").lexically_normal();
+}
+
+std::string StateOf(const Node& node, int used_slots) {
+  if (node.lost) return "lost";
+  if (node.open()) return "ready";
+  return used_slots > 0 ? "draining" : "drained";
+}
+
+absl::Status CheckWorker(const v1::AttachWorkerRequest& request) {
+  const auto is_name = [](const std::string& name) {
+    return !name.empty() && name.size() <= kLongestName && Printable(name) == name;
+  };
+  if (!is_name(request.worker()) || !is_name(request.name())) {
+    return BadInput("a worker's id and name have 1 to ", kLongestName,
+                    " bytes, and no control characters");
+  }
+  if (request.slots() < 1 || request.slots() > kMaxSlots ||
+      (request.device() != "cpu" && request.device() != "cuda")) {
+    return BadInput("a worker needs the device cpu or cuda, and 1 to ", kMaxSlots, " slots");
+  }
+  if (request.labels_size() > kMaxLabels)
+    return BadInput("a worker has at most ", kMaxLabels, " labels");
+  for (const auto& [name, value] : request.labels()) {
+    if (!IsLabel(name, value)) return BadInput(kLabelRule);
+  }
+  return absl::OkStatus();
+}
+
+v1::TrainerProcess Bounded(v1::TrainerProcess process) {
+  process.set_master_address(Clipped(process.master_address(), kLongestName));
+  if (!process.has_end()) return process;
+  v1::ProcessEnd& end = *process.mutable_end();
+  end.set_start_error(Clipped(end.start_error(), kMessageBytes));
+  end.set_last_words(Clipped(end.last_words(), kMessageBytes));
+  end.set_traceback(Clipped(end.traceback(), kTracebackBytes));
+  return process;
+}
+
+}  // namespace
+
+void Cluster::Load(JobRecord record, ProgressRecord progress, absl::Time now) {
+  for (const TrainerRecord& trainer : record.trainers()) {
+    nodes_.try_emplace(trainer.worker(), Node{.name = trainer.node(),
+                                              .device = record.device(),
+                                              .last_heard = now,
+                                              .live_since = now});
+  }
+  auto& job = jobs_[record.id()];
+  job = std::make_unique<Job>(std::move(record), std::move(progress), timeouts_, now);
+  history_.push_back(job.get());
+  if (job->finished()) return;
+  active_.push_back(job.get());
+  if (job->record().has_gang()) gangs_.insert(job.get());
+}
+
+absl::StatusOr<std::string> Cluster::Submit(const std::string& id,
+                                            const v1::SubmitJobRequest& request, absl::Time now,
+                                            const absl::Status& room) {
+  JobRecord record;
+  if (!request.request_id().empty()) {
+    if (request.request_id().size() > kLongestName)
+      return BadInput("a request's id has at most ", kLongestName, " bytes");
+    record.set_request_id(request.request_id());
+    record.set_request_hash(Hasher().Add(SortedBytes(request)).Hex());
+    for (const Job* job : history_) {
+      if (job->record().request_id() != request.request_id()) continue;
+      if (job->record().request_hash() == record.request_hash()) return job->record().id();
+      return absl::AlreadyExistsError(
+          absl::StrCat("this request id has made job ", job->record().id(),
+                       ", which is a different one; choose another id"));
+    }
+  }
+  RETURN_IF_ERROR(room);
+  if (active_.size() >= kMaxUnfinishedJobs) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("the coordinator has ", kMaxUnfinishedJobs,
+                     " unfinished jobs, which is its limit; wait, or cancel some"));
+  }
+  *record.mutable_spec() = request.spec();
+  if (const auto fault = CompleteJobSpec(*record.mutable_spec())) return BadInput(fault->message);
+  RETURN_IF_ERROR(CheckCode(request.code()));
+  if (request.has_code() &&
+      (record.spec().command().empty() || !record.spec().working_dir().empty())) {
+    return BadInput("code goes only with a command that has no working_dir");
+  }
+  if (!RecoversInPlace(record.spec())) {
+    record.mutable_gang()->set_confirmed(record.spec().recovery() == "restart");
+  }
+  // A script for torchrun saves wherever it likes.
+  if (!record.gang().confirmed()) RETURN_IF_ERROR(CheckFolderIsFree(record.spec(), nullptr));
+  record.set_id(id);
+  record.set_fresh(request.fresh());
+  record.set_has_code(!request.code().entries().empty());
+  if (record.has_code()) new_code_[id] = request.code().SerializeAsString();
+  record.set_submit_time(UnixSeconds(now));
+  Load(std::move(record), {}, now);
+  Inherit(*history_.back());
+  return id;
+}
+
+void Cluster::Inherit(Job& heir) const {
+  const std::filesystem::path folder = CheckpointFolder(heir.record().spec());
+  if (IsS3(heir.record().spec().checkpoint().dir())) return;
+  for (const Job* job : std::views::reverse(history_)) {
+    const auto& kept = job->record().ledger().kept();
+    if (!kept.empty() && CheckpointFolder(job->record().spec()) == folder)
+      return heir.Inherit(job->record().ledger());
+  }
+}
+
+std::vector<std::string> Cluster::ForgetOldJobs() {
+  std::vector<std::string> forgotten;
+  while (history_.size() >
+         active_.size() + (std::exchange(crowded_, false) ? 1 : kFinishedJobsKept)) {
+    const auto oldest = std::ranges::min_element(history_, {}, [](const Job* job) {
+      return std::pair(!job->finished(), job->record().finish_time());
+    });
+    forgotten.push_back((*oldest)->record().id());
+    history_.erase(oldest);
+    jobs_.erase(forgotten.back());
+  }
+  return forgotten;
+}
+
+absl::Status Cluster::CheckFolderIsFree(const v1::JobSpec& spec, const Job* asking) const {
+  for (const Job* other : active_) {
+    if (other != asking && !other->finished() && !gangs_.contains(other) &&
+        CheckpointFolder(other->record().spec()) == CheckpointFolder(spec)) {
+      return absl::FailedPreconditionError(
+          absl::StrCat("job ", other->record().id(), " is still using the checkpoint folder ",
+                       spec.checkpoint().dir(), "; cancel it, or set another checkpoint.dir"));
+    }
+  }
+  return absl::OkStatus();
+}
+
+Job* Cluster::Find(const std::string& id) {
+  const auto found = jobs_.find(id);
+  return found == jobs_.end() ? nullptr : found->second.get();
+}
+
+absl::StatusOr<Job*> Cluster::Resolve(const std::string& id_or_name) {
+  if (Job* job = Find(id_or_name)) return job;
+  for (Job* job : std::views::reverse(history_)) {
+    if (job->record().spec().name() == id_or_name) return job;
+  }
+  return absl::NotFoundError(absl::StrCat("no job has the id or name '",
+                                          Printable(Clipped(id_or_name, kLongestName)),
+                                          "'; 'lockstep list' shows them"));
+}
+
+std::string Cluster::UniqueName(const std::string& wanted) const {
+  std::string name = wanted;
+  const auto taken = [&](const auto& entry) {
+    const Node& node = entry.second;
+    return node.name == name && !node.lost && (node.connected || node.slots == 0);
+  };
+  for (int n = 2; std::ranges::any_of(nodes_, taken); ++n) name = absl::StrCat(wanted, "-", n);
+  return name;
+}
+
+absl::Status Cluster::OnWorkerRequest(const v1::AttachWorkerRequest& request, absl::Time now) {
+  RETURN_IF_ERROR(CheckWorker(request));
+  if (!nodes_.contains(request.worker())) {
+    if (nodes_.size() >= kMaxNodes)
+      return absl::ResourceExhaustedError(
+          absl::StrCat("the coordinator has ", kMaxNodes, " nodes, which is its limit"));
+    Node node{.name = UniqueName(request.name()), .live_since = now};
+    nodes_.emplace(request.worker(), std::move(node));
+  }
+  Node& node = nodes_.at(request.worker());
+  if (std::exchange(node.lost, false)) node.live_since = now;
+  if (node.slots == 0) {
+    node.closed = request.closed();
+    node.labels = {request.labels().begin(), request.labels().end()};
+    nodes_changed_ = true;
+  }
+  node.device = request.device();
+  node.slots = request.slots();
+  node.draining = request.draining();
+  node.connected = true;
+  node.last_heard = now;
+  for (const v1::TrainerProcess& process : request.processes()) {
+    // A trainer's id begins with its job's.
+    if (Job* job = Find(process.trainer().substr(0, process.trainer().rfind('.'))))
+      job->OnProcess(Bounded(process), now);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Cluster::Drain(const std::string& name, bool undo) {
+  for (auto& [worker, node] : nodes_) {
+    if (node.name != name || !node.connected || node.lost) continue;
+    node.closed = !undo;
+    nodes_changed_ = true;
+    return absl::OkStatus();
+  }
+  return absl::NotFoundError(absl::StrCat("no connected worker is called '",
+                                          Printable(Clipped(name, kLongestName)),
+                                          "'; 'lockstep nodes' shows them"));
+}
+
+void Cluster::OnWorkerDisconnect(const std::string& worker) {
+  if (const auto node = nodes_.find(worker); node != nodes_.end()) node->second.connected = false;
+}
+
+void Cluster::WatchNodes(absl::Time now) {
+  const auto has_gone = [](const auto& entry) {
+    return entry.second.draining && !entry.second.connected;
+  };
+  const auto used =
+      std::ranges::any_of(nodes_, has_gone) ? UsedSlots() : std::map<std::string_view, int>();
+  std::erase_if(nodes_, [&](const auto& entry) {
+    return (has_gone(entry) && !used.contains(entry.first)) ||
+           now - entry.second.last_heard > timeouts_.forget;
+  });
+  for (auto& [worker, node] : nodes_) node.lost = now - node.last_heard > timeouts_.heartbeat;
+}
+
+std::map<std::string_view, int> Cluster::UsedSlots() const {
+  std::map<std::string_view, int> used;
+  for (const Job* job : active_) {
+    for (const auto& [id, trainer] : job->trainers()) ++used[trainer.record.worker()];
+  }
+  return used;
+}
+
+Cluster::Effects Cluster::Advance(absl::Time now) {
+  // If the coordinator itself stood still, the silence it sees is its own.
+  if (now - std::exchange(last_advance_, now) > timeouts_.heartbeat / 2) {
+    for (auto& [worker, node] : nodes_) {
+      if (!node.lost) node.last_heard = node.live_since = now;
+    }
+    for (Job* job : active_) job->ExcuseSilence(now);
+  }
+  WatchNodes(now);
+  for (Job* job : active_) {
+    // Only now is it known to need its checkpoint folder.
+    if (!job->record().has_gang() && gangs_.erase(job) > 0 && !job->finished()) {
+      const absl::Status free = CheckFolderIsFree(job->record().spec(), job);
+      if (!free.ok()) job->Fail(std::string(free.message()), now);
+    }
+    job->Advance(nodes_, now);
+    if (job->finished()) gangs_.erase(job);
+  }
+
+  Schedule(nodes_, active_, now);
+  Effects effects{.nodes_changed = std::exchange(nodes_changed_, false)};
+  for (Job* job : active_) {
+    if (auto changes = job->TakeChanges()) {
+      if (auto code = new_code_.extract(changes->job)) changes->code = std::move(code.mapped());
+      effects.changes.push_back(*std::move(changes));
+    }
+    if (job->TakeOrdersChanged()) effects.reordered.push_back(job->record().id());
+  }
+  std::erase_if(active_, [](const Job* job) { return job->finished(); });
+  effects.forgotten = ForgetOldJobs();
+  return effects;
+}
+
+std::map<std::string, v1::AttachWorkerResponse> Cluster::WorkerOrders() const {
+  std::map<std::string, v1::AttachWorkerResponse> orders;
+  size_t trainers = 0;
+  for (const Job* job : active_) trainers += job->trainers().size();
+  for (const auto& [worker, node] : nodes_) {
+    orders[worker].set_name(node.name);
+    orders[worker].set_closed(node.closed);
+    orders[worker].set_heartbeat_ms(timeouts_.heartbeat_interval_ms(trainers));
+  }
+  for (const Job* job : active_) {
+    for (const auto& [id, trainer] : job->trainers()) {
+      const auto found = orders.find(trainer.record.worker());
+      std::optional<v1::Assignment> assignment = job->AssignmentOf(trainer);
+      if (found == orders.end() || !assignment) continue;
+      if (assignment->needs_lease())
+        found->second.mutable_lease()->set_duration_ms(
+            absl::ToInt64Milliseconds(timeouts_.lease()));
+      *found->second.add_assignments() = *std::move(assignment);
+    }
+  }
+  return orders;
+}
+
+v1::GetStatusResponse Cluster::Describe(bool brief) const {
+  v1::GetStatusResponse status;
+  for (const Job* job : history_) *status.add_jobs() = job->Describe(last_advance_, brief);
+  std::map<std::string_view, int> used = UsedSlots();
+  for (const auto& [worker, node] : nodes_) {
+    v1::NodeStatus& row = *status.add_nodes();
+    row.set_name(node.name);
+    row.set_device(node.device);
+    // Until a node has reattached, only its trainers are known.
+    row.set_slots(std::max(node.slots, used[worker]));
+    row.set_used_slots(used[worker]);
+    row.mutable_labels()->insert(node.labels.begin(), node.labels.end());
+    row.set_state(StateOf(node, row.used_slots()));
+  }
+  std::sort(status.mutable_nodes()->begin(), status.mutable_nodes()->end(),
+            [](const v1::NodeStatus& a, const v1::NodeStatus& b) { return a.name() < b.name(); });
+  return status;
+}
+
+}  // namespace lockstep::coordinator

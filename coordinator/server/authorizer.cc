@@ -1,0 +1,205 @@
+#include "coordinator/server/authorizer.h"
+
+#include <openssl/crypto.h>
+#include <openssl/hmac.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <array>
+#include <iostream>
+
+#include <absl/log/check.h>
+#include <absl/strings/escaping.h>
+#include <absl/strings/match.h>
+#include <absl/time/clock.h>
+#include <grpc/credentials.h>
+#include <grpc/grpc_security.h>
+
+#include "common/base/status.h"
+#include "common/base/text.h"
+#include "common/net/protocol.h"
+
+namespace lockstep::coordinator {
+namespace {
+
+constexpr absl::Duration kRereadAfter = absl::Milliseconds(200);
+constexpr std::string_view kTrainerPrefix = "trainer.";
+
+// Takes as long wherever they differ.
+bool IsSameSecret(std::string_view a, std::string_view b) {
+  return a.size() == b.size() && CRYPTO_memcmp(a.data(), b.data(), a.size()) == 0;
+}
+
+bool Allows(Role role, std::string_view method) {
+  const auto within = [&](std::string_view service) {
+    return method.starts_with(absl::StrCat("/lockstep.v1.", service, "/"));
+  };
+  const auto is = [&](std::string_view name) {
+    return method == absl::StrCat("/lockstep.v1.JobService/", name);
+  };
+  switch (role) {
+    case Role::kOperator:
+      return true;
+    case Role::kWorker:
+      return within("WorkerService");
+    case Role::kViewer:
+      return is("GetStatus") || is("ReadEvents") || is("ReadLogs") || is("ProfileJob") ||
+             method.starts_with("/grpc.reflection.");
+    case Role::kTrainer:
+      return within("TrainerService") || within("StoreService");
+  }
+  return false;
+}
+
+absl::Status CheckCall(Authorizer& gate, std::span<const grpc_metadata> metadata) {
+  const auto text = [](const grpc_slice& slice) {
+    return std::string_view(reinterpret_cast<const char*>(GRPC_SLICE_START_PTR(slice)),
+                            GRPC_SLICE_LENGTH(slice));
+  };
+  const auto find = [&](std::string_view key) {
+    const auto found = std::ranges::find_if(
+        metadata, [&](const grpc_metadata& entry) { return text(entry.key) == key; });
+    return found == metadata.end() ? std::string_view() : text(found->value);
+  };
+  const std::string_view method = find(":path");
+  if (method.starts_with("/grpc.health.v1.Health/")) return absl::OkStatus();
+  RETURN_IF_ERROR(gate.Admit(BearerToken(find("authorization")), method));
+  const std::string_view version = find(kProtocolHeader);
+  if (version.empty() || version == absl::StrCat(kProtocolVersion)) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrCat(
+      "the coordinator speaks protocol version ", kProtocolVersion, ", not ",
+      Printable(Clipped(version, 20)), "; run the same release of Lockstep everywhere"));
+}
+
+// The C++ API's AuthMetadataProcessor needs TLS, and an interceptor cannot refuse a call.
+class GuardedCredentials final : public grpc::ServerCredentials {
+ public:
+  GuardedCredentials(grpc_server_credentials* credentials, Authorizer& gate)
+      : ServerCredentials(credentials) {
+    grpc_server_credentials_set_auth_metadata_processor(credentials,
+                                                        {.process = &Process, .state = &gate});
+  }
+
+ private:
+  static void Process(void* gate, grpc_auth_context* /*context*/, const grpc_metadata* metadata,
+                      size_t count, grpc_process_auth_metadata_done_cb done, void* call) {
+    const absl::Status status = CheckCall(*static_cast<Authorizer*>(gate), {metadata, count});
+    done(call, nullptr, 0, nullptr, 0, static_cast<grpc_status_code>(status.code()),
+         std::string(status.message()).c_str());
+  }
+};
+
+}  // namespace
+
+Authorizer::Authorizer(std::filesystem::path tokens_file, std::string own_token, std::string secret)
+    : tokens_file_(std::move(tokens_file)),
+      own_token_(std::move(own_token)),
+      secret_(std::move(secret)) {
+  // Tokens are checked on gRPC's threads, which can outlive OpenSSL's clean-up at exit.
+  OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
+}
+
+absl::StatusOr<std::unique_ptr<Authorizer>> Authorizer::Open(std::filesystem::path tokens_file,
+                                                             std::string own_token,
+                                                             std::string secret) {
+  std::unique_ptr<Authorizer> gate(
+      new Authorizer(std::move(tokens_file), std::move(own_token), std::move(secret)));
+  const absl::MutexLock lock(gate->mutex_);
+  RETURN_IF_ERROR(gate->Reload());
+  return gate;
+}
+
+absl::Status Authorizer::Reload() {
+  read_at_ = absl::Now();
+  struct stat file{};
+  stat(tokens_file_.c_str(), &file);
+  const std::string version = absl::StrCat(file.st_ino, " ", file.st_size, " ", file.st_ctim.tv_sec,
+                                           " ", file.st_ctim.tv_nsec);
+  if (version == version_) return absl::OkStatus();
+  ASSIGN_OR_RETURN(std::vector<Grant> grants, ReadGrants(tokens_file_));
+  if (!own_token_.empty()) grants.push_back({Role::kOperator, own_token_});
+  version_ = version;
+  roles_.clear();
+  for (const Grant& grant : grants) roles_[Sign(grant.token)] = grant.role;
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Authorizer::Caller> Authorizer::Identify(std::string_view token) {
+  if (token.empty()) {
+    return absl::UnauthenticatedError(
+        "the coordinator needs a token; give --credentials, LOCKSTEP_CREDENTIALS or "
+        "LOCKSTEP_TOKEN");
+  }
+  if (token.starts_with(kTrainerPrefix)) {
+    const std::string_view rest = token.substr(kTrainerPrefix.size());
+    const std::string_view job = rest.substr(0, rest.rfind('.'));
+    if (IsSameSecret(token, TrainerToken(job))) return Caller{Role::kTrainer, std::string(job)};
+  }
+  const std::string signature = Sign(token);
+  const absl::MutexLock lock(mutex_);
+  // A new token works at once.
+  if (!roles_.contains(signature) || absl::AbsDuration(absl::Now() - read_at_) > kRereadAfter) {
+    const absl::Status status = Reload();
+    if (!status.ok() && status != last_read_) {
+      std::cerr << absl::StrCat("lockstep-coordinator: ", status.message(),
+                                "; the earlier tokens stay in force\n");
+    }
+    last_read_ = status;
+  }
+  if (const auto role = roles_.find(signature); role != roles_.end()) return Caller{role->second};
+  return absl::UnauthenticatedError(
+      "the coordinator does not know this token; check that the credentials are this cluster's, "
+      "and not retired");
+}
+
+absl::Status Authorizer::Admit(std::string_view token, std::string_view method) {
+  ASSIGN_OR_RETURN(const Caller caller, Identify(token));
+  if (Allows(caller.role, method)) return absl::OkStatus();
+  return absl::PermissionDeniedError(
+      absl::StrCat("a ", NameOf(caller.role), "'s token is not good for ",
+                   Printable(Clipped(method.substr(method.rfind('/') + 1), 100))));
+}
+
+absl::Status Authorizer::AdmitFor(std::string_view token, std::string_view job) {
+  ASSIGN_OR_RETURN(const Caller caller, Identify(token));
+  if (caller.role == Role::kOperator || (caller.role == Role::kTrainer && caller.job == job))
+    return absl::OkStatus();
+  return absl::PermissionDeniedError("this token is good for its own job only");
+}
+
+std::string Authorizer::Sign(std::string_view text) const {
+  std::array<unsigned char, 32> signature{};
+  CHECK(HMAC(EVP_sha256(), secret_.data(), static_cast<int>(secret_.size()),
+             reinterpret_cast<const unsigned char*>(text.data()), text.size(), signature.data(),
+             nullptr) != nullptr);
+  return absl::BytesToHexString(
+      {reinterpret_cast<const char*>(signature.data()), signature.size()});
+}
+
+std::string Authorizer::TrainerToken(std::string_view job) const {
+  return absl::StrCat(kTrainerPrefix, job, ".", Sign(job));
+}
+
+std::shared_ptr<grpc::ServerCredentials> Authorizer::Guard(const TlsFiles& tls, bool mutual) {
+  const grpc::internal::GrpcLibrary library;
+  if (tls.key.empty())
+    return std::make_shared<GuardedCredentials>(grpc_insecure_server_credentials_create(), *this);
+  const grpc_ssl_pem_key_cert_pair identity{tls.key.c_str(), tls.certificate.c_str()};
+  grpc_ssl_server_credentials_options* options =
+      grpc_ssl_server_credentials_create_options_using_config(
+          mutual ? GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY
+                 : GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE,
+          grpc_ssl_server_certificate_config_create(mutual ? tls.authority.c_str() : nullptr,
+                                                    &identity, 1));
+  return std::make_shared<GuardedCredentials>(
+      grpc_ssl_server_credentials_create_with_options(options), *this);
+}
+
+std::string BearerToken(std::string_view authorization) {
+  constexpr std::string_view kScheme = "Bearer ";
+  return absl::StartsWithIgnoreCase(authorization, kScheme)
+             ? std::string(authorization.substr(kScheme.size()))
+             : "";
+}
+
+}  // namespace lockstep::coordinator

@@ -1,0 +1,379 @@
+#include "coordinator/server/services.h"
+
+#include <functional>
+#include <future>
+#include <list>
+#include <semaphore>
+
+#include "common/base/messages.h"
+#include "common/base/status.h"
+#include "common/net/address.h"
+#include "common/net/protocol.h"
+#include "common/net/rpc.h"
+#include "coordinator/server/bounds.h"
+#include "lockstep/v1/job_service.grpc.pb.h"
+#include "lockstep/v1/store_service.grpc.pb.h"
+#include "lockstep/v1/trainer_service.grpc.pb.h"
+#include "lockstep/v1/worker_service.grpc.pb.h"
+
+namespace lockstep::coordinator {
+namespace {
+
+using Context = grpc::CallbackServerContext;
+using Reactor = grpc::ServerUnaryReactor;
+
+EventLoop::Done Finisher(Reactor* reactor) {
+  return [reactor](const absl::Status& status) { reactor->Finish(ToGrpc(status)); };
+}
+
+Reactor* Finished(Context* context, const absl::Status& status) {
+  Reactor* reactor = context->DefaultReactor();
+  reactor->Finish(ToGrpc(status));
+  return reactor;
+}
+
+std::string TokenOf(const Context* context) {
+  const auto found = context->client_metadata().find("authorization");
+  return found == context->client_metadata().end()
+             ? ""
+             : BearerToken({found->second.data(), found->second.size()});
+}
+
+Reactor* Change(EventLoop& dispatcher, Context* context, EventLoop::Mutation change) {
+  Reactor* reactor = context->DefaultReactor();
+  dispatcher.Change(std::move(change), Finisher(reactor));
+  return reactor;
+}
+
+Reactor* Ask(EventLoop& dispatcher, Context* context, EventLoop::Query query, bool bulk = false) {
+  Reactor* reactor = context->DefaultReactor();
+  dispatcher.Ask(std::move(query), Finisher(reactor), bulk);
+  return reactor;
+}
+
+Reactor* Read(EventLoop& dispatcher, Context* context, EventLoop::Query query) {
+  return Ask(dispatcher, context, std::move(query), /*bulk=*/true);
+}
+
+class JobService final : public v1::JobService::CallbackService {
+ public:
+  explicit JobService(EventLoop& dispatcher) : event_loop_(dispatcher) {}
+
+  Reactor* SubmitJob(Context* context, const v1::SubmitJobRequest* request,
+                     v1::SubmitJobResponse* response) override {
+    return Change(event_loop_, context,
+                  [=](Cluster& cluster, const Database& database, absl::Time now) -> absl::Status {
+                    ASSIGN_OR_RETURN(
+                        *response->mutable_job(),
+                        cluster.Submit(RandomToken(), *request, now, database.CheckRoom()));
+                    return absl::OkStatus();
+                  });
+  }
+
+  Reactor* PauseJob(Context* context, const v1::PauseJobRequest* request,
+                    v1::PauseJobResponse* response) override {
+    return ChangeJob(context, request->job(), [=](Job& job, absl::Time now) {
+      response->set_job(job.record().id());
+      return job.Pause(now);
+    });
+  }
+
+  Reactor* ResumeJob(Context* context, const v1::ResumeJobRequest* request,
+                     v1::ResumeJobResponse* response) override {
+    return ChangeJob(context, request->job(), [=](Job& job, absl::Time now) {
+      response->set_job(job.record().id());
+      return job.Resume(now);
+    });
+  }
+
+  Reactor* CancelJob(Context* context, const v1::CancelJobRequest* request,
+                     v1::CancelJobResponse* response) override {
+    return ChangeJob(context, request->job(), [=](Job& job, absl::Time now) {
+      job.Cancel(request->now(), now, request->signal());
+      response->set_job(job.record().id());
+      return absl::OkStatus();
+    });
+  }
+
+  Reactor* ScaleJob(Context* context, const v1::ScaleJobRequest* request,
+                    v1::ScaleJobResponse* response) override {
+    return ChangeJob(context, request->job(), [=](Job& job, absl::Time /*now*/) {
+      RETURN_IF_ERROR(job.Scale(request->has_min() ? std::optional(request->min()) : std::nullopt,
+                                request->has_max() ? std::optional(request->max()) : std::nullopt));
+      response->set_min(job.record().spec().workers().min());
+      response->set_max(job.record().spec().workers().max());
+      return absl::OkStatus();
+    });
+  }
+
+  Reactor* DrainNode(Context* context, const v1::DrainNodeRequest* request,
+                     v1::DrainNodeResponse* /*response*/) override {
+    return Change(event_loop_, context, [=](Cluster& cluster, const Database&, absl::Time /*now*/) {
+      return cluster.Drain(request->node(), request->undo());
+    });
+  }
+
+  Reactor* GetStatus(Context* context, const v1::GetStatusRequest* request,
+                     v1::GetStatusResponse* response) override {
+    return Ask(event_loop_, context, StatusQuery(event_loop_, *request, *response));
+  }
+
+  Reactor* ReadEvents(Context* context, const v1::ReadEventsRequest* request,
+                      v1::ReadEventsResponse* response) override {
+    return Read(
+        event_loop_, context, [=](Cluster& cluster, Database& database) -> absl::StatusOr<bool> {
+          ASSIGN_OR_RETURN(const Job* job, cluster.Resolve(request->job()));
+          response->set_job(job->record().id());
+          ASSIGN_OR_RETURN(auto page, database.ReadEvents(response->job(), request->since()));
+          if (job->finished() && (page.empty() || page.back().has_finished())) {
+            response->set_final_state(job->record().outcome().state());
+          }
+          for (v1::Event& event : page) *response->add_events() = std::move(event);
+          return !page.empty() || job->finished() || !request->wait();
+        });
+  }
+
+  Reactor* ReadLogs(Context* context, const v1::ReadLogsRequest* request,
+                    v1::ReadLogsResponse* response) override {
+    return Read(event_loop_, context,
+                [=](Cluster& cluster, Database& database) -> absl::StatusOr<bool> {
+                  ASSIGN_OR_RETURN(const Job* job, cluster.Resolve(request->job()));
+                  response->set_job(job->record().id());
+                  ASSIGN_OR_RETURN(auto page, database.ReadLogs(response->job(), request->since()));
+                  response->set_complete(job->finished() && page.empty());
+                  for (v1::LogLine& line : page) *response->add_lines() = std::move(line);
+                  return !page.empty() || job->finished() || !request->wait();
+                });
+  }
+
+  Reactor* ProfileJob(Context* context, const v1::ProfileJobRequest* request,
+                      v1::ProfileJobResponse* response) override {
+    return Ask(event_loop_, context,
+               [=, asked = false](Cluster& cluster, Database&) mutable -> absl::StatusOr<bool> {
+                 ASSIGN_OR_RETURN(Job * job, cluster.Resolve(request->job()));
+                 if (!std::exchange(asked, true)) RETURN_IF_ERROR(job->AskForTimelines());
+                 // If a trainer never answers, this is the reply when the query's time is up.
+                 *response = job->Profile();
+                 return !job->AwaitsTimelines();
+               });
+  }
+
+ private:
+  Reactor* ChangeJob(Context* context, const std::string& name,
+                     std::function<absl::Status(Job&, absl::Time)> change) {
+    return Change(event_loop_, context,
+                  [&name, change = std::move(change)](Cluster& cluster, const Database&,
+                                                      absl::Time now) -> absl::Status {
+                    ASSIGN_OR_RETURN(Job * job, cluster.Resolve(name));
+                    return change(*job, now);
+                  });
+  }
+
+  EventLoop& event_loop_;
+};
+
+// Gives back its turn when its answer has been sent.
+class Fetch final : public Reactor {
+ public:
+  explicit Fetch(std::counting_semaphore<>& turns) : turns_(turns) {}
+
+  void OnDone() override {
+    turns_.release();
+    delete this;
+  }
+
+ private:
+  std::counting_semaphore<>& turns_;
+};
+
+class WorkerService final : public v1::WorkerService::CallbackService {
+ public:
+  WorkerService(EventLoop& dispatcher, Authorizer& gate)
+      : event_loop_(dispatcher), authorizer_(gate) {}
+
+  grpc::ServerBidiReactor<v1::AttachWorkerRequest, v1::AttachWorkerResponse>* AttachWorker(
+      Context* context) override {
+    return Stream<v1::AttachWorkerRequest, v1::AttachWorkerResponse>::Open(
+        [this, token = TokenOf(context), last = std::string()](
+            WorkerOutlet outlet, std::optional<v1::AttachWorkerRequest> request) mutable {
+          // The token may have been retired since the stream began.
+          const absl::Status admitted =
+              request ? authorizer_.Admit(token, "/lockstep.v1.WorkerService/AttachWorker")
+                      : absl::OkStatus();
+          if (!admitted.ok()) return outlet->Close(admitted);
+          std::string said;
+          if (request && request->output().empty()) {
+            const int64_t clock_ms = request->clock_ms();  // It differs in every request.
+            request->clear_clock_ms();
+            said = SortedBytes(*request);
+            request->set_clock_ms(clock_ms);
+          }
+          const bool heartbeat = !said.empty() && said == last;
+          last = std::move(said);
+          event_loop_.OnWorker(std::move(outlet), std::move(request), heartbeat);
+        });
+  }
+
+  Reactor* DialBack(Context* context, const v1::DialBackRequest* request,
+                    v1::DialBackResponse* /*response*/) override {
+    constexpr size_t kMostAtOnce = 32;
+    const absl::StatusOr<Address> address = Address::Parse(request->address());
+    if (!address.ok()) return Finished(context, address.status());
+    const absl::MutexLock lock(mutex_);
+    dials_.remove_if([](const std::future<void>& dial) {
+      return dial.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+    });
+    if (dials_.size() >= kMostAtOnce)
+      return Finished(context, absl::ResourceExhaustedError(
+                                   "the coordinator is dialling too many nodes; try again"));
+    Reactor* reactor = context->DefaultReactor();
+    dials_.push_back(std::async(std::launch::async, [reactor, address = *address] {
+      const absl::Status status = Dial(address, absl::Seconds(3));
+      Finisher(reactor)(status.ok() ? status : absl::FailedPreconditionError(status.message()));
+    }));
+    return reactor;
+  }
+
+  Reactor* FetchCode(Context* context, const v1::FetchCodeRequest* request,
+                     v1::FetchCodeResponse* response) override {
+    if (!fetches_.try_acquire())
+      return Finished(context,
+                      absl::UnavailableError("the coordinator is sending code to other workers"));
+    Reactor* reactor = new Fetch(fetches_);
+    event_loop_.Ask(
+        [=](Cluster&, Database& database) -> absl::StatusOr<bool> {
+          ASSIGN_OR_RETURN(*response->mutable_code(), database.ReadCode(request->job()));
+          return true;
+        },
+        Finisher(reactor), /*bulk=*/true);
+    return reactor;
+  }
+
+ private:
+  EventLoop& event_loop_;
+  Authorizer& authorizer_;
+  // Each holds up to 100 MiB until it has been sent.
+  std::counting_semaphore<> fetches_{4};
+  absl::Mutex mutex_;
+  std::list<std::future<void>> dials_ ABSL_GUARDED_BY(mutex_);
+};
+
+class TrainerService final : public v1::TrainerService::CallbackService {
+ public:
+  TrainerService(EventLoop& dispatcher, Authorizer& gate)
+      : event_loop_(dispatcher), authorizer_(gate) {}
+
+  grpc::ServerBidiReactor<v1::AttachTrainerRequest, v1::AttachTrainerResponse>* AttachTrainer(
+      Context* context) override {
+    return Stream<v1::AttachTrainerRequest, v1::AttachTrainerResponse>::Open(
+        [this, token = TokenOf(context), admitted_for = std::optional<std::string>()](
+            TrainerOutlet outlet, std::optional<v1::AttachTrainerRequest> request) mutable {
+          if (request) {
+            absl::Status status = admitted_for == request->job()
+                                      ? absl::OkStatus()
+                                      : authorizer_.AdmitFor(token, request->job());
+            if (status.ok()) status = CheckBounds(*request);
+            if (!status.ok()) return outlet->Close(status);
+            admitted_for = request->job();
+          }
+          const bool heartbeat = request && !request->has_status() && !request->has_definition() &&
+                                 !request->has_timeline() && request->steps().empty() &&
+                                 request->logs().empty();
+          event_loop_.OnTrainer(std::move(outlet), std::move(request), heartbeat);
+        });
+  }
+
+  Reactor* ReportFailure(Context* context, const v1::ReportFailureRequest* request,
+                         v1::ReportFailureResponse* /*response*/) override {
+    if (const absl::Status status = authorizer_.AdmitFor(TokenOf(context), request->job());
+        !status.ok())
+      return Finished(context, status);
+    return Change(event_loop_, context, [=](Cluster& cluster, const Database&, absl::Time now) {
+      if (Job* job = cluster.Find(request->job())) job->OnFailure(*request, now);
+      return absl::OkStatus();
+    });
+  }
+
+ private:
+  EventLoop& event_loop_;
+  Authorizer& authorizer_;
+};
+
+// A Get that stops waiting when its caller does. It deletes itself, as gRPC's reactors do.
+class WaitingGet final : public Reactor {
+ public:
+  WaitingGet(Rendezvous& rendezvous, const v1::GetRequest& request, v1::GetResponse& response)
+      : rendezvous_(rendezvous), request_(request) {
+    rendezvous.Get(request, response, Finisher(this));
+  }
+
+  void OnCancel() override { rendezvous_.Cancel(request_); }
+  void OnDone() override { delete this; }
+
+ private:
+  Rendezvous& rendezvous_;
+  const v1::GetRequest& request_;
+};
+
+class StoreService final : public v1::StoreService::CallbackService {
+ public:
+  StoreService(Rendezvous& rendezvous, Authorizer& gate)
+      : rendezvous_(rendezvous), authorizer_(gate) {}
+
+  Reactor* Set(Context* context, const v1::SetRequest* request,
+               v1::SetResponse* /*response*/) override {
+    const absl::Status admitted = Admit(context, request->scope());
+    return Finished(context, admitted.ok() ? rendezvous_.Set(*request) : admitted);
+  }
+
+  Reactor* Get(Context* context, const v1::GetRequest* request,
+               v1::GetResponse* response) override {
+    if (const absl::Status admitted = Admit(context, request->scope()); !admitted.ok())
+      return Finished(context, admitted);
+    return new WaitingGet(rendezvous_, *request, *response);
+  }
+
+  Reactor* Add(Context* context, const v1::AddRequest* request,
+               v1::AddResponse* response) override {
+    const absl::Status admitted = Admit(context, request->scope());
+    return Finished(context, admitted.ok() ? rendezvous_.Add(*request, *response) : admitted);
+  }
+
+ private:
+  absl::Status Admit(const Context* context, const v1::StoreScope& scope) {
+    return authorizer_.AdmitFor(TokenOf(context), scope.job());
+  }
+
+  Rendezvous& rendezvous_;
+  Authorizer& authorizer_;
+};
+
+}  // namespace
+
+EventLoop::Query StatusQuery(const EventLoop& dispatcher, const v1::GetStatusRequest& request,
+                             v1::GetStatusResponse& response) {
+  return [&](Cluster& cluster, Database& database) -> absl::StatusOr<bool> {
+    if (request.job().empty()) {
+      response = cluster.Describe(request.brief());
+    } else {
+      ASSIGN_OR_RETURN(const Job* job, cluster.Resolve(request.job()));
+      *response.add_jobs() = job->Describe(cluster.now(), request.brief());
+    }
+    const absl::Status disk = dispatcher.outage().ok() ? database.CheckRoom() : dispatcher.outage();
+    if (!disk.ok()) response.set_warning(ValidUtf8(disk.message()));
+    response.set_time(UnixSeconds(absl::Now()));
+    return true;
+  };
+}
+
+std::vector<std::unique_ptr<grpc::Service>> MakeServices(EventLoop& dispatcher,
+                                                         Rendezvous& rendezvous, Authorizer& gate) {
+  std::vector<std::unique_ptr<grpc::Service>> services;
+  services.push_back(std::make_unique<JobService>(dispatcher));
+  services.push_back(std::make_unique<WorkerService>(dispatcher, gate));
+  services.push_back(std::make_unique<TrainerService>(dispatcher, gate));
+  services.push_back(std::make_unique<StoreService>(rendezvous, gate));
+  return services;
+}
+
+}  // namespace lockstep::coordinator

@@ -1,0 +1,198 @@
+#include "coordinator/web/web_server.h"
+
+#include <httplib.h>
+
+#include <future>
+#include <thread>
+
+#include <absl/strings/escaping.h>
+#include <absl/strings/match.h>
+#include <absl/strings/numbers.h>
+#include <google/protobuf/util/json_util.h>
+
+#include "common/base/status.h"
+#include "coordinator/page_files.h"
+#include "coordinator/server/metrics.h"
+#include "coordinator/server/services.h"
+
+namespace lockstep::coordinator {
+namespace {
+
+constexpr size_t kThreads = 2;
+constexpr size_t kMostThreads = 64;
+constexpr int kLinesShown = 500;
+constexpr size_t kLineBytesShown = 2000;
+
+std::string ToJson(const google::protobuf::Message& message) {
+  std::string json;
+  const google::protobuf::util::JsonPrintOptions options{
+      .always_print_fields_with_no_presence = true, .preserve_proto_field_names = true};
+  return google::protobuf::util::MessageToJsonString(message, &json, options).ok() ? json : "null";
+}
+
+// A browser asks its user for a name and a password. The password is the token.
+std::string TokenOf(const httplib::Request& request) {
+  constexpr std::string_view kScheme = "Basic ";
+  const std::string authorization = request.get_header_value("Authorization");
+  std::string login;
+  if (absl::StartsWithIgnoreCase(authorization, kScheme) &&
+      absl::Base64Unescape(authorization.substr(kScheme.size()), &login)) {
+    return login.substr(login.find(':') + 1);
+  }
+  return BearerToken(authorization);
+}
+
+void Fail(httplib::Response& response, const absl::Status& status) {
+  response.status = httplib::ServiceUnavailable_503;
+  if (absl::IsNotFound(status)) response.status = httplib::NotFound_404;
+  if (absl::IsPermissionDenied(status)) response.status = httplib::Forbidden_403;
+  if (absl::IsUnauthenticated(status)) {
+    response.status = httplib::Unauthorized_401;
+    response.set_header("WWW-Authenticate",
+                        R"(Basic realm="Lockstep: give a token as the password")");
+  }
+  response.set_content(absl::StrCat(status.message(), "\n"), "text/plain; charset=utf-8");
+}
+
+class HttpServer final : public Web {
+ public:
+  HttpServer(std::unique_ptr<httplib::Server> server, EventLoop& dispatcher, Authorizer& gate)
+      : server_(std::move(server)), event_loop_(dispatcher) {
+    server_->new_task_queue = [] {
+      return new httplib::ThreadPool(kThreads, kMostThreads, kMostThreads);
+    };
+    server_->set_payload_max_length(0);
+    server_->set_keep_alive_timeout(1);
+    // By default a second coordinator could bind the same port.
+    server_->set_socket_options([](socket_t socket) {
+      const int on = 1;
+      setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
+    });
+    server_->set_default_headers({{"Content-Security-Policy",
+                                   "default-src 'none'; script-src 'self'; style-src 'self'; "
+                                   "connect-src 'self'; img-src data:; frame-ancestors 'none'"},
+                                  {"X-Content-Type-Options", "nosniff"},
+                                  {"Cache-Control", "no-store"}});
+    server_->set_pre_routing_handler(
+        [&gate](const httplib::Request& request, httplib::Response& response) {
+          const absl::Status status =
+              request.path == "/healthz"
+                  ? absl::OkStatus()
+                  : gate.Admit(TokenOf(request), "/lockstep.v1.JobService/GetStatus");
+          if (status.ok()) return httplib::Server::HandlerResponse::Unhandled;
+          Fail(response, status);
+          return httplib::Server::HandlerResponse::Handled;
+        });
+
+    Route("/", "text/html", [](const auto&) { return std::string(page::kHtml); });
+    Route("/page.css", "text/css", [](const auto&) { return std::string(page::kCss); });
+    Route("/page.js", "text/javascript", [](const auto&) { return std::string(page::kScript); });
+    Route("/charts.js", "text/javascript", [](const auto&) { return std::string(page::kCharts); });
+    Route("/healthz", "text/plain", [this](const auto&) -> absl::StatusOr<std::string> {
+      RETURN_IF_ERROR(Ask([](Cluster&, Database&) { return true; }));
+      return "ok\n";
+    });
+    Route("/metrics", "text/plain; version=0.0.4",
+          [this](const auto&) -> absl::StatusOr<std::string> {
+            ASSIGN_OR_RETURN(const v1::GetStatusResponse status, Status());
+            return FormatMetrics(status);
+          });
+    // These two are for the page alone, and may change with it.
+    Route("/data/cluster", "application/json", [this](const auto&) -> absl::StatusOr<std::string> {
+      ASSIGN_OR_RETURN(v1::GetStatusResponse status, Status());
+      for (v1::JobStatus& job : *status.mutable_jobs()) job.clear_last_failure();
+      return ToJson(status);
+    });
+    Route("/data/job", "application/json",
+          [this](const httplib::Request& request) { return JobData(request); });
+  }
+
+  ~HttpServer() override { server_->stop(); }
+
+  absl::Status Listen(Address& address) {
+    if (address.port == 0) {
+      address.port = server_->bind_to_any_port(address.host);
+    } else if (!server_->bind_to_port(address.host, address.port)) {
+      return absl::ErrnoToStatus(
+          errno, "cannot listen on " + address.ToString() + ", so give another --http");
+    }
+    if (address.port < 0)
+      return absl::UnavailableError("cannot listen on " + address.host + " for --http");
+    thread_ = std::jthread([this] { server_->listen_after_bind(); });
+    server_->wait_until_ready();
+    return absl::OkStatus();
+  }
+
+ private:
+  void Route(const std::string& path, const std::string& type,
+             std::function<absl::StatusOr<std::string>(const httplib::Request&)> make) {
+    server_->Get(path, [type, make = std::move(make)](const httplib::Request& request,
+                                                      httplib::Response& response) {
+      absl::StatusOr<std::string> body = make(request);
+      if (!body.ok()) return Fail(response, body.status());
+      response.set_content(*std::move(body), type + "; charset=utf-8");
+    });
+  }
+
+  absl::Status Ask(EventLoop::Query query, bool bulk = false) {
+    const auto answer = std::make_shared<std::promise<absl::Status>>();
+    event_loop_.Ask(
+        std::move(query), [answer](const absl::Status& status) { answer->set_value(status); },
+        bulk);
+    return answer->get_future().get();
+  }
+
+  absl::StatusOr<v1::GetStatusResponse> Status() {
+    v1::GetStatusRequest request;
+    request.set_brief(true);
+    v1::GetStatusResponse response;
+    RETURN_IF_ERROR(Ask(StatusQuery(event_loop_, request, response)));
+    return response;
+  }
+
+  absl::StatusOr<std::string> JobData(const httplib::Request& request) {
+    int64_t since = 0;
+    if (!absl::SimpleAtoi(request.get_param_value("since"), &since)) since = 0;
+    JobPage data;
+    RETURN_IF_ERROR(Ask(
+        [&](Cluster& cluster, Database& database) -> absl::StatusOr<bool> {
+          ASSIGN_OR_RETURN(const Job* job, cluster.Resolve(request.get_param_value("id")));
+          *data.mutable_status() = job->Describe(cluster.now());
+          *data.mutable_checkpoints() = job->record().ledger().kept();
+          ASSIGN_OR_RETURN(*data.mutable_chart(), database.ReadChart(job->record().id()));
+          ASSIGN_OR_RETURN(auto lines, database.ReadLogs(job->record().id(), -kLinesShown));
+          // Long lines may have filled that page with what the reader has seen.
+          if (!lines.empty() && lines.back().seq() <= since) {
+            ASSIGN_OR_RETURN(lines, database.ReadLogs(job->record().id(), since));
+          }
+          for (v1::LogLine& line : lines) {
+            line.set_text(line.text().substr(0, kLineBytesShown));
+            if (line.seq() > since) *data.add_lines() = std::move(line);
+          }
+          return true;
+        },
+        /*bulk=*/true));
+    return ToJson(data);
+  }
+
+  const std::unique_ptr<httplib::Server> server_;
+  EventLoop& event_loop_;
+  std::jthread thread_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Web>> Web::Start(Address& address, const TlsFiles& tls,
+                                                EventLoop& dispatcher, Authorizer& gate) {
+  std::unique_ptr<httplib::Server> server = std::make_unique<httplib::Server>();
+  if (!tls.key.empty()) {
+    server = std::make_unique<httplib::SSLServer>(httplib::SSLServer::PemMemory{
+        tls.certificate.data(), tls.certificate.size(), tls.key.data(), tls.key.size()});
+    if (!server->is_valid()) return BadInput(kKeyFile, " is not the key of ", kCertificateFile);
+  }
+  auto web = std::make_unique<HttpServer>(std::move(server), dispatcher, gate);
+  RETURN_IF_ERROR(web->Listen(address));
+  return web;
+}
+
+}  // namespace lockstep::coordinator

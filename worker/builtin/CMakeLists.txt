@@ -1,0 +1,5 @@
+add_library(lockstep_arrays STATIC array.cc zip.cc)
+target_link_libraries(lockstep_arrays PUBLIC lockstep_checkpoint PRIVATE ZLIB::ZLIB)
+add_executable(lockstep-trainer
+  datasets.cc export.cc main.cc models.cc train.cc)
+target_link_libraries(lockstep-trainer PRIVATE lockstep lockstep_arrays absl::log_initialize)

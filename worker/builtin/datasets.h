@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include <absl/status/statusor.h>
+
+#include "common/base/text.h"
+#include "lockstep/data.h"
+#include "lockstep/v1/job.pb.h"
+
+namespace lockstep::builtin {
+
+// One split of a job's data. Its batches are {inputs, targets}. A target is a class number, or a
+// row of floats with each class's probability.
+struct Split {
+  std::unique_ptr<Dataset> dataset;
+  // Of one sample's inputs.
+  std::vector<int64_t> sample_shape;
+  // Its files' contents by job key. Paths are left out, so that a job's folder can be moved.
+  JobFingerprint facts;
+  // What is suspicious about the files, though they can be trained on.
+  std::vector<std::string> warnings;
+};
+
+// Reads and checks the split that the job has under `key`.
+absl::StatusOr<Split> LoadSplit(const v1::SplitSpec& spec, const std::string& key,
+                                const v1::JobSpec& job);
+
+}  // namespace lockstep::builtin

@@ -1,0 +1,14 @@
+add_library(lockstep_daemon STATIC
+  code_copy.cc
+  daemon.cc
+  job_folders.cc
+  stderr_tail.cc
+  launch.cc
+  slots.cc
+  supervisor.cc
+  coordinator_connection.cc
+  lease_watchdog.cc)
+target_link_libraries(lockstep_daemon PUBLIC lockstep_common)
+lockstep_precompile(lockstep_daemon)
+add_executable(lockstep-worker main.cc)
+target_link_libraries(lockstep-worker PRIVATE lockstep_daemon lockstep_command_line)

@@ -1,0 +1,180 @@
+#include "worker/daemon/coordinator_connection.h"
+
+#include <sys/eventfd.h>
+
+#include <cerrno>
+#include <cstring>
+#include <utility>
+
+#include <absl/log/check.h>
+#include <absl/strings/match.h>
+#include <absl/strings/str_cat.h>
+
+namespace lockstep::daemon {
+namespace {
+
+// Beyond this, lines are dropped: blocking the trainers would stop the job along with the
+// coordinator.
+constexpr size_t kBacklogBytes = 64U << 20U;
+constexpr size_t kMessageBytes = 1U << 20U;
+constexpr absl::Duration kLineDelay = absl::Milliseconds(10);
+constexpr absl::Duration kFetchTimeout = absl::Minutes(2);
+constexpr absl::Duration kDialTimeout = absl::Milliseconds(500);
+
+size_t Cost(const v1::OutputLine& line) { return line.text().size() + sizeof(line); }
+
+}  // namespace
+
+CoordinatorConnection::CoordinatorConnection(const Address& coordinator,
+                                             const Credentials& credentials,
+                                             v1::AttachWorkerRequest self)
+    : coordinator_(coordinator),
+      stub_(OpenChannel(coordinator, credentials)),
+      wake_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)),
+      self_(std::move(self)),
+      conversation_(
+          {.open = [this](grpc::ClientContext* context) { return stub_.AttachWorker(context); },
+           .compose = [this](bool first) { return Compose(first); },
+           .receive = [this](v1::AttachWorkerResponse orders) { Receive(std::move(orders)); },
+           .broken = [this](const absl::Status& status) { OnBroken(status); }}) {
+  CHECK(wake_.valid());
+  conversation_.Start();
+}
+
+CoordinatorConnection::News CoordinatorConnection::TakeNews() {
+  eventfd_t ignored = 0;
+  eventfd_read(wake_.get(), &ignored);
+  const absl::MutexLock lock(mutex_);
+  return {std::exchange(news_.orders, std::nullopt), news_.connection, news_.drain_heard,
+          news_.lease_end};
+}
+
+void CoordinatorConnection::AddLine(v1::OutputLine line) {
+  {
+    const absl::MutexLock lock(mutex_);
+    if (line_bytes_ > kBacklogBytes) {
+      ++lines_dropped_;
+      return;
+    }
+    if (lines_dropped_ > 0) {
+      v1::OutputLine notice = line;
+      notice.set_from_stderr(true);
+      notice.set_text(
+          absl::StrCat("lockstep: ", std::exchange(lines_dropped_, 0),
+                       " lines from this node were dropped on their way to the coordinator"));
+      Append(std::move(notice));
+    }
+    Append(std::move(line));
+  }
+  conversation_.Poke(kLineDelay);
+}
+
+void CoordinatorConnection::Append(v1::OutputLine line) {
+  line.set_seq(++last_line_);
+  line_bytes_ += Cost(line);
+  lines_.push_back(std::move(line));
+}
+
+void CoordinatorConnection::SetProcess(const v1::TrainerProcess& process) {
+  {
+    const absl::MutexLock lock(mutex_);
+    processes_[process.trainer()] = {process, last_line_};
+  }
+  conversation_.Poke();
+}
+
+void CoordinatorConnection::ForgetProcess(const std::string& trainer) {
+  const absl::MutexLock lock(mutex_);
+  processes_.erase(trainer);
+}
+
+void CoordinatorConnection::Drain() {
+  {
+    const absl::MutexLock lock(mutex_);
+    self_.set_draining(true);
+  }
+  conversation_.Poke();
+}
+
+absl::StatusOr<v1::Code> CoordinatorConnection::FetchCode(const std::string& job) {
+  v1::FetchCodeRequest request;
+  request.set_job(job);
+  v1::FetchCodeResponse response;
+  grpc::ClientContext context;
+  context.set_deadline(absl::ToChronoTime(absl::Now() + kFetchTimeout));
+  const absl::Status status = FromGrpc(stub_.FetchCode(&context, request, &response));
+  if (status.ok()) return std::move(*response.mutable_code());
+  const bool unreached =
+      absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status) || absl::IsCancelled(status);
+  return unreached ? absl::AbortedError(status.message()) : status;
+}
+
+v1::AttachWorkerRequest CoordinatorConnection::Compose(bool first) {
+  const absl::MutexLock lock(mutex_);
+  v1::AttachWorkerRequest request = self_;
+  request.set_clock_ms(LeaseClock());
+  drain_sent_ = self_.draining();
+  const int64_t last_stored = last_line_ - std::ssize(lines_);
+  if (first || last_line_sent_ < last_stored) last_line_sent_ = last_stored;
+  for (size_t bytes = 0; last_line_sent_ < last_line_ && bytes < kMessageBytes; ++last_line_sent_) {
+    bytes += Cost(*request.add_output() = lines_[last_line_sent_ - last_stored]);
+  }
+  if (last_line_sent_ < last_line_) conversation_.Poke();
+  for (const auto& [trainer, entry] : processes_) {
+    v1::TrainerProcess& process = *request.add_processes() = entry.process;
+    if (entry.last_line > last_line_sent_) process.clear_end();
+  }
+  return request;
+}
+
+void CoordinatorConnection::Receive(v1::AttachWorkerResponse orders) {
+  conversation_.SetHeartbeat(absl::Milliseconds(orders.heartbeat_ms()));
+  const absl::MutexLock lock(mutex_);
+  for (; !lines_.empty() && lines_.front().seq() <= orders.stored_output(); lines_.pop_front()) {
+    line_bytes_ -= Cost(lines_.front());
+  }
+  self_.set_name(orders.name());
+  self_.set_closed(orders.closed());
+  lease_ = orders.lease();
+  coordinator_down_ = false;
+  const int64_t lease_end =
+      orders.has_lease() ? lease_.start_ms() + lease_.duration_ms() : kEndlessLease;
+  news_ = {std::move(orders), absl::OkStatus(), drain_sent_, lease_end};
+  eventfd_write(wake_.get(), 1);
+}
+
+bool CoordinatorConnection::IsCoordinatorDown(const absl::Status& status,
+                                              const v1::NodeLease& lease) const {
+  // One whose disk is full decides nothing either, and says so itself.
+  if (absl::IsResourceExhausted(status)) return absl::StrContains(status.message(), "disk is full");
+  const bool proxied = lease.port() != coordinator_.port ||
+                       (IsLoopback(coordinator_.host).value_or(true) && lease.host() != HostName());
+  // gRPC repeats the error of its last attempt, so only a new one shows how things stand now.
+  return !proxied && absl::IsUnavailable(status) &&
+         absl::StrContains(Dial(coordinator_, kDialTimeout).message(), std::strerror(ECONNREFUSED));
+}
+
+void CoordinatorConnection::RenewIfCoordinatorIsDown(const absl::Status& status) {
+  const int64_t now = LeaseClock();
+  v1::NodeLease lease;
+  {
+    const absl::MutexLock lock(mutex_);
+    const int64_t left = news_.lease_end - now;
+    // Refusals that only begin after a silence may come from a firewall.
+    if (left > lease_.duration_ms() * 3 / 4 || (left <= 0 && !coordinator_down_)) return;
+    lease = lease_;
+  }
+  const bool down = IsCoordinatorDown(status, lease);
+  const absl::MutexLock lock(mutex_);
+  coordinator_down_ = down;
+  if (down) news_.lease_end = now + lease.duration_ms();
+}
+
+void CoordinatorConnection::OnBroken(const absl::Status& status) {
+  RenewIfCoordinatorIsDown(status);
+  const absl::MutexLock lock(mutex_);
+  news_.connection = status.ok() ? absl::UnavailableError("it closed the connection") : status;
+  eventfd_write(wake_.get(), 1);
+}
+
+}  // namespace lockstep::daemon

@@ -1,0 +1,112 @@
+#include "worker/data/sampler.h"
+
+#include <algorithm>
+#include <bit>
+#include <new>
+#include <numeric>
+#include <utility>
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/ops/from_blob.h>
+#include <ATen/ops/randperm.h>
+#include <absl/strings/str_cat.h>
+
+#include "worker/runtime/runtime.h"
+
+namespace lockstep::engine {
+namespace {
+
+// A Feistel network permutes the numbers of an even count of bits. Repeating it until the result is
+// below `size` makes a permutation of that many, and takes at most four passes on average. Any
+// change to its results needs a new shuffle version.
+int64_t Permute(int64_t position, int64_t size, int64_t seed, int64_t epoch) {
+  constexpr uint64_t kRounds = 8;
+  const uint64_t half_bits = (std::bit_width(static_cast<uint64_t>(size - 1)) + 1) / 2;
+  const uint64_t mask = (uint64_t{1} << half_bits) - 1;
+  auto value = static_cast<uint64_t>(position);
+  do {
+    uint64_t left = value >> half_bits;
+    uint64_t right = value & mask;
+    for (uint64_t round = 0; round < kRounds; ++round) {
+      const auto input = static_cast<int64_t>((right * kRounds) + round);
+      left = std::exchange(right, left ^ (SeedFor(seed, RandomUse::kOrder, epoch, input) & mask));
+    }
+    value = (left << half_bits) | right;
+  } while (std::cmp_greater_equal(value, size));
+  return static_cast<int64_t>(value);
+}
+
+}  // namespace
+
+Cut Batching::CutOf(int64_t offset, int trainers) const {
+  const int64_t given = sizes().micro_batches;
+  if (!IsWhole(offset)) return {.count = std::min(given, StepSize(offset))};
+  const int64_t count = sizes().CutFor(trainers);
+  return {.count = count, .hands = count != given && count % trainers == 0 ? trainers : 1};
+}
+
+EpochOrder::EpochOrder(Batching batching, int64_t epoch)
+    : batching_(std::move(batching)), epoch_(epoch) {
+  if (batching_.order || !batching_.shuffle || batching_.shuffle_version == kComputedShuffle)
+    return;
+  auto permutation = std::make_shared<std::vector<int64_t>>();
+  try {
+    permutation->resize(batching_.samples);
+  } catch (const std::bad_alloc&) {
+    if (batching_.samples <= kLargestStoredShuffle) throw;
+    FailJob(absl::StrCat(
+        "there is no memory for the order of ", batching_.samples,
+        " samples, which is stored if the run or its coordinator is of the first release; "
+        "upgrade the coordinator, and start a new run with --fresh and init_from"));
+  }
+  at::Tensor view = at::from_blob(permutation->data(), {batching_.samples}, at::kLong);
+  const uint64_t seed = static_cast<uint64_t>(batching_.seed) + static_cast<uint64_t>(epoch);
+  at::randperm_out(view, batching_.samples, at::detail::createCPUGenerator(seed));
+  samples_ = std::move(permutation);
+}
+
+// Every trainer asks for the whole step, so the answer cannot depend on how that is shared out.
+void EpochOrder::AskUser(int64_t offset) {
+  const int64_t first = batching_.SamplesIn(offset);
+  if (samples_ != nullptr && first_ == first) return;
+  std::vector<int64_t> positions(batching_.StepSize(offset));
+  std::iota(positions.begin(), positions.end(), first);
+  // torch's generator takes 32 bits of a seed, and random ones would repeat whole steps of a long
+  // job.
+  const uint64_t seed = SeedFor(batching_.seed, RandomUse::kOrder, epoch_) + offset;
+  std::vector<int64_t> samples = batching_.order(epoch_, positions, seed);
+  if (samples.size() != positions.size()) {
+    FailJob(absl::StrCat("the order gave ", samples.size(), " indices for ", positions.size(),
+                         " positions; give one for each"));
+  }
+  for (const int64_t sample : samples) {
+    if (sample < 0 || sample >= batching_.data_size) {
+      FailJob(absl::StrCat("the order gave the index ", sample, ", but the data set's are 0 to ",
+                           batching_.data_size - 1));
+    }
+  }
+  samples_ = std::make_shared<const std::vector<int64_t>>(std::move(samples));
+  first_ = first;
+}
+
+int64_t EpochOrder::SampleAt(int64_t position) const {
+  if (samples_ != nullptr) return (*samples_)[position - first_];
+  return batching_.shuffle ? Permute(position, batching_.samples, batching_.seed, epoch_)
+                           : position;
+}
+
+Picks EpochOrder::MicroBatch(int64_t offset, Cut cut, int64_t index) {
+  if (batching_.order) AskUser(offset);
+  const int64_t per_hand = cut.count / cut.hands;
+  const int64_t first =
+      batching_.SamplesIn(offset) + (index % per_hand * cut.hands) + (index / per_hand);
+  const int64_t end = batching_.SamplesIn(offset + 1);
+  Picks picks;
+  for (int64_t position = first; position < end; position += cut.count) {
+    picks.indices.push_back(SampleAt(position));
+    picks.seeds.push_back(SeedFor(batching_.seed, RandomUse::kSample, epoch_, position));
+  }
+  return picks;
+}
+
+}  // namespace lockstep::engine

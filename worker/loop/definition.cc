@@ -1,0 +1,78 @@
+#include "worker/loop/definition.h"
+
+#include <absl/strings/str_cat.h>
+
+#include "worker/runtime/runtime.h"
+
+namespace lockstep::engine {
+namespace {
+
+// Far from where sums of positions would overflow.
+constexpr int64_t kLargestSize = int64_t{1} << 61;
+
+}  // namespace
+
+Batching MakeBatching(const RunOptions& options, int64_t data_size) {
+  Batching batching{.samples = options.epoch_size.value_or(data_size),
+                    .global_batch = options.global_batch,
+                    .micro_batch = options.micro_batch.value_or(options.global_batch),
+                    .seed = options.seed,
+                    .shuffle = options.shuffle,
+                    .drop_last = options.drop_last,
+                    .recut = options.recut.value_or(!options.micro_batch) && !options.reproducible,
+                    .order = options.order,
+                    .data_size = data_size};
+  if (batching.global_batch < 1 || batching.micro_batch < 1 ||
+      batching.global_batch % batching.micro_batch != 0) {
+    FailJob(absl::StrCat("micro_batch ", batching.micro_batch, " does not divide global_batch ",
+                         batching.global_batch,
+                         "; both must be positive, and the first a divisor of the second"));
+  }
+  if (options.bf16_gradients && options.reproducible) {
+    FailJob(
+        "bf16_gradients would round differently on each number of trainers; remove it or "
+        "reproducible");
+  }
+  if (data_size < 1) FailJob("the training data is empty");
+  if (options.epoch_size && !options.order)
+    FailJob("epoch_size needs an order to pick the samples");
+  if (batching.samples < 1 || batching.samples > kLargestSize ||
+      batching.global_batch > kLargestSize) {
+    FailJob("epoch_size and global_batch must be from 1 to 2^61");
+  }
+  if (batching.steps_per_epoch() < 1) {
+    FailJob(absl::StrCat("drop_last leaves nothing of ", batching.samples,
+                         " samples with global_batch ", batching.global_batch,
+                         "; lower global_batch, or turn drop_last off"));
+  }
+  return batching;
+}
+
+std::string WarningOfCut(const RunOptions& options) {
+  if (options.recut.has_value() || options.micro_batch || options.reproducible) return "";
+  return absl::StrCat(
+      "no micro_batch was given, so each batch of ", options.global_batch,
+      " is cut into a piece for each trainer. That assumes that no sample's loss depends on the "
+      "others in its batch, as it does with in-batch negatives, mixup or BatchNorm. Pass "
+      "micro_batch to fix the size of the pieces, or recut=True to accept any");
+}
+
+JobFingerprint DescribeOptions(const RunOptions& options, const Batching& batching) {
+  const auto flag = [](bool value) { return value ? "true" : "false"; };
+  JobFingerprint facts{{"global_batch", absl::StrCat(batching.global_batch)},
+                       {"micro_batch", absl::StrCat(batching.micro_batch)},
+                       {"samples", absl::StrCat(batching.data_size)},
+                       {"seed", absl::StrCat(batching.seed)},
+                       {"shuffle", batching.order ? "the program's order" : flag(batching.shuffle)},
+                       {"drop_last", flag(batching.drop_last)},
+                       {"precision", options.bf16 ? "bf16" : "float32"},
+                       {"reproducible", flag(options.reproducible)}};
+  if (batching.order) facts["epoch_size"] = absl::StrCat(batching.samples);
+  if (options.bf16_gradients) facts["bf16_gradients"] = "true";
+  for (const auto& [name, value] : options.definition) {
+    facts.emplace((facts.contains(name) ? "definition." : "") + ValidUtf8(name), ValidUtf8(value));
+  }
+  return facts;
+}
+
+}  // namespace lockstep::engine

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "lockstep/run.h"
+#include "worker/rpc/coordinator_client.h"
+#include "worker/state/layout.h"
+#include "worker/state/model.h"
+#include "worker/step/forward.h"
+
+namespace lockstep::engine {
+
+// One call of Run::evaluate. Batch i holds the samples from i * batch_size on.
+struct Evaluation {
+  Model& model;
+  const Layout& layout;
+  Source& data;
+  const LossOf& loss;
+  Numerics numerics;
+  int64_t batch_size;
+  int64_t seed;
+  std::string name;
+  v1::CallKey key;
+};
+
+// Computes the batches that the coordinator deals to this trainer, and returns the joint result.
+// It needs no process group, so it goes on through any change of membership. Without `control`,
+// this trainer computes all batches.
+Scores Evaluate(const Evaluation& evaluation, CoordinatorClient* control);
+
+}  // namespace lockstep::engine

@@ -1,0 +1,168 @@
+// CoordinatorClient for a program that runs without a worker, as under a debugger. It holds a real
+// coordinator's decisions for a job of one trainer, so such a run takes the same paths as any
+// other.
+
+#include <filesystem>
+#include <iostream>
+
+#include <absl/synchronization/mutex.h>
+#include <absl/time/clock.h>
+
+#include "common/base/status.h"
+#include "common/job/event_text.h"
+#include "common/job/job_spec.h"
+#include "common/net/protocol.h"
+#include "coordinator/core/job/job.h"
+#include "worker/rpc/coordinator_client.h"
+
+namespace lockstep::engine {
+namespace {
+
+constexpr char kNode[] = "local";
+constexpr absl::Duration kTick = absl::Milliseconds(100);
+
+// A group of one has nobody to meet.
+class NoStore final : public collective::Store {
+ public:
+  absl::Status Set(const std::string& /*key*/, const std::string& /*value*/) override {
+    return Absent();
+  }
+  absl::StatusOr<std::vector<std::string>> Get(const std::vector<std::string>& /*keys*/,
+                                               absl::Duration /*timeout*/) override {
+    return Absent();
+  }
+  absl::StatusOr<int64_t> Add(const std::string& /*key*/, int64_t /*amount*/) override {
+    return Absent();
+  }
+  void Cancel() override {}
+
+ private:
+  static absl::Status Absent() {
+    return absl::FailedPreconditionError("this trainer has no peers");
+  }
+};
+
+class InProcessClient final : public CoordinatorClient {
+ public:
+  InProcessClient(coordinator::JobRecord record, const v1::Definition& definition,
+                  std::function<void()> on_idle)
+      : on_idle_(std::move(on_idle)),
+        job_(std::move(record), {}, {.heartbeat = absl::InfiniteDuration()}, absl::Now()) {
+    const absl::MutexLock lock(mutex_);
+    job_.Take({{kNode, &nodes_.at(kNode), {0}}}, absl::Now());
+    trainer_ = job_.trainers().begin()->first;
+    v1::AttachTrainerRequest request;
+    *request.mutable_definition() = definition;
+    Exchange(std::move(request));
+  }
+
+  void Update(absl::FunctionRef<void(v1::TrainerStatus&)> change) override {
+    const absl::MutexLock lock(mutex_);
+    change(status_);
+    status_.set_sequence(status_.sequence() + 1);
+    v1::AttachTrainerRequest request;
+    *request.mutable_status() = status_;
+    Exchange(std::move(request));
+  }
+
+  void ReportStep(v1::Event step) override {
+    const absl::MutexLock lock(mutex_);
+    v1::AttachTrainerRequest request;
+    *request.add_steps() = std::move(step);
+    Exchange(std::move(request));
+  }
+
+  void ReportLog(v1::LogCall call) override {
+    const absl::MutexLock lock(mutex_);
+    v1::AttachTrainerRequest request;
+    *request.add_logs() = std::move(call);
+    Exchange(std::move(request));
+  }
+
+  Orders orders() const override {
+    const absl::MutexLock lock(mutex_);
+    return orders_;
+  }
+
+  Orders Await(absl::FunctionRef<bool(const v1::TrainerOrders&)> wanted) override {
+    const auto satisfied = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return wanted(*orders_); };
+    while (true) {
+      {
+        const absl::MutexLock lock(mutex_);
+        if (!satisfied()) Exchange({});
+        if (mutex_.AwaitWithTimeout(absl::Condition(&satisfied), kTick)) return orders_;
+      }
+      on_idle_();
+    }
+  }
+
+  void Listen(Listener listener) override {
+    const absl::MutexLock lock(mutex_);
+    listener_ = std::move(listener);
+  }
+
+  bool connected() const override { return true; }
+  std::shared_ptr<collective::Store> OpenStore(int64_t /*generation*/) override {
+    return std::make_shared<NoStore>();
+  }
+  const std::string& address() const override { return address_; }
+
+ private:
+  void Exchange(v1::AttachTrainerRequest request) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    request.set_trainer(trainer_);
+    const absl::Time now = absl::Now();
+    job_.OnRequest(request, now);
+    job_.Advance(nodes_, now);
+    const coordinator::JobChanges changes = job_.TakeChanges().value_or(coordinator::JobChanges());
+    for (const v1::Event& event : changes.events) {
+      if (event.has_generation()) {
+        narrator_.Tell(event);  // It learns the job's length from that, which is not worth a line.
+      } else if (const std::optional<std::string> line = narrator_.Tell(event)) {
+        std::cerr << "lockstep: " + *line + "\n";
+      }
+    }
+    if (std::optional<v1::TrainerOrders> orders = job_.OrdersFor(trainer_)) {
+      if (listener_) listener_(*orders);
+      orders_ = std::make_shared<const v1::TrainerOrders>(*std::move(orders));
+    }
+  }
+
+  const std::function<void()> on_idle_;
+  const std::string address_ = "127.0.0.1";
+  const coordinator::Nodes nodes_{{kNode, {.name = kNode, .slots = 1, .connected = true}}};
+
+  mutable absl::Mutex mutex_;
+  coordinator::Job job_ ABSL_GUARDED_BY(mutex_);
+  std::string trainer_ ABSL_GUARDED_BY(mutex_);
+  Narrator narrator_ ABSL_GUARDED_BY(mutex_){/*progress_lines=*/true};
+  Listener listener_ ABSL_GUARDED_BY(mutex_);
+  v1::TrainerStatus status_ ABSL_GUARDED_BY(mutex_);
+  Orders orders_ ABSL_GUARDED_BY(mutex_) = std::make_shared<const v1::TrainerOrders>();
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<CoordinatorClient>> CoordinateAlone(const v1::Definition& definition,
+                                                                   Program program) {
+  coordinator::JobRecord record;
+  record.set_id(RandomToken());
+  // Whoever debugs a script wants it to run from the top each time, and apart from the real job.
+  record.set_fresh(true);
+  v1::JobSpec& spec = *record.mutable_spec();
+  spec.set_name(ValidUtf8(program.name));
+  spec.add_command(spec.name());
+  std::error_code error;
+  const std::string dir =
+      std::filesystem::current_path(error) / "checkpoints" / (spec.name() + "-plain");
+  if (error || dir != ValidUtf8(dir)) {
+    return BadInput("the current folder is gone, or its name is not UTF-8; start in another");
+  }
+  spec.mutable_checkpoint()->set_dir(dir);
+  spec.mutable_checkpoint()->set_every_steps(0);
+  spec.mutable_workers()->set_hang_timeout(0);
+  if (const auto fault = CompleteJobSpec(spec)) return BadInput(fault->message);
+  return std::make_unique<InProcessClient>(std::move(record), definition,
+                                           std::move(program.on_idle));
+}
+
+}  // namespace lockstep::engine

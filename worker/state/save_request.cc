@@ -1,0 +1,87 @@
+#include "worker/state/save_request.h"
+
+#include <algorithm>
+#include <filesystem>
+
+#include <absl/strings/ascii.h>
+#include <absl/strings/str_cat.h>
+#include <absl/strings/strip.h>
+
+#include "checkpoint/store.h"
+#include "common/os/files.h"
+#include "worker/runtime/runtime.h"
+#include "worker/state/tensors.h"
+
+namespace lockstep::engine {
+namespace {
+
+constexpr char kTag[] = "tag/";
+constexpr char kFile[] = "file/";
+constexpr char kModelAt[] = "model/";
+// Leaves room within the 255 bytes of a file's name for what an export adds.
+constexpr size_t kLongestName = 200;
+
+StateDict Under(std::string_view prefix, const StateDict& entries) {
+  StateDict found;
+  for (const auto& [key, tensor] : entries) {
+    if (std::string_view name = key; absl::ConsumePrefix(&name, prefix))
+      found.emplace(name, tensor);
+  }
+  return found;
+}
+
+}  // namespace
+
+void SaveRequest::Add(const std::optional<std::string>& tag,
+                      const std::map<std::string, std::string>& files, const Stateful& model) {
+  const auto allowed = [](char c) {
+    return absl::ascii_isalnum(c) || c == '_' || c == '-' || c == '.';
+  };
+  if (tag && (tag->empty() || tag->size() > kLongestName || !std::ranges::all_of(*tag, allowed))) {
+    FailJob(absl::StrCat("a checkpoint cannot be tagged '", *tag, "'; use up to ", kLongestName,
+                         " letters, digits, dots, hyphens and underscores"));
+  }
+  StateDict entries = entries_;
+  entries[kTag + tag.value_or("")] = CopyOfBytes("");
+  for (const auto& [name, bytes] : files) entries[kFile + name] = CopyOfBytes(bytes);
+  for (const auto& [name, bytes] : Under(kFile, entries)) {
+    const auto refuse = [&](std::string_view why) {
+      FailJob(absl::StrCat("a checkpoint cannot hold the file '", name, "': ", why));
+    };
+    if (!IsInnerPath(name) || name != ValidUtf8(name) || name.size() > kLongestName) {
+      refuse(absl::StrCat("give a relative name of up to ", kLongestName,
+                          " bytes of UTF-8, without '..'"));
+    }
+    if (*std::filesystem::path(name).begin() == checkpoint::kModelFile) {
+      refuse("an export gives that name to the model");
+    }
+    const std::string as_folder = absl::StrCat(kFile, name, "/");
+    if (const auto next = entries.lower_bound(as_folder);
+        next != entries.end() && next->first.starts_with(as_folder)) {
+      refuse("another file has that name for its folder");
+    }
+  }
+  if (tag) {
+    const std::string prefix = absl::StrCat(kModelAt, *tag, "/");
+    std::erase_if(entries, [&](const auto& entry) { return entry.first.starts_with(prefix); });
+    for (const auto& [name, tensor] : model.state_dict()) {
+      entries[prefix + name] = tensor.detach().to(c10::kCPU, /*non_blocking=*/false, /*copy=*/true);
+    }
+  }
+  entries_ = std::move(entries);
+}
+
+std::set<std::string> SaveRequest::tags() const {
+  std::set<std::string> tags;
+  for (const auto& [name, nothing] : Under(kTag, entries_)) tags.insert(name);
+  tags.erase("");
+  return tags;
+}
+
+StateDict SaveRequest::files() const { return Under(kFile, entries_); }
+
+StateDict SaveRequest::ModelAt(const std::string& tag) const {
+  return Under(absl::StrCat(kModelAt, tag, "/"), entries_);
+}
+
+}  // namespace lockstep::engine

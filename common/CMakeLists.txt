@@ -19,9 +19,9 @@ lockstep_precompile(lockstep_common)
 target_link_libraries(lockstep_common
   PUBLIC lockstep_proto absl::check absl::log absl::log_globals absl::random_random absl::status absl::statusor
          absl::str_format absl::strings absl::synchronization absl::time
-  PRIVATE xxhash::xxhash ${CMAKE_DL_LIBS})
+  PRIVATE utf8_range::utf8_validity xxhash::xxhash ${CMAKE_DL_LIBS})
 
-# For the programs' main files.
+# The programs' main files link this for base/command_line.h.
 add_library(lockstep_command_line INTERFACE)
 target_link_libraries(lockstep_command_line INTERFACE CLI11::CLI11 absl::log_initialize)
 target_compile_definitions(lockstep_command_line INTERFACE LOCKSTEP_VERSION="${PROJECT_VERSION}")

@@ -11,12 +11,14 @@
 
 #include "common/base/text.h"
 
+// These helpers give the programs' main files one way to parse flags and to report errors.
 namespace lockstep {
 
 inline constexpr int kExitFailure = 1;
 inline constexpr int kExitUsage = 2;
 
-// Returns the exit status if the program is done already: it printed its help or a usage error.
+// Parses the flags. Returns an exit status if the program is already done, because it printed its
+// help, its version or a usage error.
 inline std::optional<int> ParseCommandLine(CLI::App& app, int argc, char** argv) {
   app.set_version_flag("--version", app.get_name() + " " LOCKSTEP_VERSION);
   app.failure_message([](const CLI::App* failed, const CLI::Error& error) {
@@ -30,7 +32,7 @@ inline std::optional<int> ParseCommandLine(CLI::App& app, int argc, char** argv)
   return std::nullopt;
 }
 
-// An option that is given in seconds, of at least `least`.
+// Adds an option that sets `target` to a number of seconds, which must be at least `least`.
 inline void AddSeconds(CLI::App& app, const std::string& name, absl::Duration& target,
                        const std::string& description, double least = 0) {
   app.add_option_function<double>(
@@ -40,7 +42,7 @@ inline void AddSeconds(CLI::App& app, const std::string& name, absl::Duration& t
       ->default_str(absl::StrCat(absl::ToDoubleSeconds(target)));
 }
 
-// The exit status for `status`, which is printed as one line if it is an error.
+// Returns the exit status for `status`, and prints an error as one line on standard error.
 inline int ExitStatus(const CLI::App& app, const absl::Status& status) {
   if (status.ok()) return 0;
   std::cerr << app.get_name() << ": " << Printable(status.message()) << '\n';

@@ -8,13 +8,14 @@ struct XXH3_state_s;
 
 namespace lockstep {
 
-// XXH3 with 128 bits. It detects damage and difference at memory speed, but not forgery.
+// Computes the 128-bit XXH3 hash of a stream of bytes. The hash detects damage and differences at
+// memory speed, but not forgery. A Hasher is not thread-safe.
 class Hasher {
  public:
   Hasher();
 
   Hasher& Add(std::string_view bytes);
-  // 32 hexadecimal digits, as `xxhsum -H2` prints them.
+  // Returns the hash so far as 32 hexadecimal digits, as `xxhsum -H2` prints them.
   std::string Hex() const;
 
  private:

@@ -7,8 +7,8 @@
 
 namespace lockstep {
 
-// A name that the compiler does not let stand for another kind of name. Messages and the database
-// hold it as a plain string. The empty one means "none".
+// An Id is a string that names one kind of thing, so that the compiler rejects a mix-up of kinds.
+// Messages and the database hold ids as plain strings. The empty id means "none".
 template <typename Kind>
 class Id {
  public:
@@ -35,11 +35,11 @@ class Id {
 };
 
 using JobId = Id<struct JobKind>;
-// It names one life of a worker process, whereas a node keeps its name across restarts.
+// A WorkerId names one worker process, whereas a node keeps its name across restarts.
 using WorkerId = Id<struct WorkerKind>;
-// It names one life of a trainer process.
+// A TrainerId names one trainer process. Its replacement gets a new id.
 using TrainerId = Id<struct TrainerKind>;
-// It names the right to write one checkpoint.
+// A LeaseId names the right to write one checkpoint.
 using LeaseId = Id<struct LeaseKind>;
 
 }  // namespace lockstep

@@ -14,6 +14,7 @@ namespace {
 
 namespace pb = google::protobuf;
 
+// Returns item `index` of a repeated field as text, or a singular field if `index` is -1.
 std::string ValueText(const pb::Message& message, const pb::FieldDescriptor& field, int index) {
   const pb::Reflection& reflection = *message.GetReflection();
   if (field.cpp_type() == pb::FieldDescriptor::CPPTYPE_STRING) {
@@ -44,22 +45,22 @@ JobFingerprint Flatten(const pb::Message& message) {
   const pb::Reflection& reflection = *message.GetReflection();
   std::vector<const pb::FieldDescriptor*> fields;
   reflection.ListFields(message, &fields);
-  JobFingerprint facts;
+  JobFingerprint fingerprint;
   for (const pb::FieldDescriptor* field : fields) {
     const std::string name(field->name());
     if (field->is_repeated()) {
       std::vector<std::string> items(reflection.FieldSize(message, field));
       for (int i = 0; std::string& item : items) item = ValueText(message, *field, i++);
-      facts[name] = absl::StrCat("[", absl::StrJoin(items, ", "), "]");
+      fingerprint[name] = absl::StrCat("[", absl::StrJoin(items, ", "), "]");
     } else if (field->message_type() != nullptr) {
       for (auto& [inner, value] : Flatten(reflection.GetMessage(message, field))) {
-        facts[absl::StrCat(name, ".", inner)] = std::move(value);
+        fingerprint[absl::StrCat(name, ".", inner)] = std::move(value);
       }
     } else {
-      facts[name] = ValueText(message, *field, -1);
+      fingerprint[name] = ValueText(message, *field, -1);
     }
   }
-  return facts;
+  return fingerprint;
 }
 
 }  // namespace lockstep

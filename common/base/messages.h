@@ -6,17 +6,19 @@
 
 #include "common/base/text.h"
 
-// Helpers for Protobuf messages.
+// These helpers compare and edit Protobuf messages of any type.
 namespace lockstep {
 
-// Field-by-field equality, with maps in any order. Unlike ==, it holds NaN equal to itself.
+// Returns whether all fields are equal, with maps in any order. Unlike ==, it holds NaN equal to
+// itself.
 bool Same(const google::protobuf::Message& a, const google::protobuf::Message& b);
-// Bytes that are equal exactly if the messages are the Same().
+// Returns bytes that are equal for two messages exactly if they are the Same().
 std::string SortedBytes(const google::protobuf::Message& message);
 
-// The set fields of `message` by dotted name, such as {"optimizer.lr", "0.001"}.
+// Returns the set fields of `message` by dotted name, such as {"optimizer.lr", "0.001"}.
 JobFingerprint Flatten(const google::protobuf::Message& message);
 
+// Does for a repeated field what std::erase_if does for a vector.
 template <typename Repeated, typename Predicate>
 void EraseIf(Repeated& field, Predicate predicate) {
   field.erase(std::remove_if(field.begin(), field.end(), predicate), field.end());

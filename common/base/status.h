@@ -7,6 +7,8 @@
 #include <absl/status/statusor.h>
 #include <absl/strings/str_cat.h>
 
+// These helpers make and pass on errors, which Lockstep returns as absl::Status.
+
 // Returns `expression`, an absl::Status, from the calling function unless it is OK.
 #define RETURN_IF_ERROR(expression)                                         \
   do {                                                                      \
@@ -28,13 +30,13 @@
 
 namespace lockstep {
 
-// An InvalidArgument error whose message is the concatenation of `parts`.
+// Returns an InvalidArgument error whose message is the concatenation of `parts`.
 template <typename... Parts>
 absl::Status BadInput(const Parts&... parts) {
   return absl::InvalidArgumentError(absl::StrCat(parts...));
 }
 
-// `status` with "`context`: " before its message.
+// Returns `status` with "`context`: " before its message.
 inline absl::Status WithContext(const absl::Status& status, std::string_view context) {
   if (status.ok()) return status;
   return {status.code(), absl::StrCat(context, ": ", status.message())};

@@ -7,10 +7,10 @@
 namespace lockstep {
 namespace {
 
-// Advice is for a busiest trainer that has at most this much more than an even share.
-constexpr double kUnevenness = 1.15;
-// Bounds the search for a divisor.
-constexpr int64_t kFinerAtMost = 16;
+// The advice aims for a busiest trainer with at most this multiple of an even share.
+constexpr double kTolerableImbalance = 1.15;
+// The search for a better divisor ends at this many micro-batches per slot.
+constexpr int64_t kMaxMicroBatchesPerSlot = 16;
 
 int64_t DivideUp(int64_t dividend, int64_t divisor) { return (dividend + divisor - 1) / divisor; }
 
@@ -42,8 +42,8 @@ std::optional<std::string> BatchSizes::Advise(int slots) const {
   const auto busiest = [&](int64_t cut) { return DivideUp(cut, slots) * (global_batch / cut); };
   const double even = static_cast<double>(global_batch) / slots;
   int64_t best = micro_batches;
-  const int64_t last = std::min(global_batch, kFinerAtMost * slots);
-  for (int64_t cut = best + 1; cut <= last && busiest(best) > kUnevenness * even; ++cut) {
+  const int64_t last = std::min(global_batch, kMaxMicroBatchesPerSlot * slots);
+  for (int64_t cut = best + 1; cut <= last && busiest(best) > kTolerableImbalance * even; ++cut) {
     if (global_batch % cut == 0 && busiest(cut) < busiest(best)) best = cut;
   }
   if (best == micro_batches) return std::nullopt;

@@ -8,24 +8,27 @@
 
 namespace lockstep {
 
-// How the samples of a whole step are cut for a number of trainers.
+// BatchSizes decides how many micro-batches a whole step has for a number of trainers, and how many
+// trainers a job can use. The coordinator and the trainers share it, so that they agree.
 struct BatchSizes {
-  // Of a completed job for the built-in trainer.
+  // Returns the sizes of a job for the built-in trainer. CompleteJobSpec() must have accepted
+  // `spec`.
   static BatchSizes Of(const v1::JobSpec& spec);
 
-  // The micro-batches that the step has on that many trainers. A recut step has the next multiple
-  // of their number, so that all get the same work and none a larger micro-batch than the job's.
-  // But it leaves no sample alone, which BatchNorm could not train on.
+  // Returns the number of micro-batches in a step on that many trainers. A recut step has the next
+  // multiple of `trainers`, so that all get the same work and no micro-batch is larger than the
+  // job's. Recutting never makes a micro-batch of one sample, which BatchNorm could not train on.
   int64_t CutFor(int trainers) const;
 
-  // The fewest trainers whose step is as short as that of `available` ones.
+  // Returns the fewest trainers whose step is as short as that of `available` trainers.
   int UsefulTrainers(int available) const;
 
-  // For the user, if whole micro-batches leave some of `slots` unused and smaller ones would not.
+  // Returns advice for the user if the job's micro-batches leave some of `slots` unused and smaller
+  // ones would not.
   std::optional<std::string> Advise(int slots) const;
 
   int64_t global_batch = 1;
-  // As the job gives them.
+  // This is the number of micro-batches in a step that is not recut.
   int64_t micro_batches = 1;
   bool recut = false;
 };

@@ -8,25 +8,26 @@
 
 #include "lockstep/v1/event.pb.h"
 
-// A job's events in words.
+// This file turns a job's events into lines of text for people.
 namespace lockstep {
 
-// "succeeded"
+// Returns the state's name in lower case, such as "succeeded".
 std::string StateName(v1::JobState state);
 inline bool HasEnded(v1::JobState state) {
   return state == v1::JOB_STATE_SUCCEEDED || state == v1::JOB_STATE_FAILED ||
          state == v1::JOB_STATE_CANCELLED;
 }
 
-// An event as a line for people, or nothing for a step, which a progress line shows instead.
-// CoordinatorClient characters in names and messages come out as escapes.
+// Returns an event as one line, or nothing for a step, which a progress line shows instead. Control
+// characters in names and messages come out as escapes.
 std::optional<std::string> FormatEvent(const v1::Event& event);
 
-// Follows a job's steps, and says how far it is.
+// Builds a job's progress line from its events. It is not thread-safe.
 class Progress {
  public:
   void Follow(const v1::Event& event);
-  // With a bar that fits it into `columns`, or without one for 0. Empty before the first step.
+  // Returns the line with a bar that fits it into `columns`, or without a bar if `columns` is 0.
+  // The line is empty before the first step.
   std::string Line(int columns) const;
 
  private:
@@ -38,17 +39,18 @@ class Progress {
 
   int64_t total_steps_ = 0;
   v1::StepEvent last_;
-  // The latest steps, over which speed and loss are averaged.
+  // Speed and loss are averaged over these latest steps.
   std::deque<Sample> recent_;
 };
 
-// Chooses what to say of a job's events, so that frequent ones do not drown the rest.
+// Chooses which of a job's events to print, so that frequent steps and metrics do not drown the
+// rest. It is not thread-safe.
 class Narrator {
  public:
   // Without `progress_lines`, the caller shows progress() in its own way.
   explicit Narrator(bool progress_lines) : progress_lines_(progress_lines) {}
 
-  // Must see all events.
+  // Returns the line to print for `event`, if any. The caller must pass every event, in order.
   std::optional<std::string> Tell(const v1::Event& event);
   const Progress& progress() const { return progress_; }
 
@@ -61,7 +63,7 @@ class Narrator {
   const bool progress_lines_;
   Progress progress_;
   double progress_told_at_ = 0;
-  // Logged figures, by the first of their names.
+  // Each series of logged figures is throttled by itself, under the first of its names.
   std::map<std::string, Series> series_;
 };
 

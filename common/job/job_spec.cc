@@ -24,9 +24,9 @@ namespace {
 using Names = std::initializer_list<std::string_view>;
 
 constexpr int kHighestPriority = 100;
-// As JSON it must still fit into one environment variable.
+// A spec must still fit into one environment variable when it is written as JSON.
 constexpr size_t kMaxSpecBytes = 64 << 10;
-// Far beyond any real job, and small enough that products of two sizes cannot overflow.
+// This is far beyond any real job, and small enough that a product of two sizes cannot overflow.
 constexpr int64_t kMaxSize = 1'000'000'000;
 constexpr int64_t kMaxSteps = kMaxSize * kMaxSize;
 
@@ -68,7 +68,7 @@ class Checks {
     That(!absl::StrContains(path, '\0'), key, "holds a NUL character; remove it");
   }
 
-  // A path, or a place in object storage.
+  // Accepts an absolute path, or a place in object storage.
   void Location(std::string_view key, std::string_view location) {
     That(IsS3(location) || location.starts_with('/') || !absl::StrContains(location, "://"), key,
          "is '", location, "', but must be a folder or s3://BUCKET/PREFIX");
@@ -106,7 +106,7 @@ void CompleteGpt(v1::ModelSpec& model, Checks& check) {
   check.Between("model.width", model.width(), 1);
   check.Between("model.heads", model.heads(), 1);
   check.Between("model.context", model.context(), 1);
-  // Its default stays unset, since the first release's checkpoints do not record it.
+  // The default of vocab_size is not filled in, since the first release's checkpoints lack it.
   if (model.has_vocab_size()) check.Between("model.vocab_size", model.vocab_size(), 2);
   check.That(model.heads() < 1 || model.width() % model.heads() == 0, "model.heads", "is ",
              model.heads(), ", which does not divide model.width ", model.width(),

@@ -5,18 +5,20 @@
 
 #include "common/base/text.h"
 
+// These prefixes mark the entries of a job's fingerprint that older releases did not record.
 namespace lockstep {
 
-// A reproducible job's definition pins the settings of its kernels under names that begin so.
+// A reproducible job pins the settings of its kernels under names with this prefix.
 inline constexpr std::string_view kKernelFactPrefix = "kernels.";
 
-// What a script's definition says about the samples of its data set has names that begin so.
+// A script describes the samples of its data set under names with this prefix.
 inline constexpr std::string_view kDataFactPrefix = "data: ";
 
-// Whether `name` is either kind of fact, and `facts` come from a release that did not record it.
-inline bool IsUnrecorded(const std::string& name, const JobFingerprint& facts) {
+// Returns whether `name` has one of these prefixes and `recorded` lacks it, as it does if it comes
+// from an older release. Such an entry is left out of a comparison.
+inline bool IsUnrecorded(const std::string& name, const JobFingerprint& recorded) {
   return (name.starts_with(kKernelFactPrefix) || name.starts_with(kDataFactPrefix)) &&
-         !facts.contains(name);
+         !recorded.contains(name);
 }
 
 }  // namespace lockstep

@@ -9,7 +9,8 @@
 
 namespace lockstep {
 
-// Weighted means over an evaluation's batches. Adding them in one order gives the same bits.
+// Computes the weighted means over an evaluation's batches. Adding the batches in the same order
+// gives the same bits. A ScoreSum is not thread-safe.
 class ScoreSum {
  public:
   void Add(const v1::BatchResult& batch) {
@@ -21,6 +22,7 @@ class ScoreSum {
     }
   }
 
+  // Returns the means so far. "loss" is always among them, and is NaN if no batch had weight.
   v1::Scores Means(int64_t samples) const {
     v1::Scores scores;
     scores.set_samples(samples);

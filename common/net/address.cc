@@ -54,7 +54,7 @@ absl::StatusOr<Address> LocalEnd(const Descriptor& socket) {
   return Numeric(address, length);
 }
 
-// A socket for the first of the host's addresses on which `use` succeeds.
+// Returns a socket for the first of the host's addresses on which `use` succeeds.
 absl::StatusOr<Descriptor> OpenSocket(const Address& address, int socket_type,
                                       std::string_view action,
                                       absl::FunctionRef<bool(int, const addrinfo&)> use) {

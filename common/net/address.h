@@ -8,11 +8,12 @@
 
 #include "common/os/files.h"
 
+// This file parses network addresses, and opens the few plain TCP sockets that gRPC does not.
 namespace lockstep {
 
-// A host and a TCP port.
+// An Address is a host and a TCP port.
 struct Address {
-  // Takes "host:port" and "[ipv6]:port".
+  // Accepts "host:port" and "[ipv6]:port".
   static absl::StatusOr<Address> Parse(std::string_view text);
   std::string ToString() const;
 
@@ -20,25 +21,27 @@ struct Address {
   int port = 0;
 };
 
-// This machine's.
+// Returns this machine's name, or "node" if it has none.
 std::string HostName();
 
-// Whether every address that `host` resolves to is a loopback address.
+// Returns whether every address that `host` resolves to is a loopback address.
 absl::StatusOr<bool> IsLoopback(const std::string& host);
 
-// The IP address from which this machine reaches `peer`. Sends nothing.
+// Returns the IP address from which this machine reaches `peer`. It sends no packet.
 absl::StatusOr<std::string> LocalAddressToward(const Address& peer);
 
-// Keeps the kernel from giving out the port of `address`, which is set if it was 0. A server that
-// asks for it by number still gets it, and from then on this fails.
+// Keeps the kernel from giving out the port of `address` while the descriptor is open. A port of 0
+// is replaced by a free one. A server that asks for the port by number still gets it, and once that
+// server listens, Reserve() fails for the port.
 absl::StatusOr<Descriptor> Reserve(Address& address);
 
-// A non-blocking socket that listens on `address`, whose port is set if it was 0.
+// Returns a non-blocking socket that listens on `address`. A port of 0 is replaced by a free one.
 absl::StatusOr<Descriptor> Listen(Address& address);
 
-// A non-blocking socket that has begun to connect to `address`. It becomes writable when it has.
+// Returns a non-blocking socket that has begun to connect to `address`. The socket becomes writable
+// when the attempt is over.
 absl::StatusOr<Descriptor> StartConnecting(const Address& address);
-// Opens a connection and closes it again.
+// Tests that `address` can be reached, by opening a connection and closing it again.
 absl::Status Dial(const Address& address, absl::Duration timeout);
 
 }  // namespace lockstep

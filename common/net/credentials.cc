@@ -101,7 +101,7 @@ fs::path OwnTokenFile(const Address& coordinator) {
   const std::string& host = coordinator.host;
   const bool local = host == "localhost" || host.starts_with("127.") || host == "::1" ||
                      host == "0.0.0.0" || host == "::";
-  // Machines may share the home folder.
+  // The name includes the host, because several machines may share the home folder.
   const Address named{local ? HostName() : host, coordinator.port};
   return StateFolder() / "lockstep" /
          absl::StrReplaceAll(named.ToString() + ".token", {{"/", "_"}});

@@ -7,18 +7,19 @@
 
 #include "common/net/address.h"
 
-// A credentials folder holds some of these files. The names of the last three are those of a
-// Kubernetes TLS secret.
+// This file finds the token and the TLS files with which a program connects to the coordinator.
 namespace lockstep {
 
-// The one token that a program shows; and all that a coordinator accepts.
+// A credentials folder holds some of these files. `token` is the one token that a program sends,
+// and `tokens` lists all that a coordinator accepts. The other three have the names of a Kubernetes
+// TLS secret.
 inline constexpr char kTokenFile[] = "token";
 inline constexpr char kTokensFile[] = "tokens";
 inline constexpr char kAuthorityFile[] = "ca.crt";
 inline constexpr char kCertificateFile[] = "tls.crt";
 inline constexpr char kKeyFile[] = "tls.key";
 
-// The TLS files of a folder, as PEM. Each is empty if the folder lacks it.
+// TlsFiles holds the TLS files of a folder, as PEM. Each is empty if the folder lacks it.
 struct TlsFiles {
   static absl::StatusOr<TlsFiles> Read(const std::filesystem::path& folder);
   absl::Status Write(const std::filesystem::path& folder) const;
@@ -28,32 +29,32 @@ struct TlsFiles {
   std::string key;
 };
 
-// How a program proves itself to the coordinator, and knows the coordinator.
+// With its Credentials a program authenticates itself, and verifies the coordinator.
 struct Credentials {
-  // From `folder`, or if that is empty, what this user's coordinator at `address` has left for its
-  // programs. LOCKSTEP_TOKEN overrides the token.
+  // Reads the credentials in `folder`. If `folder` is empty, uses the token that this user's
+  // coordinator at `address` has left in OwnTokenFile(). LOCKSTEP_TOKEN overrides the token.
   static absl::StatusOr<Credentials> Find(const Address& address, const std::string& folder);
 
-  // Reads the file anew, so that a token can be rotated under a running program.
+  // Returns the token. It reads the file anew, so that a token can be rotated while a program runs.
   std::string Token() const;
 
   std::filesystem::path token_file;
-  // For when that cannot be read.
+  // This token is used if there is no `token_file`, or if it cannot be read.
   std::string token;
-  // The connection uses TLS if it has an authority.
+  // The connection uses TLS if `tls.authority` is set.
   TlsFiles tls;
 };
 
-// Where a coordinator without credentials of its own leaves a token for its user.
+// Returns the file in which a coordinator without a credentials folder leaves a token for its user.
 std::filesystem::path OwnTokenFile(const Address& coordinator);
 
-// LOCKSTEP_TOKEN, or nothing.
+// Returns the token in LOCKSTEP_TOKEN, or "" if there is none.
 absl::StatusOr<std::string> TokenFromEnvironment();
 
-// Whether gRPC and HTTP can carry it as a token.
+// Returns whether gRPC and HTTP can carry `text` as a token.
 bool IsTokenText(std::string_view text);
 
-// 256 bits from the kernel, in hexadecimal.
+// Returns 256 random bits from the kernel, in hexadecimal.
 std::string MakeSecret();
 
 }  // namespace lockstep

@@ -8,36 +8,39 @@
 #include <absl/strings/str_format.h>
 #include <absl/time/time.h>
 
-// What the programs agree on outside proto/.
+// This file holds what the programs agree on outside proto/: versions, defaults and variables.
 namespace lockstep {
 
-// Raised when workers, trainers and the coordinator of different builds can no longer talk.
+// Raise this when workers, trainers and the coordinator of different builds can no longer talk.
 inline constexpr int kProtocolVersion = 1;
 inline constexpr char kProtocolHeader[] = "lockstep-protocol";
-// Raised when trainers of different builds can no longer share a process group: when a collective,
-// a bucket's layout or the state transfer changes. The first release has version 0.
+// Raise this when trainers of different builds can no longer share a process group: when a
+// collective, a bucket's layout or the state transfer changes. The first release has version 0.
 inline constexpr int kExchangeVersion = 1;
 
 inline constexpr int kDefaultPort = 7411;
 inline constexpr char kDefaultCoordinator[] = "127.0.0.1:7411";
 inline constexpr char kBuiltinTrainer[] = "lockstep-trainer";
 
-// What any program may be given in place of flags.
+// Any program accepts these environment variables in place of flags.
 inline constexpr char kCredentialsVariable[] = "LOCKSTEP_CREDENTIALS";
 inline constexpr char kTokenVariable[] = "LOCKSTEP_TOKEN";
 
-// A trainer's environment.
+// A trainer finds these variables in its environment.
 inline constexpr char kCoordinatorVariable[] = "LOCKSTEP_COORDINATOR";
 inline constexpr char kJobVariable[] = "LOCKSTEP_JOB";
 inline constexpr char kTrainerVariable[] = "LOCKSTEP_TRAINER";
-inline constexpr char kDeviceVariable[] = "LOCKSTEP_DEVICE";    // "cpu" or "cuda:INDEX"
-inline constexpr char kAddressVariable[] = "LOCKSTEP_ADDRESS";  // Where its peers reach it.
-inline constexpr char kSpecVariable[] = "LOCKSTEP_JOB_SPEC";    // JSON; built-in trainer only.
-// A folder on the node that the job's trainers there share.
+// The device is "cpu" or "cuda:INDEX".
+inline constexpr char kDeviceVariable[] = "LOCKSTEP_DEVICE";
+// The trainer's peers reach it at this address.
+inline constexpr char kAddressVariable[] = "LOCKSTEP_ADDRESS";
+// Only the built-in trainer gets the job's spec, as JSON.
+inline constexpr char kSpecVariable[] = "LOCKSTEP_JOB_SPEC";
+// The job's trainers on one node share this folder.
 inline constexpr char kScratchVariable[] = "LOCKSTEP_SCRATCH";
 inline constexpr char kCheckpointVariable[] = "LOCKSTEP_CHECKPOINT_DIR";
 
-// Whether a checkpoint folder is in object storage.
+// Returns whether a checkpoint folder is in object storage.
 inline bool IsS3(std::string_view location) { return location.starts_with("s3://"); }
 
 inline absl::Time FromUnixSeconds(double seconds) {
@@ -48,7 +51,7 @@ inline double UnixSeconds(absl::Time time) {
   return absl::ToDoubleSeconds(time - absl::UnixEpoch());
 }
 
-// Twelve random hexadecimal digits.
+// Returns twelve random hexadecimal digits, for ids. Secrets come from MakeSecret().
 inline std::string RandomToken() {
   absl::BitGen random;
   return absl::StrFormat("%012x", absl::Uniform<uint64_t>(random) >> 16U);

@@ -15,19 +15,25 @@
 
 namespace lockstep {
 
-// Keeps a two-way stream to the coordinator open, and reopens it whenever it breaks. It has no
-// queue: it asks for a fresh message when it is poked, when a heartbeat is due, and on each new
-// stream. Thread-safe. The callbacks run on its own threads, with no lock held.
+// Keeps a two-way stream to the coordinator open, and reopens it whenever it breaks. There is no
+// queue: the stream asks its owner for a fresh message after Poke(), when a heartbeat is due, and
+// on each reconnection.
+//
+// This class is thread-safe. It owns a writer and a reader thread, and runs the callbacks on them
+// with no lock held. No callback runs after the destructor has returned.
 template <typename Request, typename Response>
 class ReconnectingStream {
  public:
   using Stream = grpc::ClientReaderWriter<Request, Response>;
 
   struct Callbacks {
+    // Starts the RPC.
     std::function<std::unique_ptr<Stream>(grpc::ClientContext*)> open;
+    // Returns the next message to send.
     std::function<Request(bool first_of_stream)> compose;
+    // Takes each message from the coordinator.
     std::function<void(Response)> receive;
-    // A stream has ended, or could not be opened.
+    // Takes the status of a stream that has ended, or could not be opened.
     std::function<void(const absl::Status&)> broken;
   };
 
@@ -35,7 +41,7 @@ class ReconnectingStream {
   ReconnectingStream(const ReconnectingStream&) = delete;
   ReconnectingStream& operator=(const ReconnectingStream&) = delete;
 
-  // Sends a last message if the coordinator is there, so that news of the last moment is not lost.
+  // Sends a last message if the coordinator is connected, so that the latest changes are not lost.
   ~ReconnectingStream() {
     {
       const absl::MutexLock lock(mutex_);
@@ -51,12 +57,12 @@ class ReconnectingStream {
 
   void Start() {
     writer_ = std::thread([this] {
-      while (Converse()) {
+      while (ServeOneStream()) {
       }
     });
   }
 
-  // Sends a message within `delay`. A delay lets frequent news share one message.
+  // Sends a message within `delay`. A delay lets frequent changes share one message.
   void Poke(absl::Duration delay = absl::ZeroDuration()) {
     const absl::Time due = absl::Now() + delay;
     const absl::MutexLock lock(mutex_);
@@ -77,8 +83,8 @@ class ReconnectingStream {
   static constexpr absl::Duration kRetryDelay = absl::Milliseconds(50);
   static constexpr absl::Duration kTimeToClose = absl::Seconds(1);
 
-  // Serves one stream. Returns whether another should follow.
-  bool Converse() {
+  // Opens a stream and serves it until it ends. Returns whether another should follow.
+  bool ServeOneStream() {
     grpc::ClientContext context;
     {
       const absl::MutexLock lock(mutex_);
@@ -103,7 +109,7 @@ class ReconnectingStream {
       changed_.Signal();
     });
     bool first = true;
-    while (AwaitTurn() && stream->Write(callbacks_.compose(first))) first = false;
+    while (AwaitNextSend() && stream->Write(callbacks_.compose(first))) first = false;
     if (IsStopping()) stream->WriteLast(callbacks_.compose(first), grpc::WriteOptions());
     reader.join();
     const absl::Status status = FromGrpc(stream->Finish());
@@ -113,7 +119,7 @@ class ReconnectingStream {
       if (stopping_) return false;
     }
     callbacks_.broken(status);
-    // A coordinator that has refused is in no hurry to be asked again.
+    // A refusal is unlikely to end soon, so it is retried less often than a lost connection.
     absl::SleepFor(kRetryDelay * (IsDenial(status) || absl::IsResourceExhausted(status) ? 5 : 1));
     return true;
   }
@@ -124,7 +130,7 @@ class ReconnectingStream {
   }
 
   // Waits until a message is due, or returns false because the stream is over.
-  bool AwaitTurn() {
+  bool AwaitNextSend() {
     const absl::MutexLock lock(mutex_);
     while (reading_ && !stopping_) {
       if (const absl::Time now = absl::Now(); now >= due_) {

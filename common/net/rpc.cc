@@ -16,19 +16,21 @@ namespace {
 
 namespace hooks = grpc::experimental;
 
-// gRPC's call credentials would do this, but they are not sent without TLS.
-class Signer final : public hooks::ClientInterceptorFactoryInterface {
+// Adds the token and the protocol's version to each call. gRPC's call credentials would do this,
+// but they are not sent without TLS.
+class HeaderInterceptorFactory final : public hooks::ClientInterceptorFactoryInterface {
  public:
-  explicit Signer(Credentials credentials) : credentials_(std::move(credentials)) {}
+  explicit HeaderInterceptorFactory(Credentials credentials)
+      : credentials_(std::move(credentials)) {}
 
   hooks::Interceptor* CreateClientInterceptor(hooks::ClientRpcInfo* /*call*/) override {
-    return new Signature(credentials_.Token());
+    return new HeaderInterceptor(credentials_.Token());
   }
 
  private:
-  class Signature final : public hooks::Interceptor {
+  class HeaderInterceptor final : public hooks::Interceptor {
    public:
-    explicit Signature(std::string token) : token_(std::move(token)) {}
+    explicit HeaderInterceptor(std::string token) : token_(std::move(token)) {}
 
     void Intercept(hooks::InterceptorBatchMethods* batch) override {
       if (batch->QueryInterceptionHookPoint(
@@ -72,13 +74,13 @@ std::shared_ptr<grpc::Channel> OpenChannel(const Address& coordinator,
   arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, 0);
   arguments.SetInt(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, kWindowBytes);
   const TlsFiles& tls = credentials.tls;
-  std::vector<std::unique_ptr<hooks::ClientInterceptorFactoryInterface>> signers;
-  signers.push_back(std::make_unique<Signer>(credentials));
+  std::vector<std::unique_ptr<hooks::ClientInterceptorFactoryInterface>> interceptors;
+  interceptors.push_back(std::make_unique<HeaderInterceptorFactory>(credentials));
   return hooks::CreateCustomChannelWithInterceptors(
       "dns:///" + coordinator.ToString(),
       tls.authority.empty() ? grpc::InsecureChannelCredentials()
                             : grpc::SslCredentials({tls.authority, tls.key, tls.certificate}),
-      arguments, std::move(signers));
+      arguments, std::move(interceptors));
 }
 
 std::string DescribeUnreachable(const Address& coordinator, const absl::Status& status) {

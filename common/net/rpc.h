@@ -10,6 +10,7 @@
 #include "common/net/address.h"
 #include "common/net/credentials.h"
 
+// This file opens gRPC channels to the coordinator, and translates their errors.
 namespace lockstep {
 
 // Quiet connections are pinged this often, so that both ends notice a dead one. A worker or trainer
@@ -17,23 +18,23 @@ namespace lockstep {
 inline constexpr int kKeepaliveMs = 60'000;
 inline constexpr int kKeepaliveTimeoutMs = 10'000;
 inline constexpr int kMaxMessageBytes = 64 << 20;
-// For flow control. To size it by itself, gRPC would send pings after the heartbeats.
+// The flow-control window is fixed, because gRPC would size it with a ping after each heartbeat.
 inline constexpr int kWindowBytes = 1 << 20;
 
-// A channel to the coordinator that reconnects within half a second of its return. Each call on it
-// carries the token and the protocol's version.
+// Returns a channel to the coordinator that reconnects within half a second of its return. Each
+// call on the channel carries the token and the protocol's version.
 std::shared_ptr<grpc::Channel> OpenChannel(const Address& coordinator,
                                            const Credentials& credentials);
 
-// Why a call with `status` did not get through, and what to try.
+// Tells the user why a call that ended with `status` did not get through, and what to try.
 std::string DescribeUnreachable(const Address& coordinator, const absl::Status& status);
 
-// Whether the coordinator did not accept the token.
+// Returns whether the coordinator did not accept the token.
 inline bool IsDenial(const absl::Status& status) {
   return absl::IsUnauthenticated(status) || absl::IsPermissionDenied(status);
 }
 
-// The two libraries number their codes alike.
+// These convert between the statuses of gRPC and Abseil, which number their codes alike.
 inline absl::Status FromGrpc(const grpc::Status& status) {
   return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
 }

@@ -10,30 +10,32 @@
 
 #include <absl/status/statusor.h>
 
-// The file of tokens that a coordinator accepts. Each line is a role and a token. # begins a
-// comment.
+// This file reads and writes the list of tokens that a coordinator accepts. Each line of that list
+// is a role and a token, and # begins a comment.
 namespace lockstep {
 
 inline constexpr size_t kShortestToken = 16;
 
 enum class Role : uint8_t { kOperator, kWorker, kViewer, kTrainer };
+// The list never holds a trainer's token, which the coordinator derives for each job.
 inline constexpr std::array kListedRoles{Role::kOperator, Role::kWorker, Role::kViewer};
 
-// "operator"
+// Returns the role as the list spells it, such as "operator".
 std::string_view NameOf(Role role);
 
+// A Grant is one line of the list: it gives a role to whoever sends the token.
 struct Grant {
   bool operator==(const Grant&) const = default;
 
-  // Never a trainer's, which the coordinator derives.
+  // The role is one of kListedRoles.
   Role role;
   std::string token;
 };
 
-// A new token for each role.
+// Returns a new token for each of kListedRoles.
 std::vector<Grant> MakeGrants();
 
-// No error quotes the file.
+// Reads the list. An error never quotes the file, which holds secrets.
 absl::StatusOr<std::vector<Grant>> ReadGrants(const std::filesystem::path& file);
 std::string FormatGrants(std::span<const Grant> grants);
 

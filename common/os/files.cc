@@ -118,7 +118,8 @@ absl::Status CreateFolders(const fs::path& path) {
     if (fs::is_directory(folder, ignored)) continue;
     if (mkdir(folder.c_str(), 0777) != 0) {
       const absl::Status error = FileError("create the folder", folder);
-      if (!fs::is_directory(folder, ignored)) return error;  // Else another process was faster.
+      // Another process may have created the folder meanwhile.
+      if (!fs::is_directory(folder, ignored)) return error;
     }
     RETURN_IF_ERROR(SyncFolder(parent));
   }
@@ -127,7 +128,7 @@ absl::Status CreateFolders(const fs::path& path) {
 
 absl::Status SyncFolder(const fs::path& path) {
   const Descriptor folder(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  // EINVAL: some network file systems have nothing to sync for a folder.
+  // Some network file systems have nothing to sync for a folder, and answer EINVAL.
   if (!folder.valid() || (fsync(folder.get()) != 0 && errno != EINVAL)) {
     return FileError("sync", path);
   }

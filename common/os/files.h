@@ -11,11 +11,11 @@
 #include <absl/status/status.h>
 #include <absl/status/statusor.h>
 
-// File access that returns a status naming the path, where the standard library would throw or
-// say nothing.
+// These functions access files, and return a status that names the path where the standard library
+// would throw or say nothing.
 namespace lockstep {
 
-// Owns a file descriptor.
+// Owns a file descriptor, and closes it on destruction.
 class Descriptor {
  public:
   Descriptor() = default;
@@ -34,7 +34,8 @@ class Descriptor {
   int fd_ = -1;
 };
 
-// A regular file, mapped read-only. Processes that map one file share its memory.
+// Owns a read-only mapping of a regular file. Processes that map one file share its memory, and any
+// number of threads may read it.
 class MappedFile {
  public:
   static absl::StatusOr<MappedFile> Open(const std::filesystem::path& path);
@@ -47,18 +48,18 @@ class MappedFile {
   }
   ~MappedFile();
 
-  // Stays valid when the object is moved.
+  // Returns the contents. The view stays valid when the MappedFile is moved.
   std::string_view bytes() const { return bytes_; }
 
  private:
   std::string_view bytes_;
 };
 
-// The limit for a file of settings, such as tokens, certificates or ignore rules.
+// This limits the size of a file of settings, such as tokens, certificates or ignore rules.
 inline constexpr size_t kMaxSettingsBytes = 16U << 20U;
 
-// Reads to the end, so it also works on pipes and under /proc. OutOfRange means that there is more
-// than `limit`, which is a whole number of MiB.
+// Reads until the end of the file, so it also works on pipes and under /proc. Returns OutOfRange if
+// the file has more than `limit` bytes, which must be a whole number of MiB.
 absl::StatusOr<std::string> ReadFile(const std::filesystem::path& path, size_t limit = SIZE_MAX);
 
 // Appends bytes to the file being written.
@@ -69,7 +70,7 @@ absl::Status WriteFile(const std::filesystem::path& path,
                        absl::FunctionRef<absl::Status(ByteSink)> write);
 absl::Status WriteFile(const std::filesystem::path& path, std::string_view bytes);
 
-// Replaces `path` in one step by a file that only this user can read, and syncs that.
+// Replaces `path`, atomically and durably, by a file that only this user can read.
 absl::Status WritePrivateFile(const std::filesystem::path& path, std::string_view bytes);
 
 // Creates `path` and its missing parents, durably.
@@ -78,16 +79,16 @@ absl::Status CreateFolders(const std::filesystem::path& path);
 // Makes the creation, renaming or removal of a folder's entries durable.
 absl::Status SyncFolder(const std::filesystem::path& path);
 
-// Whether `name` can only mean something within the folder that it is appended to: it is relative,
-// and no part of it is empty, "." or "..".
+// Returns whether `name` stays within any folder that it is appended to: it is relative, and no
+// part of it is empty, "." or "..".
 bool IsInnerPath(std::string_view name);
 
-// $TMPDIR, or /tmp.
+// Returns $TMPDIR, or else /tmp.
 std::filesystem::path TemporaryRoot();
-// A new folder there that only this user can enter.
+// Creates a folder in TemporaryRoot() that only this user can enter. The caller removes it.
 absl::StatusOr<std::filesystem::path> MakeTemporaryFolder(std::string_view prefix);
 
-// The error for a system call that just failed: "cannot `action` `path`: `errno`'s text".
+// Returns the error of the system call that just failed: "cannot `action` `path`: `errno`'s text".
 absl::Status FileError(std::string_view action, const std::filesystem::path& path);
 
 }  // namespace lockstep

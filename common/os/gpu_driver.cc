@@ -19,12 +19,13 @@ constexpr int kCudaStubLibrary = 34;
 constexpr int kCudaNoDevice = 100;
 constexpr int kCudaMultiprocessorCount = 16;
 
+// Calls the functions of libcuda by name.
 class Driver {
  public:
-  // Says why the library cannot be loaded, or is empty.
-  const std::string& absence() const { return absence_; }
+  // Returns why the library cannot be loaded, or "" if it is loaded.
+  const std::string& load_error() const { return load_error_; }
 
-  // Returns the function's CUresult.
+  // Calls the function `name`, and returns its CUresult.
   template <typename... Arguments>
   int Call(const char* name, Arguments... arguments) const {
     const auto function = reinterpret_cast<int (*)(Arguments...)>(dlsym(library_, name));
@@ -39,7 +40,7 @@ class Driver {
 
  private:
   void* const library_ = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL);
-  const std::string absence_ = library_ == nullptr ? dlerror() : "";
+  const std::string load_error_ = library_ == nullptr ? dlerror() : "";
 };
 
 bool HasDeviceFile(const std::filesystem::path& dev) {
@@ -54,7 +55,8 @@ bool HasDeviceFile(const std::filesystem::path& dev) {
   return false;
 }
 
-// Slurm says "NoDevFiles" to a job without GPUs.
+// Returns whether CUDA_VISIBLE_DEVICES hides every GPU. Slurm sets it to "NoDevFiles" for a job
+// without GPUs.
 bool AreAllHidden() {
   const char* value = std::getenv("CUDA_VISIBLE_DEVICES");
   if (value == nullptr) return false;
@@ -73,8 +75,8 @@ absl::Status Unusable(std::string_view cause) {
 absl::StatusOr<int> CountGpus(const std::filesystem::path& dev) {
   if (AreAllHidden()) return 0;
   const Driver driver;
-  if (!driver.absence().empty()) {
-    return HasDeviceFile(dev) ? absl::StatusOr<int>(Unusable(driver.absence())) : 0;
+  if (!driver.load_error().empty()) {
+    return HasDeviceFile(dev) ? absl::StatusOr<int>(Unusable(driver.load_error())) : 0;
   }
   int count = 0;
   int result = driver.Call("cuInit", 0U);
@@ -86,7 +88,7 @@ absl::StatusOr<int> CountGpus(const std::filesystem::path& dev) {
 
 absl::StatusOr<GpuModel> ModelOfGpu(int index) {
   const Driver driver;
-  if (!driver.absence().empty()) return Unusable(driver.absence());
+  if (!driver.load_error().empty()) return Unusable(driver.load_error());
   const auto check = [&](int result) {
     return result == 0 ? absl::OkStatus() : Unusable(driver.Explain(result));
   };

@@ -5,12 +5,14 @@
 
 #include <absl/status/statusor.h>
 
-// What NVIDIA's driver says of the GPUs. It honours CUDA_VISIBLE_DEVICES and containers as a
-// trainer will, and is loaded at run time so that one build serves machines with and without it.
+// These functions ask NVIDIA's driver about the GPUs. The driver honours CUDA_VISIBLE_DEVICES and
+// containers just as it will in a trainer. It is loaded at run time, so that one build serves
+// machines with and without it.
 namespace lockstep {
 
-// The result is 0 on a machine without GPUs, or if CUDA_VISIBLE_DEVICES hides them all. It is an
-// error if the driver is broken, or finds no GPU although `dev` holds a device file for one.
+// Returns the number of visible GPUs, which is 0 on a machine without any, or if
+// CUDA_VISIBLE_DEVICES hides them all. Fails if the driver is broken, or finds no GPU although
+// `dev` holds a device file for one.
 absl::StatusOr<int> CountGpus(const std::filesystem::path& dev = "/dev");
 
 struct GpuModel {
@@ -18,6 +20,7 @@ struct GpuModel {
   int multiprocessors = 0;
 };
 
+// Describes the visible GPU with that index.
 absl::StatusOr<GpuModel> ModelOfGpu(int index);
 
 }  // namespace lockstep

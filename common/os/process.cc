@@ -55,7 +55,7 @@ std::vector<char*> Pointers(const std::vector<std::string>& strings) {
   return pointers;
 }
 
-// What the child writes to its parent if it does not get as far as running the program.
+// The child writes a StartFailure to its parent if it does not get as far as running the program.
 struct StartFailure {
   bool in_chdir;
   int error;
@@ -96,7 +96,7 @@ absl::StatusOr<Process> Process::Start(const ProcessOptions& options) {
     if (err.write.valid()) dup2(err.write.get(), STDERR_FILENO);
     StartFailure failure{};
     failure.in_chdir = !options.working_dir.empty() && chdir(options.working_dir.c_str()) != 0;
-    environ = const_cast<char**>(envp.data());  // Its PATH is the one to search.
+    environ = const_cast<char**>(envp.data());  // execvp() must search the child's PATH.
     if (!failure.in_chdir) execvp(argv[0], argv.data());
     failure.error = errno;
     _exit(write(report.write.get(), &failure, sizeof(failure)) < 0 ? 126 : 127);
@@ -137,7 +137,7 @@ void Process::Signal(int signal) const {
 
 std::optional<ProcessEnd> Process::Poll() {
   if (end_) return end_;
-  // Until it is reaped, the child keeps its id from being given to a stranger.
+  // WNOWAIT leaves the child unreaped, so that its id cannot be reused before its group is killed.
   siginfo_t info{};
   if (waitid(P_PID, pid_, &info, WEXITED | WNOHANG | WNOWAIT) != 0 || info.si_pid == 0) {
     return std::nullopt;
@@ -173,11 +173,11 @@ absl::StatusOr<std::string> RunToEnd(std::vector<std::string> command) {
       if (count == 0) pipes.at(i).fd = -1;
     }
   }
-  const auto& [output, complaint] = texts;
+  const auto& [output, errors] = texts;
   const ProcessEnd end = *process.Wait(absl::InfiniteDuration());
   if (end.clean()) return output;
-  return absl::InternalError(complaint.empty() ? "it " + DescribeEnd(end.exit_code, end.signal)
-                                               : absl::StripAsciiWhitespace(complaint));
+  return absl::InternalError(errors.empty() ? "it " + DescribeEnd(end.exit_code, end.signal)
+                                            : absl::StripAsciiWhitespace(errors));
 }
 
 std::string SiblingProgram(const std::string& name) {
@@ -188,6 +188,7 @@ std::string SiblingProgram(const std::string& name) {
 
 std::string DescribeEnd(int exit_code, int signal) {
   if (signal == 0) return absl::StrCat("exited with status ", exit_code);
+  // sigabbrev_np() would give the names, but only since glibc 2.32.
   static const auto& names = *new std::map<int, std::string>{
       {SIGABRT, "SIGABRT"}, {SIGBUS, "SIGBUS"},   {SIGFPE, "SIGFPE"},   {SIGHUP, "SIGHUP"},
       {SIGILL, "SIGILL"},   {SIGINT, "SIGINT"},   {SIGKILL, "SIGKILL"}, {SIGPIPE, "SIGPIPE"},

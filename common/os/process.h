@@ -15,24 +15,25 @@
 
 #include "common/os/files.h"
 
+// This file starts, signals and waits for child processes, and receives this process's own signals.
 namespace lockstep {
 
 struct ProcessOptions {
-  // The program is looked up on its own PATH unless it holds a slash.
+  // The program is looked up on the child's PATH, unless its name holds a slash.
   std::vector<std::string> command;
-  // Added to this process's own.
+  // These variables are added to this process's own.
   std::map<std::string, std::string> environment;
   std::string working_dir;
-  // The affinity mask; empty to inherit it.
+  // The child may run on these cores. If there are none, it inherits the affinity mask.
   std::vector<int> cores;
-  // Whether these streams become pipes, instead of being inherited.
+  // A captured stream becomes a pipe. Otherwise the child inherits it.
   bool capture_stdout = false;
   bool capture_stderr = false;
-  // Whether it reads this process's standard input, instead of /dev/null.
+  // If this is set, the child reads this process's standard input instead of /dev/null.
   bool share_stdin = false;
 };
 
-// How a process ended: by a signal, or else with an exit code.
+// A ProcessEnd says how a process ended: by a signal, or else with an exit code.
 struct ProcessEnd {
   bool clean() const { return exit_code == 0 && signal == 0; }
 
@@ -40,9 +41,10 @@ struct ProcessEnd {
   int signal = 0;
 };
 
-// A child in a process group of its own, so that the terminal's Ctrl-C does not reach it. The
-// kernel kills it if the thread that started it ends, so even `kill -9` leaves no orphan. The
-// destructor kills and reaps it.
+// Owns a child process, which the destructor kills and reaps. The child has a process group of its
+// own, so that the terminal's Ctrl-C does not reach it. The kernel kills it if the thread that
+// started it ends, so even `kill -9` of the parent leaves no orphan. posix_spawn() cannot arrange
+// that, which is why this class forks. A Process is not thread-safe.
 class Process {
  public:
   static absl::StatusOr<Process> Start(const ProcessOptions& options);
@@ -52,16 +54,16 @@ class Process {
   ~Process();
 
   pid_t pid() const { return pid_; }
-  // The pipes' non-blocking read ends.
+  // These return the non-blocking read ends of the captured streams.
   Descriptor& out() { return out_; }
   Descriptor& err() { return err_; }
 
   // Signals the child's whole group, unless the child has been reaped.
   void Signal(int signal) const;
 
-  // How the child ended, if it has. What is left of its group is killed then.
+  // Returns how the child ended, if it has, and then kills what is left of its group.
   std::optional<ProcessEnd> Poll();
-  // The same, after waiting up to `timeout` for that.
+  // Waits up to `timeout` for the child to end, and then does the same as Poll().
   std::optional<ProcessEnd> Wait(absl::Duration timeout);
 
  private:
@@ -73,23 +75,25 @@ class Process {
   Descriptor err_;
 };
 
-// What a command has printed; or if it fails, its complaint as an error.
+// Runs a command and returns its standard output. If the command fails, the error's message is its
+// standard error.
 absl::StatusOr<std::string> RunToEnd(std::vector<std::string> command);
 
-// The program `name` in the folder of the running one, or the bare name if it is not there.
+// Returns the path of the program `name` in the running program's folder, or the bare name if it is
+// not there.
 std::string SiblingProgram(const std::string& name);
 
-// "exited with status 3" or "was killed by SIGKILL".
+// Returns a phrase such as "exited with status 3" or "was killed by SIGKILL".
 std::string DescribeEnd(int exit_code, int signal);
 
 // Turns signals into reads on a descriptor. Create it before any thread: it blocks the signals in
-// the calling thread, and new threads inherit that.
+// the calling thread, and new threads inherit that mask. One thread at a time may read from it.
 class SignalReader {
  public:
   SignalReader(std::initializer_list<int> signals);
 
   int fd() const { return fd_.get(); }
-  // The next pending signal, after waiting up to `timeout` for one.
+  // Returns the next pending signal, after waiting up to `timeout` for one.
   std::optional<int> Next(absl::Duration timeout = absl::ZeroDuration());
 
  private:
@@ -99,7 +103,7 @@ class SignalReader {
 // Lets this process hold as many connections as the system allows it.
 void RaiseDescriptorLimit();
 
-// Whether `fd` became readable within `timeout`.
+// Returns whether `fd` became readable within `timeout`.
 bool AwaitReadable(int fd, absl::Duration timeout);
 
 }  // namespace lockstep

@@ -61,14 +61,14 @@ v1::TrainerProcess Bounded(v1::TrainerProcess process) {
 
 }  // namespace
 
-void Cluster::Load(JobRecord record, ProgressRecord progress, absl::Time now) {
+void Cluster::LoadJob(JobRecord record, ProgressRecord progress, absl::Time now) {
   for (const TrainerRecord& trainer : record.trainers()) {
-    nodes_.try_emplace(trainer.worker(), Node{.name = trainer.node(),
-                                              .device = record.device(),
-                                              .last_heard = now,
-                                              .live_since = now});
+    nodes_.try_emplace(WorkerId(trainer.worker()), Node{.name = trainer.node(),
+                                                        .device = record.device(),
+                                                        .last_heard = now,
+                                                        .live_since = now});
   }
-  auto& job = jobs_[record.id()];
+  auto& job = jobs_[JobId(record.id())];
   job = std::make_unique<Job>(std::move(record), std::move(progress), timeouts_, now);
   history_.push_back(job.get());
   if (job->finished()) return;
@@ -76,9 +76,8 @@ void Cluster::Load(JobRecord record, ProgressRecord progress, absl::Time now) {
   if (job->record().has_gang()) gangs_.insert(job.get());
 }
 
-absl::StatusOr<std::string> Cluster::Submit(const std::string& id,
-                                            const v1::SubmitJobRequest& request, absl::Time now,
-                                            const absl::Status& room) {
+absl::StatusOr<JobId> Cluster::Submit(const JobId& id, const v1::SubmitJobRequest& request,
+                                      absl::Time now, const absl::Status& room) {
   JobRecord record;
   if (!request.request_id().empty()) {
     if (request.request_id().size() > kLongestName)
@@ -87,9 +86,9 @@ absl::StatusOr<std::string> Cluster::Submit(const std::string& id,
     record.set_request_hash(Hasher().Add(SortedBytes(request)).Hex());
     for (const Job* job : history_) {
       if (job->record().request_id() != request.request_id()) continue;
-      if (job->record().request_hash() == record.request_hash()) return job->record().id();
+      if (job->record().request_hash() == record.request_hash()) return job->id();
       return absl::AlreadyExistsError(
-          absl::StrCat("this request id has made job ", job->record().id(),
+          absl::StrCat("this request id has made job ", job->id(),
                        ", which is a different one; choose another id"));
     }
   }
@@ -111,12 +110,12 @@ absl::StatusOr<std::string> Cluster::Submit(const std::string& id,
   }
   // A script for torchrun saves wherever it likes.
   if (!record.gang().confirmed()) RETURN_IF_ERROR(CheckFolderIsFree(record.spec(), nullptr));
-  record.set_id(id);
+  record.set_id(id.str());
   record.set_fresh(request.fresh());
   record.set_has_code(!request.code().entries().empty());
   if (record.has_code()) new_code_[id] = request.code().SerializeAsString();
   record.set_submit_time(UnixSeconds(now));
-  Load(std::move(record), {}, now);
+  LoadJob(std::move(record), {}, now);
   Inherit(*history_.back());
   return id;
 }
@@ -131,14 +130,14 @@ void Cluster::Inherit(Job& heir) const {
   }
 }
 
-std::vector<std::string> Cluster::ForgetOldJobs() {
-  std::vector<std::string> forgotten;
+std::vector<JobId> Cluster::ForgetOldJobs() {
+  std::vector<JobId> forgotten;
   while (history_.size() >
          active_.size() + (std::exchange(crowded_, false) ? 1 : kFinishedJobsKept)) {
     const auto oldest = std::ranges::min_element(history_, {}, [](const Job* job) {
       return std::pair(!job->finished(), job->record().finish_time());
     });
-    forgotten.push_back((*oldest)->record().id());
+    forgotten.push_back((*oldest)->id());
     history_.erase(oldest);
     jobs_.erase(forgotten.back());
   }
@@ -150,20 +149,20 @@ absl::Status Cluster::CheckFolderIsFree(const v1::JobSpec& spec, const Job* aski
     if (other != asking && !other->finished() && !gangs_.contains(other) &&
         CheckpointFolder(other->record().spec()) == CheckpointFolder(spec)) {
       return absl::FailedPreconditionError(
-          absl::StrCat("job ", other->record().id(), " is still using the checkpoint folder ",
+          absl::StrCat("job ", other->id(), " is still using the checkpoint folder ",
                        spec.checkpoint().dir(), "; cancel it, or set another checkpoint.dir"));
     }
   }
   return absl::OkStatus();
 }
 
-Job* Cluster::Find(const std::string& id) {
+Job* Cluster::FindJob(const JobId& id) {
   const auto found = jobs_.find(id);
   return found == jobs_.end() ? nullptr : found->second.get();
 }
 
-absl::StatusOr<Job*> Cluster::Resolve(const std::string& id_or_name) {
-  if (Job* job = Find(id_or_name)) return job;
+absl::StatusOr<Job*> Cluster::ResolveJob(const std::string& id_or_name) {
+  if (Job* job = FindJob(JobId(id_or_name))) return job;
   for (Job* job : std::views::reverse(history_)) {
     if (job->record().spec().name() == id_or_name) return job;
   }
@@ -184,14 +183,15 @@ std::string Cluster::UniqueName(const std::string& wanted) const {
 
 absl::Status Cluster::OnWorkerRequest(const v1::AttachWorkerRequest& request, absl::Time now) {
   RETURN_IF_ERROR(CheckWorker(request));
-  if (!nodes_.contains(request.worker())) {
+  const WorkerId worker(request.worker());
+  if (!nodes_.contains(worker)) {
     if (nodes_.size() >= kMaxNodes)
       return absl::ResourceExhaustedError(
           absl::StrCat("the coordinator has ", kMaxNodes, " nodes, which is its limit"));
     Node node{.name = UniqueName(request.name()), .live_since = now};
-    nodes_.emplace(request.worker(), std::move(node));
+    nodes_.emplace(worker, std::move(node));
   }
-  Node& node = nodes_.at(request.worker());
+  Node& node = nodes_.at(worker);
   if (std::exchange(node.lost, false)) node.live_since = now;
   if (node.slots == 0) {
     node.closed = request.closed();
@@ -205,13 +205,13 @@ absl::Status Cluster::OnWorkerRequest(const v1::AttachWorkerRequest& request, ab
   node.last_heard = now;
   for (const v1::TrainerProcess& process : request.processes()) {
     // A trainer's id begins with its job's.
-    if (Job* job = Find(process.trainer().substr(0, process.trainer().rfind('.'))))
+    if (Job* job = FindJob(JobId(process.trainer().substr(0, process.trainer().rfind('.')))))
       job->OnProcess(Bounded(process), now);
   }
   return absl::OkStatus();
 }
 
-absl::Status Cluster::Drain(const std::string& name, bool undo) {
+absl::Status Cluster::DrainNode(const std::string& name, bool undo) {
   for (auto& [worker, node] : nodes_) {
     if (node.name != name || !node.connected || node.lost) continue;
     node.closed = !undo;
@@ -223,7 +223,7 @@ absl::Status Cluster::Drain(const std::string& name, bool undo) {
                                           "'; 'lockstep nodes' shows them"));
 }
 
-void Cluster::OnWorkerDisconnect(const std::string& worker) {
+void Cluster::OnWorkerDisconnect(const WorkerId& worker) {
   if (const auto node = nodes_.find(worker); node != nodes_.end()) node->second.connected = false;
 }
 
@@ -231,8 +231,7 @@ void Cluster::WatchNodes(absl::Time now) {
   const auto has_gone = [](const auto& entry) {
     return entry.second.draining && !entry.second.connected;
   };
-  const auto used =
-      std::ranges::any_of(nodes_, has_gone) ? UsedSlots() : std::map<std::string_view, int>();
+  const auto used = std::ranges::any_of(nodes_, has_gone) ? UsedSlots() : std::map<WorkerId, int>();
   std::erase_if(nodes_, [&](const auto& entry) {
     return (has_gone(entry) && !used.contains(entry.first)) ||
            now - entry.second.last_heard > timeouts_.forget;
@@ -240,10 +239,10 @@ void Cluster::WatchNodes(absl::Time now) {
   for (auto& [worker, node] : nodes_) node.lost = now - node.last_heard > timeouts_.heartbeat;
 }
 
-std::map<std::string_view, int> Cluster::UsedSlots() const {
-  std::map<std::string_view, int> used;
+std::map<WorkerId, int> Cluster::UsedSlots() const {
+  std::map<WorkerId, int> used;
   for (const Job* job : active_) {
-    for (const auto& [id, trainer] : job->trainers()) ++used[trainer.record.worker()];
+    for (const auto& [id, trainer] : job->trainers()) ++used[trainer.worker];
   }
   return used;
 }
@@ -274,15 +273,15 @@ Cluster::Effects Cluster::Advance(absl::Time now) {
       if (auto code = new_code_.extract(changes->job)) changes->code = std::move(code.mapped());
       effects.changes.push_back(*std::move(changes));
     }
-    if (job->TakeOrdersChanged()) effects.reordered.push_back(job->record().id());
+    if (job->TakeOrdersChanged()) effects.jobs_with_new_orders.push_back(job->id());
   }
   std::erase_if(active_, [](const Job* job) { return job->finished(); });
   effects.forgotten = ForgetOldJobs();
   return effects;
 }
 
-std::map<std::string, v1::AttachWorkerResponse> Cluster::WorkerOrders() const {
-  std::map<std::string, v1::AttachWorkerResponse> orders;
+std::map<WorkerId, v1::AttachWorkerResponse> Cluster::WorkerOrders() const {
+  std::map<WorkerId, v1::AttachWorkerResponse> orders;
   size_t trainers = 0;
   for (const Job* job : active_) trainers += job->trainers().size();
   for (const auto& [worker, node] : nodes_) {
@@ -292,7 +291,7 @@ std::map<std::string, v1::AttachWorkerResponse> Cluster::WorkerOrders() const {
   }
   for (const Job* job : active_) {
     for (const auto& [id, trainer] : job->trainers()) {
-      const auto found = orders.find(trainer.record.worker());
+      const auto found = orders.find(trainer.worker);
       std::optional<v1::Assignment> assignment = job->AssignmentOf(trainer);
       if (found == orders.end() || !assignment) continue;
       if (assignment->needs_lease())
@@ -307,7 +306,7 @@ std::map<std::string, v1::AttachWorkerResponse> Cluster::WorkerOrders() const {
 v1::GetStatusResponse Cluster::Describe(bool brief) const {
   v1::GetStatusResponse status;
   for (const Job* job : history_) *status.add_jobs() = job->Describe(last_advance_, brief);
-  std::map<std::string_view, int> used = UsedSlots();
+  std::map<WorkerId, int> used = UsedSlots();
   for (const auto& [worker, node] : nodes_) {
     v1::NodeStatus& row = *status.add_nodes();
     row.set_name(node.name);

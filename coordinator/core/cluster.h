@@ -26,9 +26,9 @@ class Cluster {
   struct Effects {
     std::vector<JobChanges> changes;
     // The jobs whose trainers may have new orders.
-    std::vector<std::string> reordered;
+    std::vector<JobId> jobs_with_new_orders;
     // Finished jobs that are now too old to be remembered.
-    std::vector<std::string> forgotten;
+    std::vector<JobId> forgotten;
     // Workers may have new orders if this is set, or if any job's record has changed.
     bool nodes_changed = false;
   };
@@ -36,30 +36,30 @@ class Cluster {
   Cluster(const Timeouts& timeouts, absl::Time now) : timeouts_(timeouts), last_advance_(now) {}
 
   // Takes up a stored job. Call it for the oldest first.
-  void Load(JobRecord record, ProgressRecord progress, absl::Time now);
+  void LoadJob(JobRecord record, ProgressRecord progress, absl::Time now);
   // `id` must be new. Returns it, or the id of the job that the same request has already made.
   // Only such a repeat gets past an error in `room`.
-  absl::StatusOr<std::string> Submit(const std::string& id, const v1::SubmitJobRequest& request,
-                                     absl::Time now, const absl::Status& room = absl::OkStatus());
+  absl::StatusOr<JobId> Submit(const JobId& id, const v1::SubmitJobRequest& request, absl::Time now,
+                               const absl::Status& room = absl::OkStatus());
 
   // The job with this id, or null.
-  Job* Find(const std::string& id);
+  Job* FindJob(const JobId& id);
   // The job with this id, or else the newest with this name.
-  absl::StatusOr<Job*> Resolve(const std::string& id_or_name);
+  absl::StatusOr<Job*> ResolveJob(const std::string& id_or_name);
 
   absl::Status OnWorkerRequest(const v1::AttachWorkerRequest& request, absl::Time now);
-  void OnWorkerDisconnect(const std::string& worker);
+  void OnWorkerDisconnect(const WorkerId& worker);
   // See JobService.DrainNode.
-  absl::Status Drain(const std::string& name, bool undo);
+  absl::Status DrainNode(const std::string& name, bool undo);
 
   // Has the next Advance() forget the job that ended first, unless that is the only one.
-  void ForgetOneMore() { crowded_ = true; }
+  void ForgetOldestJob() { crowded_ = true; }
 
   // Call it after each batch of news, and several times per heartbeat interval in any case.
   Effects Advance(absl::Time now);
 
   // The orders of every worker, by its id.
-  std::map<std::string, v1::AttachWorkerResponse> WorkerOrders() const;
+  std::map<WorkerId, v1::AttachWorkerResponse> WorkerOrders() const;
   v1::GetStatusResponse Describe(bool brief = false) const;
   // The time of the last Advance().
   absl::Time now() const { return last_advance_; }
@@ -69,20 +69,20 @@ class Cluster {
   absl::Status CheckFolderIsFree(const v1::JobSpec& spec, const Job* asking) const;
   void WatchNodes(absl::Time now);
   // By the worker's id.
-  std::map<std::string_view, int> UsedSlots() const;
+  std::map<WorkerId, int> UsedSlots() const;
   void Inherit(Job& heir) const;
-  std::vector<std::string> ForgetOldJobs();
+  std::vector<JobId> ForgetOldJobs();
 
   const Timeouts timeouts_;
   Nodes nodes_;
-  std::map<std::string, std::unique_ptr<Job>> jobs_;
+  std::map<JobId, std::unique_ptr<Job>> jobs_;
   // Both oldest first. A finished job leaves active_ once its end has been handed out.
   std::vector<Job*> history_;
   std::vector<Job*> active_;
   // Those that were gangs at the last Advance().
   std::set<const Job*> gangs_;
   // By job, until it is handed out to be stored.
-  std::map<std::string, std::string> new_code_;
+  std::map<JobId, std::string> new_code_;
   absl::Time last_advance_;
   bool nodes_changed_ = false;
   bool crowded_ = false;

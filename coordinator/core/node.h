@@ -5,6 +5,8 @@
 
 #include <absl/time/time.h>
 
+#include "common/base/ids.h"
+
 namespace lockstep::coordinator {
 
 // How long the coordinator waits for things.
@@ -58,7 +60,6 @@ struct Node {
   absl::Time live_since;
 };
 
-// By the worker's id.
-using Nodes = std::map<std::string, Node>;
+using Nodes = std::map<WorkerId, Node>;
 
 }  // namespace lockstep::coordinator

@@ -59,8 +59,9 @@ absl::Status EventLoop::Load() {
   ASSIGN_OR_RETURN(std::vector<Database::StoredJob> jobs, database_.LoadJobs());
   cluster_ = std::make_unique<Cluster>(timeouts_, Now());
   for (auto& [record, progress] : jobs) {
-    if (!record.has_outcome()) rendezvous_.SetGeneration(record.id(), record.generation().number());
-    cluster_->Load(std::move(record), std::move(progress), Now());
+    if (!record.has_outcome())
+      rendezvous_.SetGeneration(JobId(record.id()), record.generation().number());
+    cluster_->LoadJob(std::move(record), std::move(progress), Now());
   }
   return absl::OkStatus();
 }
@@ -175,9 +176,10 @@ absl::Status EventLoop::Decide(absl::Time now) {
     rendezvous_.SetGeneration(
         changes.job, changes.record->has_outcome() ? 0 : changes.record->generation().number());
   }
-  if (crowded && database_.BytesUsed().value_or(0) > database_bytes_) cluster_->ForgetOneMore();
+  if (crowded && database_.BytesUsed().value_or(0) > database_bytes_) cluster_->ForgetOldestJob();
   for (const auto& [done, status] : std::exchange(replies_, {})) done(status);
-  AnswerQuestions(!effects.changes.empty() || !effects.reordered.empty() || !lines.empty(), now);
+  AnswerQuestions(
+      !effects.changes.empty() || !effects.jobs_with_new_orders.empty() || !lines.empty(), now);
   peers_.Answer(*cluster_, effects, now);
   if (now >= trim_at_) {
     trim_at_ = absl::InfiniteFuture();

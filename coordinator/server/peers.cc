@@ -17,7 +17,7 @@ constexpr size_t kLongestLine = 1U << 20U;
 }  // namespace
 
 template <typename Outlet>
-Peers::Peer* Peers::Streams<Outlet>::Admit(const Outlet& outlet, const std::string& job,
+Peers::Peer* Peers::Streams<Outlet>::Admit(const Outlet& outlet, const JobId& job,
                                            const std::string& id) {
   const auto [entry, is_new] = peers.try_emplace(outlet);
   Peer& peer = entry->second;
@@ -50,25 +50,26 @@ std::optional<Peers::Peer> Peers::Streams<Outlet>::End(const Outlet& outlet) {
 void Peers::Hear(const WorkerOutlet& outlet, std::optional<v1::AttachWorkerRequest> request,
                  Cluster& cluster, absl::Time now) {
   if (!request) {
-    if (const std::optional<Peer> peer = workers_.End(outlet)) cluster.OnWorkerDisconnect(peer->id);
+    if (const std::optional<Peer> peer = workers_.End(outlet))
+      cluster.OnWorkerDisconnect(WorkerId(peer->id));
     return;
   }
-  Peer* peer = workers_.Admit(outlet, "", request->worker());
+  Peer* peer = workers_.Admit(outlet, JobId(), request->worker());
   if (peer == nullptr) return;
   if (const absl::Status status = cluster.OnWorkerRequest(*request, now); !status.ok())
     return outlet->Close(status);
   peer->draining = request->draining();
   peer->clock_ms = request->clock_ms();
-  int64_t& heard = output_heard_[request->worker()];
+  int64_t& heard = output_heard_[WorkerId(request->worker())];
   for (v1::OutputLine& output : *request->mutable_output()) {
     if (output.seq() <= heard) continue;
     heard = output.seq();
-    if (cluster.Find(output.job()) == nullptr) continue;
-    v1::LogLine& line =
-        lines_
-            .emplace_back(Database::JobLine{
-                .job = output.job(), .worker = request->worker(), .worker_seq = output.seq()})
-            .line;
+    if (cluster.FindJob(JobId(output.job())) == nullptr) continue;
+    v1::LogLine& line = lines_
+                            .emplace_back(Database::JobLine{.job = JobId(output.job()),
+                                                            .worker = WorkerId(request->worker()),
+                                                            .worker_seq = output.seq()})
+                            .line;
     line.set_time(output.time());
     line.set_node(request->name());
     line.set_rank(output.rank());
@@ -83,33 +84,34 @@ void Peers::Hear(const TrainerOutlet& outlet,
                  absl::Time now) {
   if (!request) {
     const std::optional<Peer> peer = trainers_.End(outlet);
-    if (Job* job = peer ? cluster.Find(peer->job) : nullptr) job->OnDisconnect(peer->id);
+    if (Job* job = peer ? cluster.FindJob(peer->job) : nullptr)
+      job->OnTrainerDisconnect(TrainerId(peer->id));
     return;
   }
-  if (trainers_.Admit(outlet, request->job(), request->trainer()) == nullptr) return;
-  if (Job* job = cluster.Find(request->job())) job->OnRequest(*request, now);
+  if (trainers_.Admit(outlet, JobId(request->job()), request->trainer()) == nullptr) return;
+  if (Job* job = cluster.FindJob(JobId(request->job()))) job->OnTrainerRequest(*request, now);
 }
 
 void Peers::Answer(Cluster& cluster, const Cluster::Effects& effects, absl::Time now) {
-  AnswerTrainers(cluster, {effects.reordered.begin(), effects.reordered.end()}, now);
+  AnswerTrainers(cluster,
+                 {effects.jobs_with_new_orders.begin(), effects.jobs_with_new_orders.end()}, now);
   AnswerWorkers(cluster, effects.nodes_changed ||
                              std::ranges::any_of(effects.changes, [](const JobChanges& job) {
                                return job.record.has_value();
                              }));
 }
 
-void Peers::AnswerTrainers(Cluster& cluster, const std::set<std::string>& reordered,
-                           absl::Time now) {
+void Peers::AnswerTrainers(Cluster& cluster, const std::set<JobId>& reordered, absl::Time now) {
   const absl::Duration between_notices =
       absl::Seconds(1 + (trainers_.peers.size() / kNoticesPerSecond));
   for (auto& [outlet, peer] : trainers_.peers) {
     const int heard = std::exchange(peer.heard, 0);
     if (peer.id.empty() || (heard == 0 && !reordered.contains(peer.job))) continue;
     if (heard > 0) outlet->Release(heard);
-    const Job* job = cluster.Find(peer.job);
+    const Job* job = cluster.FindJob(peer.job);
     std::optional<v1::TrainerOrders> orders;
     if (job == nullptr) orders.emplace().set_dismissed(true);
-    if (job != nullptr) orders = job->OrdersFor(peer.id);
+    if (job != nullptr) orders = job->OrdersFor(TrainerId(peer.id));
     if (!orders) continue;
 
     const int64_t step = orders->recorded_step();
@@ -141,9 +143,9 @@ void Peers::AnswerWorkers(const Cluster& cluster, bool reordered) {
     const int heard = std::exchange(peer.heard, 0);
     if (heard > 0) outlet->Release(heard);
     const auto orders =
-        heard > 0 || reordered ? worker_orders_.find(peer.id) : worker_orders_.end();
+        heard > 0 || reordered ? worker_orders_.find(WorkerId(peer.id)) : worker_orders_.end();
     if (orders == worker_orders_.end()) continue;
-    const int64_t stored = output_heard_[peer.id];
+    const int64_t stored = output_heard_[WorkerId(peer.id)];
     const bool renews = orders->second.has_lease() && peer.clock_ms > 0;
     bool has_news = std::exchange(peer.acknowledged, stored) != stored ||
                     (heard > 0 && (peer.draining || renews));

@@ -43,7 +43,7 @@ class Peers {
 
  private:
   struct Peer {
-    std::string job;
+    JobId job;
     std::string id;
     // Requests since the last round.
     int heard = 0;
@@ -58,15 +58,15 @@ class Peers {
   template <typename Outlet>
   struct Streams {
     // Null if a newer stream has replaced this one.
-    Peer* Admit(const Outlet& outlet, const std::string& job, const std::string& id);
+    Peer* Admit(const Outlet& outlet, const JobId& job, const std::string& id);
     // The peer, if this was its newest stream.
     std::optional<Peer> End(const Outlet& outlet);
 
     std::unordered_map<Outlet, Peer> peers;
-    std::map<std::pair<std::string, std::string>, Outlet> newest;
+    std::map<std::pair<JobId, std::string>, Outlet> newest;
   };
 
-  void AnswerTrainers(Cluster& cluster, const std::set<std::string>& reordered, absl::Time now);
+  void AnswerTrainers(Cluster& cluster, const std::set<JobId>& reordered, absl::Time now);
   void AnswerWorkers(const Cluster& cluster, bool reordered);
 
   const Authorizer& authorizer_;
@@ -74,8 +74,8 @@ class Peers {
   Streams<WorkerOutlet> workers_;
   Streams<TrainerOutlet> trainers_;
   // By the worker's id.
-  std::map<std::string, v1::AttachWorkerResponse> worker_orders_;
-  std::map<std::string, int64_t> output_heard_;
+  std::map<WorkerId, v1::AttachWorkerResponse> worker_orders_;
+  std::map<WorkerId, int64_t> output_heard_;
   std::vector<Database::JobLine> lines_;
 };
 

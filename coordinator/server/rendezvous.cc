@@ -21,7 +21,7 @@ absl::Status Superseded(int64_t generation) {
 
 }  // namespace
 
-void Rendezvous::SetGeneration(const std::string& job, int64_t generation) {
+void Rendezvous::SetGeneration(const JobId& job, int64_t generation) {
   Store old;
   {
     const absl::MutexLock lock(mutex_);
@@ -39,7 +39,7 @@ absl::Status Rendezvous::WithStore(const v1::StoreScope& scope,
   absl::Status status = Superseded(scope.generation());
   {
     const absl::MutexLock lock(mutex_);
-    const auto store = stores_.find(scope.job());
+    const auto store = stores_.find(JobId(scope.job()));
     if (store != stores_.end() && store->second.generation == scope.generation()) {
       status = action(store->second, answers);
     }

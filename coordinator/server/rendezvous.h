@@ -9,6 +9,7 @@
 #include <absl/status/status.h>
 #include <absl/synchronization/mutex.h>
 
+#include "common/base/ids.h"
 #include "lockstep/v1/store_service.pb.h"
 
 namespace lockstep::coordinator {
@@ -19,7 +20,7 @@ class Rendezvous {
   using Done = std::function<void(const absl::Status&)>;
 
   // Makes `generation` the one whose store is open for `job`; 0 closes the job's store.
-  void SetGeneration(const std::string& job, int64_t generation);
+  void SetGeneration(const JobId& job, int64_t generation);
 
   absl::Status Set(const v1::SetRequest& request);
   absl::Status Add(const v1::AddRequest& request, v1::AddResponse& response);
@@ -54,7 +55,7 @@ class Rendezvous {
   static void Serve(Store& store, Waiter waiter, Answers& answers);
 
   absl::Mutex mutex_;
-  std::map<std::string, Store> stores_ ABSL_GUARDED_BY(mutex_);
+  std::map<JobId, Store> stores_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace lockstep::coordinator

@@ -77,8 +77,8 @@ class GrpcServer final : public Server {
     google::protobuf::LinkMessageReflection<grpc::health::v1::HealthCheckRequest>();
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     grpc::ServerBuilder builder;
-    builder.AddListeningPort(options_.listen.ToString(), gate_->Guard(tls, options_.mutual_tls),
-                             &options_.listen.port);
+    builder.AddListeningPort(options_.listen.ToString(),
+                             authorizer_->Guard(tls, options_.mutual_tls), &options_.listen.port);
     // By default a second coordinator could bind the same port and take half of the calls.
     builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
     builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMs);

@@ -63,9 +63,9 @@ class JobService final : public v1::JobService::CallbackService {
                      v1::SubmitJobResponse* response) override {
     return Change(event_loop_, context,
                   [=](Cluster& cluster, const Database& database, absl::Time now) -> absl::Status {
-                    ASSIGN_OR_RETURN(
-                        *response->mutable_job(),
-                        cluster.Submit(RandomToken(), *request, now, database.CheckRoom()));
+                    ASSIGN_OR_RETURN(const JobId job, cluster.Submit(JobId(RandomToken()), *request,
+                                                                     now, database.CheckRoom()));
+                    response->set_job(job.str());
                     return absl::OkStatus();
                   });
   }
@@ -109,7 +109,7 @@ class JobService final : public v1::JobService::CallbackService {
   Reactor* DrainNode(Context* context, const v1::DrainNodeRequest* request,
                      v1::DrainNodeResponse* /*response*/) override {
     return Change(event_loop_, context, [=](Cluster& cluster, const Database&, absl::Time /*now*/) {
-      return cluster.Drain(request->node(), request->undo());
+      return cluster.DrainNode(request->node(), request->undo());
     });
   }
 
@@ -120,26 +120,26 @@ class JobService final : public v1::JobService::CallbackService {
 
   Reactor* ReadEvents(Context* context, const v1::ReadEventsRequest* request,
                       v1::ReadEventsResponse* response) override {
-    return Read(
-        event_loop_, context, [=](Cluster& cluster, Database& database) -> absl::StatusOr<bool> {
-          ASSIGN_OR_RETURN(const Job* job, cluster.Resolve(request->job()));
-          response->set_job(job->record().id());
-          ASSIGN_OR_RETURN(auto page, database.ReadEvents(response->job(), request->since()));
-          if (job->finished() && (page.empty() || page.back().has_finished())) {
-            response->set_final_state(job->record().outcome().state());
-          }
-          for (v1::Event& event : page) *response->add_events() = std::move(event);
-          return !page.empty() || job->finished() || !request->wait();
-        });
+    return Read(event_loop_, context,
+                [=](Cluster& cluster, Database& database) -> absl::StatusOr<bool> {
+                  ASSIGN_OR_RETURN(const Job* job, cluster.ResolveJob(request->job()));
+                  response->set_job(job->record().id());
+                  ASSIGN_OR_RETURN(auto page, database.ReadEvents(job->id(), request->since()));
+                  if (job->finished() && (page.empty() || page.back().has_finished())) {
+                    response->set_final_state(job->record().outcome().state());
+                  }
+                  for (v1::Event& event : page) *response->add_events() = std::move(event);
+                  return !page.empty() || job->finished() || !request->wait();
+                });
   }
 
   Reactor* ReadLogs(Context* context, const v1::ReadLogsRequest* request,
                     v1::ReadLogsResponse* response) override {
     return Read(event_loop_, context,
                 [=](Cluster& cluster, Database& database) -> absl::StatusOr<bool> {
-                  ASSIGN_OR_RETURN(const Job* job, cluster.Resolve(request->job()));
+                  ASSIGN_OR_RETURN(const Job* job, cluster.ResolveJob(request->job()));
                   response->set_job(job->record().id());
-                  ASSIGN_OR_RETURN(auto page, database.ReadLogs(response->job(), request->since()));
+                  ASSIGN_OR_RETURN(auto page, database.ReadLogs(job->id(), request->since()));
                   response->set_complete(job->finished() && page.empty());
                   for (v1::LogLine& line : page) *response->add_lines() = std::move(line);
                   return !page.empty() || job->finished() || !request->wait();
@@ -150,7 +150,7 @@ class JobService final : public v1::JobService::CallbackService {
                       v1::ProfileJobResponse* response) override {
     return Ask(event_loop_, context,
                [=, asked = false](Cluster& cluster, Database&) mutable -> absl::StatusOr<bool> {
-                 ASSIGN_OR_RETURN(Job * job, cluster.Resolve(request->job()));
+                 ASSIGN_OR_RETURN(Job * job, cluster.ResolveJob(request->job()));
                  if (!std::exchange(asked, true)) RETURN_IF_ERROR(job->AskForTimelines());
                  // If a trainer never answers, this is the reply when the query's time is up.
                  *response = job->Profile();
@@ -164,7 +164,7 @@ class JobService final : public v1::JobService::CallbackService {
     return Change(event_loop_, context,
                   [&name, change = std::move(change)](Cluster& cluster, const Database&,
                                                       absl::Time now) -> absl::Status {
-                    ASSIGN_OR_RETURN(Job * job, cluster.Resolve(name));
+                    ASSIGN_OR_RETURN(Job * job, cluster.ResolveJob(name));
                     return change(*job, now);
                   });
   }
@@ -242,7 +242,7 @@ class WorkerService final : public v1::WorkerService::CallbackService {
     Reactor* reactor = new Fetch(fetches_);
     event_loop_.Ask(
         [=](Cluster&, Database& database) -> absl::StatusOr<bool> {
-          ASSIGN_OR_RETURN(*response->mutable_code(), database.ReadCode(request->job()));
+          ASSIGN_OR_RETURN(*response->mutable_code(), database.ReadCode(JobId(request->job())));
           return true;
         },
         Finisher(reactor), /*bulk=*/true);
@@ -289,7 +289,7 @@ class TrainerService final : public v1::TrainerService::CallbackService {
         !status.ok())
       return Finished(context, status);
     return Change(event_loop_, context, [=](Cluster& cluster, const Database&, absl::Time now) {
-      if (Job* job = cluster.Find(request->job())) job->OnFailure(*request, now);
+      if (Job* job = cluster.FindJob(JobId(request->job()))) job->OnTrainerFailure(*request, now);
       return absl::OkStatus();
     });
   }
@@ -356,7 +356,7 @@ EventLoop::Query StatusQuery(const EventLoop& dispatcher, const v1::GetStatusReq
     if (request.job().empty()) {
       response = cluster.Describe(request.brief());
     } else {
-      ASSIGN_OR_RETURN(const Job* job, cluster.Resolve(request.job()));
+      ASSIGN_OR_RETURN(const Job* job, cluster.ResolveJob(request.job()));
       *response.add_jobs() = job->Describe(cluster.now(), request.brief());
     }
     const absl::Status disk = dispatcher.outage().ok() ? database.CheckRoom() : dispatcher.outage();

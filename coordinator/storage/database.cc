@@ -60,7 +60,7 @@ absl::StatusOr<Descriptor> LockFolder(const std::filesystem::path& folder) {
 
 template <typename Message>
 absl::StatusOr<std::vector<Message>> ReadPage(Sqlite& sqlite, std::string_view table,
-                                              const std::string& job, int64_t since) {
+                                              const JobId& job, int64_t since) {
   std::vector<Message> page;
   size_t bytes = 0;
   bool whole = true;
@@ -146,7 +146,7 @@ absl::Status Database::Transact(bool synced, absl::FunctionRef<absl::Status()> w
 }
 
 absl::Status Database::Commit(std::span<const JobChanges> changes, std::span<const JobLine> lines,
-                              std::span<const std::string> forgotten) {
+                              std::span<const JobId> forgotten) {
   if (changes.empty() && lines.empty() && forgotten.empty()) return absl::OkStatus();
   // Progress and logs come many times a second, and are not worth a sync each.
   const bool decided =
@@ -154,7 +154,7 @@ absl::Status Database::Commit(std::span<const JobChanges> changes, std::span<con
   return Transact(decided, [&] {
     for (const JobChanges& job : changes) RETURN_IF_ERROR(Store(job));
     RETURN_IF_ERROR(Store(lines));
-    for (const std::string& job : forgotten) RETURN_IF_ERROR(Forget(job));
+    for (const JobId& job : forgotten) RETURN_IF_ERROR(Forget(job));
     return absl::OkStatus();
   });
 }
@@ -190,32 +190,33 @@ absl::StatusOr<int64_t> Database::BytesUsed() {
   return bytes;
 }
 
-absl::Status Database::Forget(const std::string& job) {
+absl::Status Database::Forget(const JobId& job) {
   for (const char* table :
        {"progress", "events", "milestones", "logs", "output_stored", "charts"}) {
-    RETURN_IF_ERROR(sqlite_.Run(absl::StrCat("DELETE FROM ", table, " WHERE job = ?"), {job}));
+    RETURN_IF_ERROR(
+        sqlite_.Run(absl::StrCat("DELETE FROM ", table, " WHERE job = ?"), {job.str()}));
   }
-  return sqlite_.Run("DELETE FROM jobs WHERE id = ?", {job});
+  return sqlite_.Run("DELETE FROM jobs WHERE id = ?", {job.str()});
 }
 
 absl::Status Database::Store(const JobChanges& changes) {
   if (changes.record) {
     RETURN_IF_ERROR(sqlite_.Run(
         "INSERT INTO jobs (id, record) VALUES (?1, ?2) ON CONFLICT (id) DO UPDATE SET record = ?2",
-        {changes.job, Sqlite::Blob{changes.record->SerializeAsString()}}));
+        {changes.job.str(), Sqlite::Blob{changes.record->SerializeAsString()}}));
   }
   if (changes.record && changes.record->has_outcome()) {
-    RETURN_IF_ERROR(sqlite_.Run("DELETE FROM code WHERE job = ?", {changes.job}));
+    RETURN_IF_ERROR(sqlite_.Run("DELETE FROM code WHERE job = ?", {changes.job.str()}));
   } else if (!changes.code.empty()) {
-    RETURN_IF_ERROR(
-        sqlite_.Run("INSERT INTO code VALUES (?, ?)", {changes.job, Sqlite::Blob{changes.code}}));
+    RETURN_IF_ERROR(sqlite_.Run("INSERT INTO code VALUES (?, ?)",
+                                {changes.job.str(), Sqlite::Blob{changes.code}}));
   }
   RETURN_IF_ERROR(StoreEvents(changes.job, changes.events));
   return sqlite_.Run("REPLACE INTO progress VALUES (?, ?)",
-                     {changes.job, Sqlite::Blob{changes.progress.SerializeAsString()}});
+                     {changes.job.str(), Sqlite::Blob{changes.progress.SerializeAsString()}});
 }
 
-absl::Status Database::StoreEvents(const std::string& job, std::span<const v1::Event> events) {
+absl::Status Database::StoreEvents(const JobId& job, std::span<const v1::Event> events) {
   Window window(sqlite_, "events", job);
   for (const v1::Event& event : events)
     RETURN_IF_ERROR(window.Append(event.SerializeAsString(), event.seq()));
@@ -224,7 +225,7 @@ absl::Status Database::StoreEvents(const std::string& job, std::span<const v1::E
   // The chart takes in the events before they can go.
   ASSIGN_OR_RETURN(const Chart chart, ReadChart(job));
   RETURN_IF_ERROR(sqlite_.Run("REPLACE INTO charts VALUES (?, ?)",
-                              {job, Sqlite::Blob{chart.SerializeAsString()}}));
+                              {job.str(), Sqlite::Blob{chart.SerializeAsString()}}));
   Window milestones(sqlite_, "milestones", job);
   absl::Status moved;
   RETURN_IF_ERROR(window.Trim(kEventBytesKept, [&](int64_t seq, std::string_view message) {
@@ -238,16 +239,16 @@ absl::Status Database::StoreEvents(const std::string& job, std::span<const v1::E
 }
 
 absl::Status Database::Store(std::span<const JobLine> lines) {
-  std::map<std::string_view, Window> windows;
+  std::map<JobId, Window> windows;
   // The last line that is stored, by job and worker.
-  std::map<std::pair<std::string, std::string>, int64_t> stored;
+  std::map<std::pair<JobId, WorkerId>, int64_t> stored;
   for (const auto& [job, line, worker, worker_seq] : lines) {
     if (!worker.empty()) {
       const auto [entry, is_new] = stored.try_emplace({job, worker});
       int64_t& last = entry->second;
       if (is_new) {
         RETURN_IF_ERROR(sqlite_.Run("SELECT seq FROM output_stored WHERE job = ? AND worker = ?",
-                                    {job, worker}, [&](const Sqlite::Row& row) {
+                                    {job.str(), worker.str()}, [&](const Sqlite::Row& row) {
                                       last = row.Integer(0);
                                       return false;
                                     }));
@@ -260,7 +261,7 @@ absl::Status Database::Store(std::span<const JobLine> lines) {
   }
   for (const auto& [source, last] : stored) {
     RETURN_IF_ERROR(sqlite_.Run("REPLACE INTO output_stored VALUES (?, ?, ?)",
-                                {source.first, source.second, last}));
+                                {source.first.str(), source.second.str(), last}));
   }
   for (auto& [job, window] : windows) {
     if (window.trim_due()) RETURN_IF_ERROR(window.Trim(kLogBytesKept));
@@ -268,13 +269,13 @@ absl::Status Database::Store(std::span<const JobLine> lines) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Chart> Database::ReadChart(const std::string& job) {
+absl::StatusOr<Chart> Database::ReadChart(const JobId& job) {
   Chart chart;
-  RETURN_IF_ERROR(
-      sqlite_.Run("SELECT message FROM charts WHERE job = ?", {job}, [&](const Sqlite::Row& row) {
-        if (!chart.ParseFromString(row.Bytes(0))) chart.Clear();
-        return false;
-      }));
+  RETURN_IF_ERROR(sqlite_.Run("SELECT message FROM charts WHERE job = ?", {job.str()},
+                              [&](const Sqlite::Row& row) {
+                                if (!chart.ParseFromString(row.Bytes(0))) chart.Clear();
+                                return false;
+                              }));
   v1::Event event;
   RETURN_IF_ERROR(Window(sqlite_, "events", job)
                       .Read(chart.seq(), [&](int64_t /*seq*/, std::string_view message) {
@@ -284,13 +285,13 @@ absl::StatusOr<Chart> Database::ReadChart(const std::string& job) {
   return chart;
 }
 
-absl::StatusOr<std::vector<v1::Event>> Database::ReadEvents(const std::string& job, int64_t since) {
+absl::StatusOr<std::vector<v1::Event>> Database::ReadEvents(const JobId& job, int64_t since) {
   ASSIGN_OR_RETURN(auto older, ReadPage<v1::Event>(sqlite_, "milestones", job, since));
   if (!older.empty()) return older;
   return ReadPage<v1::Event>(sqlite_, "events", job, since);
 }
 
-absl::StatusOr<std::vector<v1::LogLine>> Database::ReadLogs(const std::string& job, int64_t since) {
+absl::StatusOr<std::vector<v1::LogLine>> Database::ReadLogs(const JobId& job, int64_t since) {
   if (since < 0) {
     ASSIGN_OR_RETURN(const int64_t last, Window(sqlite_, "logs", job).Last());
     since += last;
@@ -298,12 +299,13 @@ absl::StatusOr<std::vector<v1::LogLine>> Database::ReadLogs(const std::string& j
   return ReadPage<v1::LogLine>(sqlite_, "logs", job, since);
 }
 
-absl::StatusOr<v1::Code> Database::ReadCode(const std::string& job) {
-  absl::StatusOr<v1::Code> code = absl::NotFoundError("the coordinator has no code for job " + job);
-  RETURN_IF_ERROR(
-      sqlite_.Run("SELECT message FROM code WHERE job = ?", {job}, [&](const Sqlite::Row& row) {
+absl::StatusOr<v1::Code> Database::ReadCode(const JobId& job) {
+  absl::StatusOr<v1::Code> code =
+      absl::NotFoundError("the coordinator has no code for job " + job.str());
+  RETURN_IF_ERROR(sqlite_.Run(
+      "SELECT message FROM code WHERE job = ?", {job.str()}, [&](const Sqlite::Row& row) {
         if (!code.emplace().ParseFromString(row.Bytes(0)))
-          code = absl::DataLossError("the code of job " + job + " is damaged");
+          code = absl::DataLossError("the code of job " + job.str() + " is damaged");
         return false;
       }));
   return code;

@@ -33,10 +33,10 @@ class Database {
 
   // A line of output. Its `seq` is given when it is stored.
   struct JobLine {
-    std::string job;
+    JobId job;
     v1::LogLine line;
     // Who sent it, and its OutputLine.seq. A line that a worker sends again is stored once.
-    std::string worker;
+    WorkerId worker;
     int64_t worker_seq = 0;
   };
 
@@ -52,7 +52,7 @@ class Database {
   // Stores all of it or nothing, and removes the jobs that are `forgotten`. ResourceExhausted means
   // that the disk took no more.
   absl::Status Commit(std::span<const JobChanges> changes, std::span<const JobLine> lines,
-                      std::span<const std::string> forgotten = {});
+                      std::span<const JobId> forgotten = {});
   // Whether the disk takes a write again.
   absl::Status Probe();
   // An error if the disk is nearly full. What is left is for the jobs that are there.
@@ -60,12 +60,12 @@ class Database {
   // Without the pages that are free to be used again.
   absl::StatusOr<int64_t> BytesUsed();
 
-  absl::StatusOr<Chart> ReadChart(const std::string& job);
+  absl::StatusOr<Chart> ReadChart(const JobId& job);
   // One page each, of at most about 256 KiB. A negative `since` reads so many of the newest lines.
-  absl::StatusOr<std::vector<v1::Event>> ReadEvents(const std::string& job, int64_t since);
-  absl::StatusOr<std::vector<v1::LogLine>> ReadLogs(const std::string& job, int64_t since);
+  absl::StatusOr<std::vector<v1::Event>> ReadEvents(const JobId& job, int64_t since);
+  absl::StatusOr<std::vector<v1::LogLine>> ReadLogs(const JobId& job, int64_t since);
   // NotFound unless the job has code and has yet to end.
-  absl::StatusOr<v1::Code> ReadCode(const std::string& job);
+  absl::StatusOr<v1::Code> ReadCode(const JobId& job);
 
  private:
   Database(std::filesystem::path folder, Descriptor lock, Sqlite sqlite)
@@ -74,9 +74,9 @@ class Database {
   absl::Status ReadSecret();
   absl::Status Transact(bool synced, absl::FunctionRef<absl::Status()> write);
   absl::Status Store(const JobChanges& changes);
-  absl::Status StoreEvents(const std::string& job, std::span<const v1::Event> events);
+  absl::Status StoreEvents(const JobId& job, std::span<const v1::Event> events);
   absl::Status Store(std::span<const JobLine> lines);
-  absl::Status Forget(const std::string& job);
+  absl::Status Forget(const JobId& job);
 
   std::filesystem::path folder_;
   Descriptor lock_;

@@ -8,6 +8,7 @@
 #include <absl/functional/function_ref.h>
 #include <absl/status/statusor.h>
 
+#include "common/base/ids.h"
 #include "coordinator/storage/sqlite.h"
 
 namespace lockstep::coordinator {
@@ -19,7 +20,7 @@ class Window {
   // Gets a row's seq and message, and returns whether it wants another.
   using Visitor = absl::FunctionRef<bool(int64_t, std::string_view)>;
 
-  Window(Sqlite& sqlite, std::string_view table, std::string job)
+  Window(Sqlite& sqlite, std::string_view table, JobId job)
       : sqlite_(sqlite), table_(table), job_(std::move(job)) {}
 
   // Without a `seq`, the row gets the next one.
@@ -38,7 +39,7 @@ class Window {
 
   Sqlite& sqlite_;
   const std::string table_;
-  const std::string job_;
+  const JobId job_;
   bool found_end_ = false;
   int64_t last_seq_ = 0;
   int64_t total_ = 0;

@@ -156,14 +156,14 @@ class HttpServer final : public Web {
     JobPage data;
     RETURN_IF_ERROR(Ask(
         [&](Cluster& cluster, Database& database) -> absl::StatusOr<bool> {
-          ASSIGN_OR_RETURN(const Job* job, cluster.Resolve(request.get_param_value("id")));
+          ASSIGN_OR_RETURN(const Job* job, cluster.ResolveJob(request.get_param_value("id")));
           *data.mutable_status() = job->Describe(cluster.now());
           *data.mutable_checkpoints() = job->record().ledger().kept();
-          ASSIGN_OR_RETURN(*data.mutable_chart(), database.ReadChart(job->record().id()));
-          ASSIGN_OR_RETURN(auto lines, database.ReadLogs(job->record().id(), -kLinesShown));
+          ASSIGN_OR_RETURN(*data.mutable_chart(), database.ReadChart(job->id()));
+          ASSIGN_OR_RETURN(auto lines, database.ReadLogs(job->id(), -kLinesShown));
           // Long lines may have filled that page with what the reader has seen.
           if (!lines.empty() && lines.back().seq() <= since) {
-            ASSIGN_OR_RETURN(lines, database.ReadLogs(job->record().id(), since));
+            ASSIGN_OR_RETURN(lines, database.ReadLogs(job->id(), since));
           }
           for (v1::LogLine& line : lines) {
             line.set_text(line.text().substr(0, kLineBytesShown));

@@ -53,7 +53,7 @@ TEST_F(Coordinator, Submit_CheckpointFolderInUse_IsRefused) {
   v1::SubmitJobRequest request;
   *request.mutable_spec() = job().record().spec();
   request.mutable_spec()->mutable_checkpoint()->set_dir("/out/./");
-  EXPECT_THAT(cluster().Submit("other", request, now()), FailsWith("still using"));
+  EXPECT_THAT(cluster().Submit(JobId("other"), request, now()), FailsWith("still using"));
 }
 
 TEST_F(Coordinator, Placement_GpusAndCpus_AreNeverMixed) {
@@ -132,7 +132,7 @@ TEST_F(Coordinator, Steps_FromSeveralMembersOrAnOldGeneration_AreRecordedOnce) {
 TEST_F(Coordinator, Disconnect_Alone_IsNoDeath_ButWithAFailedGroupItIs) {
   Start(2);
   Silence(2);
-  job().OnDisconnect(Id(2));
+  job().OnTrainerDisconnect(Id(2));
   Pass(absl::Seconds(1));
   EXPECT_EQ(Orders(1).halt(), v1::HALT_UNSPECIFIED);
   Halt(1, 4, "connection reset");

@@ -70,12 +70,12 @@ class Exits : public testing::Test, public Script {
       status.clear_holding();
     });
     Silence(trainer);
-    job().OnDisconnect(Id(trainer));
+    job().OnTrainerDisconnect(Id(trainer));
   }
 
   void ExitSaying(int trainer, v1::ProcessEnd end, const std::string& last_words) {
     v1::TrainerProcess process;
-    process.set_trainer(Id(trainer));
+    process.set_trainer(Id(trainer).str());
     end.set_last_words(last_words);
     *process.mutable_end() = std::move(end);
     job().OnProcess(process, now());
@@ -144,7 +144,7 @@ TEST_F(Exits, AfterTheLoop_AnotherIsKilledOrTheLeaderIsSilentForAWhile_NothingRu
 TEST_F(Exits, AfterTheLoop_LeaderBecomesAnotherProgram_ItsStatusDecides) {
   FinishLoop(1);
   Silence(1);
-  job().OnDisconnect(Id(1));
+  job().OnTrainerDisconnect(Id(1));
   Pass(absl::Minutes(2));
   Exit(1, 0, 3);
   EXPECT_THAT(job().record().outcome().error(), HasSubstr("exited with status 3"));

@@ -21,12 +21,12 @@ class Gangs : public testing::Test, public Script {
     ASSERT_THAT(cluster().Submit(kJob, request, now()), test::IsOk());
     Advance();
     v1::TrainerProcess process;
-    process.set_trainer(Id(1));
+    process.set_trainer(Id(1).str());
     process.set_master_port(1234);
     job().OnProcess(process, now());
 
-    const std::string worker = job().trainers().at(Id(2)).record.worker();
-    SilenceNode(worker);
+    const WorkerId worker = job().trainers().at(Id(2)).worker;
+    SilenceNode(worker.str());
     cluster().OnWorkerDisconnect(worker);
     process.mutable_end()->set_exit_code(1);
     process.mutable_end()->set_last_words(error);

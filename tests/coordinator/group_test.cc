@@ -114,7 +114,7 @@ TEST_F(Generations, Upgrade_LastOldTrainerIsDrained_TheNewOnesGoOnFromItsLastSte
 }
 
 TEST(ExchangeVersionChooser, OlderMajority_WinsOnlyInTime_AndNeverAReproducibleJob) {
-  Trainer old;
+  Trainer old(TrainerRecord(), absl::UnixEpoch());
   old.record.set_attached(true);
   old.record.set_node("old");
   const std::vector trainers{&old};

@@ -36,7 +36,8 @@ TEST(History, MillionSteps_KeepTheDatabaseAndTheChartBounded) {
   int64_t seq = 0;
   for (int64_t step = 0; step < kSteps;) {
     JobChanges changes{
-        .job = "job", .events = {Generation(static_cast<double>(step), {"a", absl::StrCat(step)})}};
+        .job = JobId("job"),
+        .events = {Generation(static_cast<double>(step), {"a", absl::StrCat(step)})}};
     while (changes.events.size() <= kStepsPerCommit) changes.events.push_back(Step(++step));
     for (v1::Event& event : changes.events) event.set_seq(++seq);
     ASSERT_THAT(database->Commit({&changes, 1}, {}), IsOk());
@@ -46,7 +47,7 @@ TEST(History, MillionSteps_KeepTheDatabaseAndTheChartBounded) {
     bytes += file.file_size();
   EXPECT_LT(bytes, 2 * kEventBytesKept);
 
-  const Chart chart = database->ReadChart("job").value();
+  const Chart chart = database->ReadChart(JobId("job")).value();
   EXPECT_LT(chart.ByteSizeLong(), 100'000);
   int64_t charted = 0;
   for (const Chart::Point& point : chart.points()) {
@@ -61,7 +62,7 @@ TEST(History, MillionSteps_KeepTheDatabaseAndTheChartBounded) {
   int64_t generations = 0;
   std::vector<int64_t> steps;
   for (int64_t since = 0; since < seq;) {
-    for (const auto page = database->ReadEvents("job", since);
+    for (const auto page = database->ReadEvents(JobId("job"), since);
          const v1::Event& event : page.value()) {
       since = event.seq();
       generations += event.has_generation() ? 1 : 0;
@@ -72,8 +73,8 @@ TEST(History, MillionSteps_KeepTheDatabaseAndTheChartBounded) {
   EXPECT_GT(steps.size(), 100'000);
   EXPECT_EQ(steps.front() + std::ssize(steps) - 1, kSteps);
 
-  ASSERT_THAT(database->Commit({}, {}, {{"job"}}), IsOk());
-  EXPECT_TRUE(database->ReadEvents("job", 0)->empty());
+  ASSERT_THAT(database->Commit({}, {}, {{JobId("job")}}), IsOk());
+  EXPECT_TRUE(database->ReadEvents(JobId("job"), 0)->empty());
 }
 
 TEST(History, Chart_FollowsWhoWasInTheJob_AndDropsStepsThatWereLost) {

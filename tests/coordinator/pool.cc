@@ -31,7 +31,7 @@ void Pool::Submit(const std::string& name, const Wish& wish) {
   spec.mutable_workers()->set_max(wish.max);
   if (wish.per_node) spec.mutable_workers()->set_per_node(*wish.per_node);
   spec.mutable_checkpoint()->set_dir("/" + name);
-  CHECK_OK(cluster_->Submit(name, request, now_));
+  CHECK_OK(cluster_->Submit(JobId(name), request, now_));
   jobs_[name].wish = wish;
   submitted_.push_back(name);
   Advance();
@@ -39,7 +39,7 @@ void Pool::Submit(const std::string& name, const Wish& wish) {
 
 void Pool::Advance() {
   for (const JobChanges& changes : cluster_->Advance(now_).changes) {
-    Model& model = jobs_.at(changes.job);
+    Model& model = jobs_.at(changes.job.str());
     if (changes.record) model.record = *changes.record;
     model.progress = changes.progress;
     for (const v1::Event& event : changes.events) {
@@ -59,7 +59,7 @@ void Pool::Pass(int ticks) {
     auto orders = cluster_->WorkerOrders();
     for (auto [name, worker] : workers_) {
       std::set<int> slots;
-      for (const v1::Assignment& assignment : orders[name].assignments()) {
+      for (const v1::Assignment& assignment : orders[WorkerId(name)].assignments()) {
         CHECK(assignment.slot() < worker.slots() && slots.insert(assignment.slot()).second);
         v1::TrainerProcess& process = *worker.add_processes();
         process.set_trainer(assignment.trainer());
@@ -67,7 +67,7 @@ void Pool::Pass(int ticks) {
         process.set_master_port(1);
         if (assignment.stop_signal() != 0) process.mutable_end()->set_stopped(true);
         Model& model = jobs_.at(assignment.job());
-        Job& job = *cluster_->Find(assignment.job());
+        Job& job = *cluster_->FindJob(JobId(assignment.job()));
         if (!model.wish.per_node && !model.frozen) Act(job, model, assignment.trainer());
         if (model.wish.per_node && assignment.rank() == 0) ++model.step;
         if (model.step >= model.wish.steps) job.Cancel(/*at_once=*/true, now_);
@@ -81,7 +81,7 @@ void Pool::Pass(int ticks) {
 void Pool::Act(Job& job, Model& model, const std::string& trainer) {
   v1::TrainerStatus& status = trainers_[trainer];
   v1::AttachTrainerRequest request;
-  const v1::TrainerOrders orders = job.OrdersFor(trainer).value_or(v1::TrainerOrders());
+  const v1::TrainerOrders orders = job.OrdersFor(TrainerId(trainer)).value_or(v1::TrainerOrders());
   if (!status.has_epoch()) {
     if (orders.has_restore() || orders.has_epoch()) status.set_epoch(0);
     status.set_phase(status.has_epoch() ? v1::PHASE_HALTED : v1::PHASE_STARTING);
@@ -115,19 +115,19 @@ void Pool::Act(Job& job, Model& model, const std::string& trainer) {
   status.set_sequence(status.sequence() + 1);
   request.set_trainer(trainer);
   *request.mutable_status() = status;
-  job.OnRequest(request, now_);
+  job.OnTrainerRequest(request, now_);
 }
 
 void Pool::RestartCoordinator() {
   cluster_ = std::make_unique<Cluster>(Timeouts(), now_);
   for (const std::string& name : submitted_)
-    cluster_->Load(jobs_.at(name).record, jobs_.at(name).progress, now_);
+    cluster_->LoadJob(jobs_.at(name).record, jobs_.at(name).progress, now_);
   Advance();
 }
 
 std::string Pool::Places(const std::string& job) {
   std::string places;
-  for (const auto& [id, trainer] : cluster_->Find(job)->trainers())
+  for (const auto& [id, trainer] : cluster_->FindJob(JobId(job))->trainers())
     places += trainer.lost() ? "" : trainer.record.node();
   std::ranges::sort(places);
   return places;

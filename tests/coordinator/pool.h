@@ -37,7 +37,9 @@ class Pool {
 
   Cluster& cluster() { return *cluster_; }
   absl::Time now() const { return now_; }
-  v1::JobStatus Status(const std::string& job) { return cluster_->Find(job)->Describe(now_); }
+  v1::JobStatus Status(const std::string& job) {
+    return cluster_->FindJob(JobId(job))->Describe(now_);
+  }
   // The nodes of its trainers, run together: "aab".
   std::string Places(const std::string& job);
   // Its scheduling actions, rollbacks, checkpoints and resumes: "suspended checkpoint".

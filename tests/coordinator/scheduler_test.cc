@@ -21,7 +21,7 @@ class Scheduling : public testing::Test, public Pool {
     Pass(kSettle);
   }
   void End(const std::string& job) {
-    cluster().Find(job)->Cancel(/*at_once=*/true, now());
+    cluster().FindJob(JobId(job))->Cancel(/*at_once=*/true, now());
     Pass(kSettle);
   }
   int Size(const std::string& job) { return Status(job).world_size(); }
@@ -199,18 +199,18 @@ TEST_F(Scheduling, SuspendedJob_ThatIsSlowToStartAgain_GetsToTrainBeforeItsNextS
 TEST_F(Scheduling, Pause_SavesAndFreesTheSlots_AlsoAcrossARestart) {
   AddNode("a", 2);
   Start("job", {.min = 2});
-  ASSERT_THAT(cluster().Find("job")->Pause(now()), IsOk());
+  ASSERT_THAT(cluster().FindJob(JobId("job"))->Pause(now()), IsOk());
   Pass(1);
   RestartCoordinator();
   Pass(kSettle);
   EXPECT_EQ(Status("job").state(), v1::JOB_STATE_PAUSED);
   EXPECT_EQ(Places("job"), "");
-  ASSERT_THAT(cluster().Find("job")->Resume(now()), IsOk());
+  ASSERT_THAT(cluster().FindJob(JobId("job"))->Resume(now()), IsOk());
   Pass(kSettle);
   EXPECT_EQ(Story("job"), "paused checkpoint resumed restored");
   EXPECT_EQ(Size("job"), 2);
   End("job");
-  EXPECT_THAT(cluster().Find("job")->Pause(now()), FailsWith("has ended"));
+  EXPECT_THAT(cluster().FindJob(JobId("job"))->Pause(now()), FailsWith("has ended"));
 }
 
 TEST(SchedulingAtRandom, EveryJobEnds_NoStepIsLost_AndNothingChangesWithoutACause) {
@@ -230,7 +230,9 @@ TEST(SchedulingAtRandom, EveryJobEnds_NoStepIsLost_AndNothingChangesWithoutACaus
       pool.Pass(below(30));
       if (below(6) == 0) pool.RestartCoordinator();
     }
-    const auto ended = [&](const std::string& job) { return pool.cluster().Find(job)->finished(); };
+    const auto ended = [&](const std::string& job) {
+      return pool.cluster().FindJob(JobId(job))->finished();
+    };
     for (int ticks = 0; ticks < 5 * kAging && !std::ranges::all_of(jobs, ended); ticks += 10)
       pool.Pass(10);
     for (const std::string& job : jobs) {
@@ -251,23 +253,24 @@ TEST(Submitting, SameRequestTwice_MakesOneJob_AndTheQueueHasALimit) {
   request.mutable_spec()->set_recovery("restart");
   request.mutable_spec()->mutable_checkpoint()->set_dir("/out");
   request.set_request_id("once");
-  EXPECT_EQ(cluster.Submit("first", request, {}).value(), "first");
-  EXPECT_EQ(cluster.Submit("second", request, {}, absl::ResourceExhaustedError("full")).value(),
-            "first");
+  EXPECT_EQ(cluster.Submit(JobId("first"), request, {}).value(), JobId("first"));
+  EXPECT_EQ(
+      cluster.Submit(JobId("second"), request, {}, absl::ResourceExhaustedError("full")).value(),
+      JobId("first"));
   request.set_fresh(true);
-  EXPECT_THAT(cluster.Submit("second", request, {}), FailsWith("a different one"));
+  EXPECT_THAT(cluster.Submit(JobId("second"), request, {}), FailsWith("a different one"));
 
   request.clear_request_id();
   for (size_t job = 1; job < kMaxUnfinishedJobs; ++job)
-    ASSERT_THAT(cluster.Submit(absl::StrCat(job), request, {}), IsOk());
-  EXPECT_THAT(cluster.Submit("more", request, {}), FailsWith("1000 unfinished jobs"));
+    ASSERT_THAT(cluster.Submit(JobId(absl::StrCat(job)), request, {}), IsOk());
+  EXPECT_THAT(cluster.Submit(JobId("more"), request, {}), FailsWith("1000 unfinished jobs"));
   for (size_t job = 1; job < kMaxUnfinishedJobs; ++job)
-    cluster.Find(absl::StrCat(job))->Cancel(true, {});
-  cluster.Find("first")->Cancel(true, absl::UnixEpoch() + absl::Seconds(1));
+    cluster.FindJob(JobId(absl::StrCat(job)))->Cancel(true, {});
+  cluster.FindJob(JobId("first"))->Cancel(true, absl::UnixEpoch() + absl::Seconds(1));
   EXPECT_TRUE(cluster.Advance({}).forgotten.empty());
-  ASSERT_THAT(cluster.Submit("more", request, {}), IsOk());
-  cluster.Find("more")->Cancel(true, absl::UnixEpoch() + absl::Seconds(2));
-  EXPECT_THAT(cluster.Advance({}).forgotten, testing::ElementsAre("1"));
+  ASSERT_THAT(cluster.Submit(JobId("more"), request, {}), IsOk());
+  cluster.FindJob(JobId("more"))->Cancel(true, absl::UnixEpoch() + absl::Seconds(2));
+  EXPECT_THAT(cluster.Advance({}).forgotten, testing::ElementsAre(JobId("1")));
 }
 
 }  // namespace

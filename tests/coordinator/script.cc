@@ -7,7 +7,7 @@ namespace lockstep::coordinator {
 
 Script::Script() : cluster_(std::make_unique<Cluster>(Timeouts(), now_)) {}
 
-std::string Script::Id(int trainer) { return absl::StrFormat("%s.%08d", kJob, trainer); }
+TrainerId Script::Id(int trainer) { return TrainerId(absl::StrFormat("%v.%08d", kJob, trainer)); }
 
 void Script::Advance() {
   for (const JobChanges& changes : cluster_->Advance(now_).changes) {
@@ -49,7 +49,7 @@ void Script::Submit(int min, int max, std::optional<double> connect_timeout) {
 
 void Script::Heartbeats() {
   for (const auto& [name, worker] : workers_) {
-    if (!silent_.contains(name)) CHECK_OK(cluster_->OnWorkerRequest(worker, now_));
+    if (!silent_nodes_.contains(name)) CHECK_OK(cluster_->OnWorkerRequest(worker, now_));
   }
   for (const auto& [id, status] : trainers_) {
     if (!silent_.contains(id)) Send(id);
@@ -72,20 +72,20 @@ void Script::Stall(absl::Duration time) {
 void Script::RestartCoordinator() {
   now_ += absl::Minutes(1);
   cluster_ = std::make_unique<Cluster>(Timeouts(), now_);
-  cluster_->Load(stored_record_, stored_progress_, now_);
+  cluster_->LoadJob(stored_record_, stored_progress_, now_);
   Advance();
   Heartbeats();
 }
 
-void Script::Send(const std::string& id, const std::vector<v1::Event>& steps) {
+void Script::Send(const TrainerId& id, const std::vector<v1::Event>& steps) {
   v1::AttachTrainerRequest request;
-  request.set_trainer(id);
+  request.set_trainer(id.str());
   *request.mutable_definition() = definitions_[id];
   request.mutable_definition()->set_total_steps(100);
   *request.mutable_status() = trainers_.at(id);
   request.mutable_steps()->Assign(steps.begin(), steps.end());
   *request.mutable_pulse() = pulses_[id];
-  job().OnRequest(request, now_);
+  job().OnTrainerRequest(request, now_);
 }
 
 void Script::Report(int trainer, const std::function<void(v1::TrainerStatus&)>& change) {
@@ -195,7 +195,7 @@ void Script::TidyUp(int trainer) {
 
 void Script::Exit(int trainer, int signal, int code) {
   v1::TrainerProcess process;
-  process.set_trainer(Id(trainer));
+  process.set_trainer(Id(trainer).str());
   process.mutable_end()->set_signal(signal);
   process.mutable_end()->set_exit_code(code);
   trainers_.erase(Id(trainer));

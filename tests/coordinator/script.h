@@ -17,7 +17,7 @@ namespace lockstep::coordinator {
 // order of their placement, from 1.
 class Script {
  public:
-  static constexpr char kJob[] = "job";
+  static inline const JobId kJob{"job"};
 
   Script();
 
@@ -27,8 +27,11 @@ class Script {
   // Time passes. Everyone who is not silent sends heartbeats.
   void Pass(absl::Duration time);
   void Silence(int trainer) { silent_.insert(Id(trainer)); }
-  void SilenceNode(const std::string& name) { silent_.insert(name); }
-  void Wake() { silent_.clear(); }
+  void SilenceNode(const std::string& name) { silent_nodes_.insert(name); }
+  void Wake() {
+    silent_.clear();
+    silent_nodes_.clear();
+  }
   // A new coordinator starts from what was stored, and everyone reattaches.
   void RestartCoordinator();
   // The coordinator stands still.
@@ -58,23 +61,24 @@ class Script {
   void Advance();
 
   Cluster& cluster() { return *cluster_; }
-  Job& job() { return *cluster_->Find(kJob); }
+  Job& job() { return *cluster_->FindJob(kJob); }
   absl::Time now() const { return now_; }
   v1::TrainerOrders Orders(int trainer) { return job().OrdersFor(Id(trainer)).value(); }
   std::vector<v1::Event> Events(v1::Event::KindCase kind) const;
-  static std::string Id(int trainer);
+  static TrainerId Id(int trainer);
 
  private:
-  void Send(const std::string& id, const std::vector<v1::Event>& steps = {});
+  void Send(const TrainerId& id, const std::vector<v1::Event>& steps = {});
   void Heartbeats();
 
   absl::Time now_ = absl::UnixEpoch();
   std::unique_ptr<Cluster> cluster_;
   std::map<std::string, v1::AttachWorkerRequest> workers_;
-  std::map<std::string, v1::TrainerStatus> trainers_;
-  std::set<std::string> silent_;
-  std::map<std::string, v1::Pulse> pulses_;
-  std::map<std::string, v1::Definition> definitions_;
+  std::map<TrainerId, v1::TrainerStatus> trainers_;
+  std::set<TrainerId> silent_;
+  std::set<std::string> silent_nodes_;
+  std::map<TrainerId, v1::Pulse> pulses_;
+  std::map<TrainerId, v1::Definition> definitions_;
   JobRecord stored_record_;
   ProgressRecord stored_progress_;
   std::vector<v1::Event> events_;

@@ -37,7 +37,7 @@ TEST(Database, Commit_ThatFailsHalfway_StoresNothing) {
   const test::TemporaryFolder folder;
   auto database = Database::Open(folder.path());
   JobChanges changes{
-      .job = "job", .record = JobRecord(), .events = {{}, {}}};  // Twice the same seq.
+      .job = JobId("job"), .record = JobRecord(), .events = {{}, {}}};  // Twice the same seq.
   EXPECT_THAT(database->Commit({&changes, 1}, {}), FailsWith("UNIQUE"));
   EXPECT_TRUE(database->LoadJobs()->empty());
   changes.events.pop_back();
@@ -48,20 +48,20 @@ TEST(Database, Commit_ThatFailsHalfway_StoresNothing) {
 TEST(Database, Logs_BeyondTheLimit_LoseTheOldest) {
   const test::TemporaryFolder folder;
   auto database = Database::Open(folder.path());
-  std::vector<Database::JobLine> lines(40, {.job = "job"});
+  std::vector<Database::JobLine> lines(40, {.job = JobId("job")});
   for (Database::JobLine& entry : lines) entry.line.set_text(std::string((1 << 20) - 64, 'x'));
-  lines.push_back({.job = "other"});
+  lines.push_back({.job = JobId("other")});
   ASSERT_THAT(database->Commit({}, lines), IsOk());
-  EXPECT_EQ(database->ReadLogs("job", 0)->front().seq(), 8);
-  EXPECT_EQ(database->ReadLogs("job", -2)->front().seq(), 39);
-  EXPECT_EQ(database->ReadLogs("other", 0)->size(), 1);
+  EXPECT_EQ(database->ReadLogs(JobId("job"), 0)->front().seq(), 8);
+  EXPECT_EQ(database->ReadLogs(JobId("job"), -2)->front().seq(), 39);
+  EXPECT_EQ(database->ReadLogs(JobId("other"), 0)->size(), 1);
 }
 
 // A coordinator whose database holds a job in its third generation.
 class Services : public testing::Test {
  protected:
   Services() {
-    JobChanges changes{.job = "job", .record = JobRecord()};
+    JobChanges changes{.job = JobId("job"), .record = JobRecord()};
     changes.record->set_id("job");
     changes.record->mutable_generation()->set_number(3);
     CHECK_OK(Database::Open(folder_.path())->Commit({&changes, 1}, {}));

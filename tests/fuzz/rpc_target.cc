@@ -106,7 +106,7 @@ class Session {
 
  private:
   Job* AnyJob() {
-    return cluster_->Find(absl::StrCat("job", choose_.Below(std::max(1, submitted_))));
+    return cluster_->FindJob(JobId(absl::StrCat("job", choose_.Below(std::max(1, submitted_)))));
   }
   const coordinator::Trainer* AnyTrainer(const Job* job) {
     if (job == nullptr || job->trainers().empty()) return nullptr;
@@ -127,8 +127,8 @@ class Session {
     spec.mutable_checkpoint()->set_dir(absl::StrCat("/out", choose_.Below(3)));
     choose_.Disturb(request, 2);
     // A repeated request is answered with the id of the job that it made before.
-    const std::string id = absl::StrCat("job", submitted_);
-    if (cluster_->Submit(id, request, now_).value_or("") == id) ++submitted_;
+    const JobId id(absl::StrCat("job", submitted_));
+    if (cluster_->Submit(id, request, now_).value_or(JobId()) == id) ++submitted_;
   }
 
   void AsWorker() {
@@ -138,7 +138,7 @@ class Session {
     request.set_device("cpu");
     request.set_slots(2);
     if (const coordinator::Trainer* trainer = AnyTrainer(AnyJob())) {
-      request.add_processes()->set_trainer(trainer->id());
+      request.add_processes()->set_trainer(trainer->id.str());
       choose_.Disturb(*request.mutable_processes(0), 1);
     }
     choose_.Disturb(request, 1);
@@ -150,9 +150,9 @@ class Session {
     Job* job = AnyJob();
     const coordinator::Trainer* trainer = AnyTrainer(job);
     if (trainer == nullptr) return;
-    const v1::TrainerOrders orders = job->OrdersFor(trainer->id()).value_or(v1::TrainerOrders());
+    const v1::TrainerOrders orders = job->OrdersFor(trainer->id).value_or(v1::TrainerOrders());
     v1::AttachTrainerRequest request;
-    request.set_trainer(trainer->id());
+    request.set_trainer(trainer->id.str());
     v1::TrainerStatus& status = *request.mutable_status() = trainer->status;
     status.set_sequence(status.sequence() + 1);
     if (orders.has_restore()) status.mutable_restored()->set_run(1);
@@ -176,7 +176,7 @@ class Session {
     }
     choose_.Disturb(status, 1);
     choose_.Disturb(request, 1);
-    if (coordinator::CheckBounds(request).ok()) job->OnRequest(request, now_);
+    if (coordinator::CheckBounds(request).ok()) job->OnTrainerRequest(request, now_);
   }
 
   void Rarely() {
@@ -200,11 +200,11 @@ class Session {
       case 4:
         return job->Resume(now_).IgnoreError();
       case 5:
-        return cluster_->Drain("a", choose_.Below(2) == 1).IgnoreError();
+        return cluster_->DrainNode("a", choose_.Below(2) == 1).IgnoreError();
       case 6:
-        failure.set_trainer(trainer == nullptr ? "" : trainer->id());
+        failure.set_trainer(trainer == nullptr ? "" : trainer->id.str());
         choose_.Disturb(failure, 2);
-        return job->OnFailure(failure, now_);
+        return job->OnTrainerFailure(failure, now_);
       case 7:
         return Restart();
       case 8:
@@ -220,7 +220,7 @@ class Session {
 
   void UseStore() {
     coordinator::Rendezvous store;
-    store.SetGeneration("", 1);
+    store.SetGeneration(JobId(), 1);
     const auto any = [&]<typename Request>(Request request) {
       request.mutable_scope()->set_generation(1);
       choose_.Disturb(request, 4);
@@ -234,7 +234,7 @@ class Session {
     store.Set(any(v1::SetRequest())).IgnoreError();
     store.Add(any(v1::AddRequest()), sum).IgnoreError();
     store.Add(any(v1::AddRequest()), sum).IgnoreError();
-    store.SetGeneration("", 0);
+    store.SetGeneration(JobId(), 0);
     CHECK_EQ(answers, 1);
   }
 
@@ -243,7 +243,7 @@ class Session {
     for (const auto& [id, job] : stored_) {
       coordinator::JobRecord record;
       CHECK(record.ParseFromString(job.record));
-      cluster_->Load(std::move(record), job.progress, now_);
+      cluster_->LoadJob(std::move(record), job.progress, now_);
     }
   }
 
@@ -278,7 +278,7 @@ class Session {
   absl::Time now_;
   std::unique_ptr<coordinator::Cluster> cluster_ =
       std::make_unique<coordinator::Cluster>(coordinator::Timeouts(), now_);
-  std::map<std::string, Stored> stored_;
+  std::map<JobId, Stored> stored_;
   int submitted_ = 0;
   bool began_ = false;
 };

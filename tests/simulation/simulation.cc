@@ -62,7 +62,7 @@ class Simulation {
     spec.mutable_checkpoint()->set_dir("/out");
     spec.mutable_checkpoint()->set_every_steps(world_.Below(6));
     spec.mutable_checkpoint()->set_keep(1 + world_.Below(2));
-    CHECK_OK(cluster_->Submit(kJob, request, Now()));
+    CHECK_OK(cluster_->Submit(JobId(kJob), request, Now()));
     Advance();
     ticks_per_fault_ = 4 + world_.Below(40);
   }
@@ -88,7 +88,7 @@ class Simulation {
 
  private:
   absl::Time Now() const { return absl::UnixEpoch() + tick_ * kTick; }
-  coordinator::Job& job() { return *cluster_->Find(kJob); }
+  coordinator::Job& job() { return *cluster_->FindJob(JobId(kJob)); }
   static std::string NameOf(int node) { return absl::StrCat("node", node); }
 
   void Note(const std::string& text) {
@@ -120,7 +120,7 @@ class Simulation {
   void ReplaceWorker(int node) {
     ModelWorker& worker = workers_[node];
     for (auto& [id, child] : worker.children) End(child, SIGKILL, node);
-    if (cluster_ != nullptr && world_.OneIn(2)) cluster_->OnWorkerDisconnect(worker.id);
+    if (cluster_ != nullptr && world_.OneIn(2)) cluster_->OnWorkerDisconnect(WorkerId(worker.id));
     worker = {.id = absl::StrCat("worker", ++workers_started_),
               .exchange_version = upgrades_ ? world_.Below(2) : 1,
               .frozen_until = tick_ + world_.Below(40)};
@@ -131,7 +131,8 @@ class Simulation {
     child.trainer->Die();
     child.trainer.reset();
     child.process.mutable_end()->set_signal(signal);
-    SendToCoordinator(node, [this, id = child.process.trainer()] { job().OnDisconnect(id); });
+    SendToCoordinator(
+        node, [this, id = child.process.trainer()] { job().OnTrainerDisconnect(TrainerId(id)); });
   }
 
   void InjectFault() {
@@ -163,12 +164,12 @@ class Simulation {
          [&] {
            if (child != nullptr) child->trainer->Stick();
          }},
-        {"break the stream of " + who, [&] { job().OnDisconnect(who); }},
+        {"break the stream of " + who, [&] { job().OnTrainerDisconnect(TrainerId(who)); }},
         {"kill " + NameOf(node), [&] { ReplaceWorker(node); }},
         {"freeze " + NameOf(node), [&] { worker.frozen_until = until; }},
         {"cut off " + NameOf(node), [&] { worker.cut_off_until = until; }},
         {"drain or reopen " + NameOf(node),
-         [&] { cluster_->Drain(NameOf(node), world_.OneIn(2)).IgnoreError(); }},
+         [&] { cluster_->DrainNode(NameOf(node), world_.OneIn(2)).IgnoreError(); }},
         {"scale", [&] { CHECK_OK(job().Scale(std::nullopt, 1 + world_.Below(4))); }},
         {"freeze the coordinator", [&] { stalled_until_ = until; }},
         {"restart the coordinator", [&] { RestartCoordinator(); }}};
@@ -179,7 +180,7 @@ class Simulation {
 
   void Reopen() {
     for (const auto status = cluster_->Describe(); const v1::NodeStatus& node : status.nodes()) {
-      cluster_->Drain(node.name(), /*undo=*/true).IgnoreError();
+      cluster_->DrainNode(node.name(), /*undo=*/true).IgnoreError();
     }
   }
 
@@ -194,7 +195,7 @@ class Simulation {
   void RestartCoordinator() {
     ++coordinator_lives_;
     cluster_ = std::make_unique<coordinator::Cluster>(coordinator::Timeouts(), Now());
-    cluster_->Load(stored_record_, stored_progress_, Now());
+    cluster_->LoadJob(stored_record_, stored_progress_, Now());
     owed_.clear();
   }
 
@@ -226,7 +227,7 @@ class Simulation {
     if (child.trainer->exited()) return End(child, 0, node);
     if (!heartbeat && !child.trainer->has_news()) return;
     SendToCoordinator(node, [this, request = child.trainer->Compose()] {
-      job().OnRequest(request, Now());
+      job().OnTrainerRequest(request, Now());
       owed_.insert(request.trainer());
     });
   }
@@ -260,24 +261,27 @@ class Simulation {
       for (const v1::Event& event : changes.events) CheckEvent(event);
     }
     CheckCoordinator();
-    for (int node = 0; node < kNodes; ++node) SendOrders(node, !effects.reordered.empty());
+    for (int node = 0; node < kNodes; ++node)
+      SendOrders(node, !effects.jobs_with_new_orders.empty());
     owed_.clear();
   }
 
   void SendOrders(int node, bool reordered) {
     const ModelWorker& worker = workers_[node];
     if (owed_.contains(worker.id)) {
-      Transmit(node, [this, node, id = worker.id, orders = cluster_->WorkerOrders()[worker.id],
-                      number = ++orders_sent_] {
-        ModelWorker& target = workers_[node];
-        if (target.id != id || tick_ < target.frozen_until || number <= target.last_orders) return;
-        target.last_orders = number;
-        Obey(node, orders);
-      });
+      Transmit(node,
+               [this, node, id = worker.id, orders = cluster_->WorkerOrders()[WorkerId(worker.id)],
+                number = ++orders_sent_] {
+                 ModelWorker& target = workers_[node];
+                 if (target.id != id || tick_ < target.frozen_until || number <= target.last_orders)
+                   return;
+                 target.last_orders = number;
+                 Obey(node, orders);
+               });
     }
     for (const auto& [id, child] : worker.children) {
       if (!reordered && !owed_.contains(id)) continue;
-      std::optional<v1::TrainerOrders> orders = job().OrdersFor(id);
+      std::optional<v1::TrainerOrders> orders = job().OrdersFor(TrainerId(id));
       if (!orders) continue;
       world_.Require(orders->seat().generation() <= stored_record_.generation().number(),
                      "a generation was told before it was stored");

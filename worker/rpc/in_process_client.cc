@@ -49,7 +49,7 @@ class InProcessClient final : public CoordinatorClient {
       : on_idle_(std::move(on_idle)),
         job_(std::move(record), {}, {.heartbeat = absl::InfiniteDuration()}, absl::Now()) {
     const absl::MutexLock lock(mutex_);
-    job_.Take({{kNode, &nodes_.at(kNode), {0}}}, absl::Now());
+    job_.Take({{WorkerId(kNode), &nodes_.begin()->second, {0}}}, absl::Now());
     trainer_ = job_.trainers().begin()->first;
     v1::AttachTrainerRequest request;
     *request.mutable_definition() = definition;
@@ -109,9 +109,9 @@ class InProcessClient final : public CoordinatorClient {
 
  private:
   void Exchange(v1::AttachTrainerRequest request) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    request.set_trainer(trainer_);
+    request.set_trainer(trainer_.str());
     const absl::Time now = absl::Now();
-    job_.OnRequest(request, now);
+    job_.OnTrainerRequest(request, now);
     job_.Advance(nodes_, now);
     const coordinator::JobChanges changes = job_.TakeChanges().value_or(coordinator::JobChanges());
     for (const v1::Event& event : changes.events) {
@@ -129,11 +129,12 @@ class InProcessClient final : public CoordinatorClient {
 
   const std::function<void()> on_idle_;
   const std::string address_ = "127.0.0.1";
-  const coordinator::Nodes nodes_{{kNode, {.name = kNode, .slots = 1, .connected = true}}};
+  const coordinator::Nodes nodes_{
+      {WorkerId(kNode), {.name = kNode, .slots = 1, .connected = true}}};
 
   mutable absl::Mutex mutex_;
   coordinator::Job job_ ABSL_GUARDED_BY(mutex_);
-  std::string trainer_ ABSL_GUARDED_BY(mutex_);
+  TrainerId trainer_ ABSL_GUARDED_BY(mutex_);
   Narrator narrator_ ABSL_GUARDED_BY(mutex_){/*progress_lines=*/true};
   Listener listener_ ABSL_GUARDED_BY(mutex_);
   v1::TrainerStatus status_ ABSL_GUARDED_BY(mutex_);

@@ -94,12 +94,12 @@ void CheckpointLedger::HandOver(std::span<Trainer* const> candidates) {
   };
   const auto best = std::ranges::min_element(candidates, {}, [&](const Trainer* trainer) {
     return std::pair(count(failures_by_node_, trainer->record.node()),
-                     count(failures_by_trainer_, trainer->id()));
+                     count(failures_by_trainer_, trainer->id.str()));
   });
   if (best != candidates.end() &&
       count(failures_by_trainer_, record_.owner()) >=
-          count(failures_by_trainer_, (*best)->id()) + kFailuresToHandOver) {
-    SetOwner((*best)->id());
+          count(failures_by_trainer_, (*best)->id.str()) + kFailuresToHandOver) {
+    SetOwner((*best)->id.str());
   }
 }
 

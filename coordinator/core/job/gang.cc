@@ -47,7 +47,7 @@ void Gang::OnProcess(const Trainer& trainer, const v1::TrainerProcess& process) 
     gang.set_master_port(process.master_port());
   }
   if (process.listening()) gang.set_confirmed(true);
-  if (process.has_end()) ends_.try_emplace(trainer.id(), process.end());
+  if (process.has_end()) ends_.try_emplace(trainer.id.str(), process.end());
 }
 
 bool Gang::Failed() const {
@@ -76,7 +76,7 @@ std::optional<Gang::Outcome> Gang::Advance(const Nodes& nodes, absl::Time now) {
   }
   if (slots_.empty()) {
     for (const auto& [id, trainer] : trainers_)
-      slots_.emplace(trainer.record.worker(), trainer.record.slot());
+      slots_.emplace(trainer.worker, trainer.record.slot());
   }
   hold_until_ = now + kTimeToHold;
   const bool failed = Failed();
@@ -115,12 +115,12 @@ void Gang::Announce(absl::Time now) {
 }
 
 bool Gang::Follow(const Trainer& trainer, const Nodes& nodes, bool disturbed) {
-  const auto node = nodes.find(trainer.record.worker());
+  const auto node = nodes.find(trainer.worker);
   // A node that has been silent for so long has no lease any more.
   const bool dropped = node == nodes.end() || node->second.lost;
   // A broken connection alone is no loss, but it is together with a failure in the gang.
   const bool lost = dropped || (disturbed && IsDisconnected(node->second));
-  const auto end = ends_.find(trainer.id());
+  const auto end = ends_.find(trainer.id.str());
   const bool ended = end != ends_.end();
   if (ended && IsClean(end->second) && !end->second.stopped()) return true;
   if (lost || !node->second.open()) {
@@ -138,7 +138,7 @@ bool Gang::Follow(const Trainer& trainer, const Nodes& nodes, bool disturbed) {
 bool Gang::AreKnownDead(const Nodes& nodes) const {
   return job_.gang().has_failure() && job_.gang().failure_doubt() == kEchoed &&
          std::ranges::all_of(trainers_, [&](const auto& entry) {
-           return IsDisconnected(nodes.at(entry.second.record.worker()));
+           return IsDisconnected(nodes.at(entry.second.worker));
          });
 }
 
@@ -211,9 +211,9 @@ int Gang::Usable(int slots) const {
 }
 
 std::vector<Offer> Gang::Choose(std::vector<Offer> offers, absl::Time now) {
-  std::map<std::string, int> slots;
+  std::map<WorkerId, int> slots;
   for (const Offer& offer : offers) slots[offer.worker] = static_cast<int>(offer.slots.size());
-  for (const auto& [id, trainer] : trainers_) ++slots[trainer.record.worker()];
+  for (const auto& [id, trainer] : trainers_) ++slots[trainer.worker];
   int usable = 0;
   for (const auto& [worker, count] : slots) usable += Usable(count);
   const int size = LargestSize(job_.spec().workers(), usable);

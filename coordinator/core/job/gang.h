@@ -17,13 +17,13 @@ namespace lockstep::coordinator {
 
 // A node's free slots.
 struct Offer {
-  std::string worker;
+  WorkerId worker;
   const Node* node = nullptr;
   std::vector<int> slots;
 };
 
 // Each a worker's id and a slot there.
-using Slots = std::set<std::pair<std::string, int>>;
+using Slots = std::set<std::pair<WorkerId, int>>;
 
 // Runs a command as torchrun would: its processes start together, learn their ranks from their
 // environment, and all stop when one fails. They never call the coordinator, so all that is known

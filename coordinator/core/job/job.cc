@@ -23,20 +23,21 @@ constexpr size_t kDefinitionBytes = 4 << 20;
 
 Job::Job(JobRecord record, ProgressRecord progress, const Timeouts& timeouts, absl::Time now)
     : timeouts_(timeouts),
+      id_(record.id()),
       record_(std::move(record)),
       event_log_(record_.id(), std::move(progress)),
       ledger_(record_, event_log_),
       evaluations_(record_, event_log_),
       gang_(record_, trainers_, event_log_) {
   for (const TrainerRecord& trainer : record_.trainers()) {
-    trainers_[trainer.id()] = {.record = trainer, .last_heard = now};
+    trainers_.try_emplace(TrainerId(trainer.id()), trainer, now);
   }
   record_.clear_trainers();
   if (record_.generation().number() == 0) record_.mutable_generation()->set_halt(v1::HALT_NOW);
 }
 
 Trainer* Job::Find(const std::string& trainer_id) {
-  const auto found = trainers_.find(trainer_id);
+  const auto found = trainers_.find(TrainerId(trainer_id));
   return found == trainers_.end() ? nullptr : &found->second;
 }
 
@@ -61,7 +62,7 @@ bool Job::IsCurrent(const Trainer& trainer) const {
   if (!trainer.holds_state()) return false;
   // One that was dropped still holds the job's state, until a generation begins without it.
   return record_.restorer().empty() ? trainer.record.generation() == record_.generation().number()
-                                    : trainer.id() == record_.restorer();
+                                    : trainer.id.str() == record_.restorer();
 }
 
 bool Job::HoldersLeft() const {
@@ -79,7 +80,7 @@ const std::string& Job::Leader() const {
   return ledger_.owner().empty() ? record_.restorer() : ledger_.owner();
 }
 
-void Job::OnRequest(const v1::AttachTrainerRequest& request, absl::Time now) {
+void Job::OnTrainerRequest(const v1::AttachTrainerRequest& request, absl::Time now) {
   Trainer* trainer = Find(request.trainer());
   if (trainer == nullptr || (record_.has_gang() && !LeaveGang(*trainer, now))) return;
   if (request.has_definition() && !AgreesWithDefinition(*trainer, request.definition(), now)) {
@@ -158,7 +159,7 @@ bool Job::LeaveGang(const Trainer& attaching, absl::Time now) {
 
 // Records the request's steps and logs, each log after the step that it follows.
 void Job::Record(const Trainer& trainer, const v1::AttachTrainerRequest& request) {
-  auto log = trainer.id() == Leader() ? request.logs().begin() : request.logs().end();
+  auto log = trainer.id.str() == Leader() ? request.logs().begin() : request.logs().end();
   const auto record_logs_before = [&](int64_t step) {
     for (; log != request.logs().end() && log->key().step() < step; ++log)
       event_log_.RecordLog(*log);
@@ -226,8 +227,8 @@ bool Job::AgreesWithDefinition(Trainer& trainer, const v1::Definition& definitio
   return false;
 }
 
-void Job::OnDisconnect(const std::string& trainer_id) {
-  if (Trainer* trainer = Find(trainer_id)) trainer->disconnected = true;
+void Job::OnTrainerDisconnect(const TrainerId& trainer_id) {
+  if (Trainer* trainer = Find(trainer_id.str())) trainer->disconnected = true;
 }
 
 void Job::Cancel(bool at_once, absl::Time now, int signal) {
@@ -286,10 +287,10 @@ void Job::Advance(const Nodes& nodes, absl::Time now) {
     const bool current = IsCurrent(*trainer);
     if (current && trainer->record.generation() > 0) EnterEpoch(*trainer, now);
     if (current && trainer->status.has_evaluation()) {
-      evaluations_.Follow(trainer->id(), trainer->status.evaluation(), now);
+      evaluations_.Follow(trainer->id.str(), trainer->status.evaluation(), now);
     } else {
       // An exception may have cut its share short, or a generation may have begun without it.
-      evaluations_.Release(trainer->id());
+      evaluations_.Release(trainer->id.str());
     }
   }
   FollowOwner(now);
@@ -328,7 +329,7 @@ void Job::WatchSave() {
   if (waiting.empty()) return;
   const Trainer* owner = Find(ledger_.owner());
   if (owner == nullptr || (!owner->status.awaits_save() && StandsStill(*owner))) {
-    ledger_.SetOwner(waiting[0]->id());
+    ledger_.SetOwner(waiting[0]->id.str());
   }
   AwaitCheckpoint(waiting[0]->status.holding().position());
 }
@@ -388,7 +389,7 @@ bool Job::Secure(const Trainer& holder) {
     return IsCurrent(*owner) && !owner->halted() && !StandsStill(*owner);
   };
   if (owner == nullptr || owner->lost() || !will_do()) {
-    ledger_.SetOwner(holder.id());
+    ledger_.SetOwner(holder.id.str());
   }
   save_at_ = position;
   AwaitCheckpoint(position);
@@ -436,7 +437,7 @@ std::optional<JobChanges> Job::TakeChanges() {
   if (!changed && Same(event_log_.progress(), stored_progress_)) return std::nullopt;
 
   stored_progress_ = event_log_.progress();
-  return JobChanges{.job = record_.id(),
+  return JobChanges{.job = id_,
                     .record = std::move(changed),
                     .progress = stored_progress_,
                     .events = event_log_.TakeEvents()};

@@ -29,7 +29,7 @@ namespace lockstep::coordinator {
 
 // What has to be stored about a job before any order that follows from it is sent.
 struct JobChanges {
-  std::string job;
+  JobId job;
   // Absent if only the progress changed.
   std::optional<JobRecord> record;
   ProgressRecord progress;
@@ -59,13 +59,14 @@ class Job {
   Job(const Job&) = delete;
   Job& operator=(const Job&) = delete;
 
+  const JobId& id() const { return id_; }
   const JobRecord& record() const { return record_; }
   const Trainers& trainers() const { return trainers_; }
   bool finished() const { return record_.has_outcome(); }
 
-  void OnRequest(const v1::AttachTrainerRequest& request, absl::Time now);
-  void OnDisconnect(const std::string& trainer_id);
-  void OnFailure(const v1::ReportFailureRequest& failure, absl::Time now);
+  void OnTrainerRequest(const v1::AttachTrainerRequest& request, absl::Time now);
+  void OnTrainerDisconnect(const TrainerId& trainer_id);
+  void OnTrainerFailure(const v1::ReportFailureRequest& failure, absl::Time now);
   void OnProcess(const v1::TrainerProcess& process, absl::Time now);
   // See CancelJobRequest.
   void Cancel(bool at_once, absl::Time now, int signal = 0);
@@ -91,7 +92,7 @@ class Job {
   bool WantsSlots(absl::Time now) const;
   // It only looks for its checkpoint on any node, which is no reason to disturb another job.
   bool Probes() const { return Seeking() && !keeper_ready_; }
-  bool Accepts(const std::string& worker, const Node& node, absl::Time now) const;
+  bool Accepts(const WorkerId& worker, const Node& node, absl::Time now) const;
   // The trainers that it must have on each of its nodes, or 0; and so, how many of a node's `slots`
   // it can take.
   int PerNode() const { return record_.has_gang() ? record_.spec().workers().per_node() : 0; }
@@ -108,7 +109,7 @@ class Job {
   // What its slots are defended with: its priority, or for a while what it had aged to.
   int Standing(absl::Time now) const;
   // The trainers leave at a step's boundary, and behind a checkpoint if too few would stay.
-  void Shrink(const std::vector<std::string>& trainers, const Job& winner, absl::Time now);
+  void Shrink(const std::vector<TrainerId>& trainers, const Job& winner, absl::Time now);
   void Suspend(const Job& winner, absl::Time now);
   // Notes whether it has to wait for slots.
   void NoteWait(absl::Time now);
@@ -122,7 +123,7 @@ class Job {
   void Take(std::vector<Offer> offers, absl::Time now);
 
   // Absent while the trainer has not said where it stands.
-  std::optional<v1::TrainerOrders> OrdersFor(const std::string& trainer_id) const;
+  std::optional<v1::TrainerOrders> OrdersFor(const TrainerId& trainer_id) const;
   // Absent while the trainer is not to start yet.
   std::optional<v1::Assignment> AssignmentOf(const Trainer& trainer) const;
   v1::JobStatus Describe(absl::Time now, bool brief = false) const;
@@ -247,6 +248,7 @@ class Job {
   std::string WaitingFor(absl::Time now) const;
 
   const Timeouts timeouts_;
+  const JobId id_;
   JobRecord record_;  // Its `trainers` live in trainers_ instead.
   Trainers trainers_;
   EventLog event_log_;

@@ -17,14 +17,14 @@ void Job::BeginEnding(const Trainer& holder) {
   if (record_.spec().command().empty()) return;
   const Trainer* leader = Find(Leader());
   const bool arrived = leader != nullptr && leader->status.phase() == v1::PHASE_AT_END;
-  record_.set_final_leader(arrived ? leader->id() : holder.id());
+  record_.set_final_leader(arrived ? leader->id.str() : holder.id.str());
 }
 
 void Job::OnExitInEnding(Trainer& trainer, const v1::ProcessEnd& end, const std::string& traceback,
                          absl::Time now) {
   const bool clean = end.exit_code() == 0 && end.signal() == 0;
   const bool killed = end.signal() == SIGKILL || end.signal() == SIGTERM;
-  const bool leads = trainer.id() == record_.final_leader();
+  const bool leads = trainer.id.str() == record_.final_leader();
   if (!clean && !killed && trainer.record.attached()) {
     Finish(v1::JOB_STATE_FAILED, trainer.DescribeExit(end), now, traceback);
   } else if (leads && killed && !trainer.leaving) {
@@ -40,10 +40,10 @@ bool Job::WatchEnding(absl::Time now) {
   const std::string& leader = record_.final_leader();
   // The leader's worker may yet report a clean exit, so its silence alone decides nothing.
   std::erase_if(trainers_, [&](const auto& entry) {
-    return entry.first != leader && (entry.second.lost() || !entry.second.record.attached());
+    return entry.first.str() != leader && (entry.second.lost() || !entry.second.record.attached());
   });
   waiting_for_ = "its trainers to exit";
-  if (leader.empty() || record_.script_ended() || trainers_.contains(leader)) {
+  if (leader.empty() || record_.script_ended() || trainers_.contains(TrainerId(leader))) {
     if (trainers_.empty()) Finish(v1::JOB_STATE_SUCCEEDED, "", now);
     return true;
   }

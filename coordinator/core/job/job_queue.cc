@@ -39,7 +39,7 @@ bool Job::WantsSlots(absl::Time now) const {
   return now >= place_after_ && Wanted() > 0 && (now >= grow_after_ || Shortfall() > 0);
 }
 
-bool Job::Accepts(const std::string& worker, const Node& node, absl::Time now) const {
+bool Job::Accepts(const WorkerId& worker, const Node& node, absl::Time now) const {
   const v1::JobSpec& spec = record_.spec();
   const bool has_device = !trainers_.empty() || record_.gang().number() > 0 ||
                           (record_.suspended() && !record_.device().empty());
@@ -50,11 +50,11 @@ bool Job::Accepts(const std::string& worker, const Node& node, absl::Time now) c
     if (label == node.labels.end() || label->second != value) return false;
   }
   if (Seeking() && node.name != ledger_.expected().node()) {
-    const auto tried = lacking_.find(worker);
+    const auto tried = lacking_.find(worker.str());
     if (keeper_ready_ || (tried != lacking_.end() && now < tried->second + timeouts_.shun))
       return false;
   }
-  const auto shunned = shunned_.find(worker);
+  const auto shunned = shunned_.find(worker.str());
   return shunned == shunned_.end() || now >= shunned->second.until;
 }
 
@@ -126,12 +126,12 @@ void Job::Announce(const char* action, const std::string& reason, absl::Time now
   event.set_reason(reason);
 }
 
-void Job::Shrink(const std::vector<std::string>& trainers, const Job& winner, absl::Time now) {
+void Job::Shrink(const std::vector<TrainerId>& trainers, const Job& winner, absl::Time now) {
   const std::string reason = absl::StrCat("job ", winner.record().spec().name(), " takes ",
                                           trainers.size(), " of its slots");
   Announce("shrunk", reason, now);
   grow_after_ = now + timeouts_.aging / 60;
-  for (const std::string& id : trainers) {
+  for (const TrainerId& id : trainers) {
     Trainer& trainer = trainers_.at(id);
     trainer.record.set_evicted(true);
     trainer.leaving = true;

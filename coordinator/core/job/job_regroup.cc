@@ -322,7 +322,7 @@ void Job::BeginGeneration(const std::vector<Trainer*>& chosen, const Trainer& so
   };
   if (!can_lead(Find(ledger_.owner()))) {
     const auto successor = std::ranges::find_if(ranked, can_lead);
-    ledger_.SetOwner((successor == ranked.end() ? ranked[0] : *successor)->id());
+    ledger_.SetOwner((successor == ranked.end() ? ranked[0] : *successor)->id.str());
   }
   immune_until_ = std::min(immune_until_, now + timeouts_.aging / 10);
   record_.set_barriers_passed(next.position().epoch());

@@ -58,7 +58,7 @@ void Job::Restore(absl::Time now) {
     });
   }
   if (!starting.empty() && (lacking_.empty() || Seeking() || on_keeper(starting[0]))) {
-    record_.set_restorer(starting[0]->id());
+    record_.set_restorer(starting[0]->id.str());
     waiting_for_ = absl::StrCat(starting[0]->Name(), " to restore the state");
   } else if (Headcount() > 0) {
     waiting_for_ = "its trainers to start";

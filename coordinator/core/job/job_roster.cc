@@ -111,12 +111,12 @@ TrainerRecord& Job::Place(const Offer& offer, int slot, int rank, absl::Time now
   record_.set_trainers_placed(record_.trainers_placed() + 1);
   record_.set_device(offer.node->device);
   record.set_id(absl::StrFormat("%s.%08d", record_.id(), record_.trainers_placed()));
-  record.set_worker(offer.worker);
+  record.set_worker(offer.worker.str());
   record.set_node(offer.node->name);
   record.set_slot(slot);
   record.set_attempt(record_.attempt());
   record.set_rank(rank);
-  return (trainers_[record.id()] = {.record = record, .last_heard = now}).record;
+  return trainers_.try_emplace(TrainerId(record.id()), record, now).first->second.record;
 }
 
 void Job::OnProcess(const v1::TrainerProcess& process, absl::Time now) {
@@ -162,7 +162,7 @@ void Job::OnExitInLoop(Trainer& trainer, const v1::ProcessEnd& end, const std::s
   RemoveFailed(trainer, trainer.DescribeExit(end), now, traceback);
 }
 
-void Job::OnFailure(const v1::ReportFailureRequest& failure, absl::Time now) {
+void Job::OnTrainerFailure(const v1::ReportFailureRequest& failure, absl::Time now) {
   Trainer* trainer = Find(failure.trainer());
   if (trainer == nullptr) return;
   if (failure.permanent()) {
@@ -200,7 +200,7 @@ void Job::DropSilent(const Nodes& nodes, absl::Time now) {
 
   for (auto next = trainers_.begin(); next != trainers_.end();) {
     Trainer& trainer = (next++)->second;
-    const auto node = nodes.find(trainer.record.worker());
+    const auto node = nodes.find(trainer.worker);
     const bool node_lost = node == nodes.end() || node->second.lost;
     if (!trainer.record.attached()) {
       if (node_lost) Remove(trainer, "");
@@ -254,7 +254,7 @@ bool Job::AwaitSilent(const Nodes& nodes) {
     return false;
   }
   for (const auto& [id, trainer] : trainers_) {
-    const auto node = nodes.find(trainer.record.worker());
+    const auto node = nodes.find(trainer.worker);
     if (!trainer.lost() || !trainer.failure.empty() || node == nodes.end() || node->second.lost)
       continue;
     starved_ = sourceless_ = true;
@@ -348,14 +348,14 @@ void Job::ChooseLeavers(const Nodes& nodes) {
   std::vector<Trainer*> live = Live([](const Trainer&) { return true; });
   const auto dispensability = [&](const Trainer* trainer) {
     return std::tuple(!trainer->record.member(), !trainer->holds_state(),
-                      trainer->id() != record_.restorer());
+                      trainer->id.str() != record_.restorer());
   };
   if (!std::ranges::is_sorted(live, {}, dispensability))
     std::ranges::stable_sort(live, {}, dispensability);
   const bool holders_left = HoldersLeft();
   std::set<std::string_view> closed;
   for (const auto& [worker, node] : nodes) {
-    if (!node.open()) closed.insert(worker);
+    if (!node.open()) closed.insert(worker.str());
   }
   const auto is_draining = [&](const Trainer& trainer) {
     return closed.contains(trainer.record.worker());
@@ -393,10 +393,10 @@ void Job::ChooseLeavers(const Nodes& nodes) {
 }
 
 void Job::Unseat(Trainer& trainer, const std::string& reason) {
-  evaluations_.Release(trainer.id());
+  evaluations_.Release(trainer.id.str());
   orders_changed_ = true;
-  if (trainer.id() == ledger_.owner()) ledger_.SetOwner("");
-  if (trainer.id() == record_.restorer()) {
+  if (trainer.id.str() == ledger_.owner()) ledger_.SetOwner("");
+  if (trainer.id.str() == record_.restorer()) {
     record_.clear_restorer();
     // The next restorer may come to another state at the same position.
     trainer.record.set_trusted_from(record_.generation().number() + 1);
@@ -409,7 +409,7 @@ void Job::Unseat(Trainer& trainer, const std::string& reason) {
 
 void Job::Remove(Trainer& trainer, const std::string& reason) {
   Unseat(trainer, reason);
-  trainers_.erase(std::string(trainer.id()));
+  trainers_.erase(TrainerId(trainer.id));
 }
 
 void Job::RemoveFailed(Trainer& trainer, const std::string& cause, absl::Time now,

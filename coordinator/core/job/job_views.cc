@@ -54,9 +54,10 @@ JobFingerprint Job::OwnFacts() const {
   return facts;
 }
 
-std::optional<v1::TrainerOrders> Job::OrdersFor(const std::string& trainer_id) const {
+std::optional<v1::TrainerOrders> Job::OrdersFor(const TrainerId& wanted) const {
+  const std::string& trainer_id = wanted.str();
   v1::TrainerOrders orders;
-  const auto found = trainers_.find(trainer_id);
+  const auto found = trainers_.find(wanted);
   if (found == trainers_.end()) {
     orders.set_dismissed(true);
     return orders;
@@ -121,7 +122,7 @@ std::optional<v1::Assignment> Job::AssignmentOf(const Trainer& trainer) const {
   if (record_.has_gang() && !gang_.MayStart(trainer)) return std::nullopt;
   const v1::JobSpec& spec = record_.spec();
   v1::Assignment assignment;
-  assignment.set_trainer(trainer.id());
+  assignment.set_trainer(trainer.id.str());
   assignment.set_job(record_.id());
   assignment.set_slot(trainer.record.slot());
   assignment.set_rank(trainer.record.rank());
@@ -130,12 +131,12 @@ std::optional<v1::Assignment> Job::AssignmentOf(const Trainer& trainer) const {
   auto& environment = *assignment.mutable_environment();
   environment = spec.env();
   environment[kJobVariable] = record_.id();
-  environment[kTrainerVariable] = trainer.id();
+  environment[kTrainerVariable] = trainer.id.str();
   environment[kCheckpointVariable] = spec.checkpoint().dir();
   assignment.set_has_code(record_.has_code());
   if (record_.has_gang()) gang_.Instruct(trainer, assignment);
   // A leader that is cut off must not write over the files of the one that repeats its ending.
-  if (trainer.id() == record_.final_leader()) assignment.set_needs_lease(true);
+  if (trainer.id.str() == record_.final_leader()) assignment.set_needs_lease(true);
   if (trainer.record.overdue()) assignment.set_stop_signal(SIGKILL);
   if (spec.command().empty()) {
     assignment.add_command(kBuiltinTrainer);

@@ -37,7 +37,7 @@ std::vector<Trainer*> InRankOrder(std::vector<Trainer*> trainers) {
   places.reserve(trainers.size());
   for (Trainer* trainer : trainers) {
     places.emplace_back(node_order.at(trainer->record.worker()), trainer->record.slot(),
-                        trainer->id(), trainer);
+                        trainer->id.str(), trainer);
   }
   std::ranges::sort(places);
   std::ranges::transform(places, trainers.begin(),
@@ -49,7 +49,7 @@ Trainer* MostExpendable(std::span<Trainer* const> candidates, std::span<Trainer*
   // Of several that hold the furthest state, this is the oldest.
   const Trainer* source = Furthest(members);
   return *std::ranges::max_element(candidates, {}, [&](const Trainer* trainer) {
-    return std::pair(trainer != source, trainer->id());
+    return std::pair(trainer != source, trainer->id.str());
   });
 }
 

@@ -7,6 +7,7 @@
 #include <absl/strings/str_cat.h>
 #include <absl/time/time.h>
 
+#include "common/base/ids.h"
 #include "coordinator/core/job/hang_detector.h"
 #include "coordinator/record.pb.h"
 #include "lockstep/v1/worker_service.pb.h"
@@ -24,7 +25,9 @@ inline absl::Duration GraceOf(const v1::JobSpec& spec) {
 
 // A trainer process, as the coordinator sees it.
 struct Trainer {
-  const std::string& id() const { return record.id(); }
+  Trainer(TrainerRecord stored, absl::Time now)
+      : id(stored.id()), worker(stored.worker()), record(std::move(stored)), last_heard(now) {}
+
   std::string Name() const;
   // Why it ended, in its own words if it has reported a failure.
   std::string DescribeExit(const v1::ProcessEnd& end) const;
@@ -44,6 +47,8 @@ struct Trainer {
     return status.phase() == v1::PHASE_HALTED && status.halted_after() >= record.generation();
   }
 
+  const TrainerId id;
+  const WorkerId worker;
   TrainerRecord record;
 
   // The rest is learnt anew after a restart.
@@ -67,6 +72,6 @@ struct Trainer {
 };
 
 // By id, which sorts them oldest first.
-using Trainers = std::map<std::string, Trainer>;
+using Trainers = std::map<TrainerId, Trainer>;
 
 }  // namespace lockstep::coordinator

@@ -12,7 +12,7 @@ using Leavers = std::vector<const Trainer*>;
 // Counts the slots that the winner could use if some trainers left.
 class Yield {
  public:
-  Yield(const Job& winner, int needed, std::map<std::string_view, int> vacant)
+  Yield(const Job& winner, int needed, std::map<WorkerId, int> vacant)
       : winner_(winner), missing_(needed), vacant_(std::move(vacant)) {
     for (const auto& [worker, slots] : vacant_) missing_ -= winner.Usable(slots);
   }
@@ -33,13 +33,13 @@ class Yield {
   Leavers Candidates(const Job& job) const {
     Leavers found;
     for (const auto& [id, trainer] : std::views::reverse(job.trainers())) {
-      if (!trainer.lost() && !job.IsVacating(trainer) && vacant_.contains(trainer.record.worker()))
+      if (!trainer.lost() && !job.IsVacating(trainer) && vacant_.contains(trainer.worker))
         found.push_back(&trainer);
     }
-    std::map<std::string_view, size_t> order;
-    for (const Trainer* trainer : found) order.try_emplace(trainer->record.worker(), order.size());
+    std::map<WorkerId, size_t> order;
+    for (const Trainer* trainer : found) order.try_emplace(trainer->worker, order.size());
     std::ranges::stable_sort(found, {}, [&](const Trainer* trainer) {
-      const std::string& worker = trainer->record.worker();
+      const WorkerId& worker = trainer->worker;
       return std::tuple(trainer->record.member() && winner_.PerNode() == 0, -vacant_.at(worker),
                         order.at(worker));
     });
@@ -49,7 +49,7 @@ class Yield {
  private:
   void Change(std::span<const Trainer* const> leavers, int amount) {
     for (const Trainer* leaver : leavers) {
-      int& slots = vacant_.at(leaver->record.worker());
+      int& slots = vacant_.at(leaver->worker);
       missing_ -= winner_.Usable(slots + amount) - winner_.Usable(slots);
       slots += amount;
     }
@@ -57,7 +57,7 @@ class Yield {
 
   const Job& winner_;
   int missing_;
-  std::map<std::string_view, int> vacant_;
+  std::map<WorkerId, int> vacant_;
 };
 
 struct Victim {
@@ -71,8 +71,8 @@ struct Victim {
 }  // namespace
 
 std::optional<std::vector<Job*>> Preempt(const Job& winner, int needed,
-                                         std::map<std::string_view, int> vacant,
-                                         std::span<Job* const> jobs, absl::Time now) {
+                                         std::map<WorkerId, int> vacant, std::span<Job* const> jobs,
+                                         absl::Time now) {
   Yield yield(winner, needed, std::move(vacant));
   std::vector<Victim> victims;
   for (Job* job : std::views::reverse(jobs)) {
@@ -105,9 +105,9 @@ std::optional<std::vector<Job*>> Preempt(const Job& winner, int needed,
   }
   std::vector<Job*> losers;
   for (const Victim& victim : std::views::reverse(victims)) {
-    std::vector<std::string> leavers;
+    std::vector<TrainerId> leavers;
     for (const Trainer* trainer : std::views::reverse(victim.surplus)) {
-      if (!victim.suspended && !yield.Spare({&trainer, 1})) leavers.push_back(trainer->id());
+      if (!victim.suspended && !yield.Spare({&trainer, 1})) leavers.push_back(trainer->id);
     }
     if (victim.suspended) victim.job->Suspend(winner, now);
     if (!leavers.empty()) victim.job->Shrink(leavers, winner, now);

@@ -3,7 +3,6 @@
 #include <map>
 #include <optional>
 #include <span>
-#include <string_view>
 #include <vector>
 
 #include <absl/time/time.h>
@@ -19,7 +18,7 @@ namespace lockstep::coordinator {
 // `vacant` has an entry for each worker that suits the winner: the slots that it can count on
 // there.
 std::optional<std::vector<Job*>> Preempt(const Job& winner, int needed,
-                                         std::map<std::string_view, int> vacant,
-                                         std::span<Job* const> jobs, absl::Time now);
+                                         std::map<WorkerId, int> vacant, std::span<Job* const> jobs,
+                                         absl::Time now);
 
 }  // namespace lockstep::coordinator

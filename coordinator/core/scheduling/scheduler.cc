@@ -24,7 +24,7 @@ struct Vacancy {
 };
 
 struct Room {
-  const std::string* worker = nullptr;
+  const WorkerId* worker = nullptr;
   const Node* node = nullptr;
   // The free ones first.
   std::vector<Vacancy> vacancies;
@@ -46,8 +46,8 @@ int Usable(const Job& job, const Rooms& rooms, Filter filter) {
 // The order in which `job` takes `wanted` slots, so that it spans few nodes and leaves whole ones
 // to others: its own nodes, then the emptiest, and for the rest the fullest one that will do.
 Rooms Pack(const Job& job, const Rooms& rooms, int wanted, Filter filter) {
-  std::set<std::string_view> own;
-  for (const auto& [id, trainer] : job.trainers()) own.insert(trainer.record.worker());
+  std::set<WorkerId> own;
+  for (const auto& [id, trainer] : job.trainers()) own.insert(trainer.worker);
   struct Choice {
     bool foreign;
     int count;
@@ -110,7 +110,7 @@ class Scheduler {
   }
 
  private:
-  Vacancy* Find(const std::string& worker, int slot) {
+  Vacancy* Find(const WorkerId& worker, int slot) {
     const auto room = rooms_.find(worker);
     if (room == rooms_.end()) return nullptr;
     const auto found = std::ranges::find(room->second.vacancies, slot, &Vacancy::slot);
@@ -120,7 +120,7 @@ class Scheduler {
   // Brings the vacancies up to date with the job's trainers.
   void Occupy(const Job& job) {
     for (const auto& [id, trainer] : job.trainers()) {
-      const auto room = rooms_.find(trainer.record.worker());
+      const auto room = rooms_.find(trainer.worker);
       if (room == rooms_.end()) continue;
       std::vector<Vacancy>& vacancies = room->second.vacancies;
       const auto found = std::ranges::find(vacancies, trainer.record.slot(), &Vacancy::slot);
@@ -174,7 +174,7 @@ class Scheduler {
     if (job.Probes()) return {};
     // Within seconds such a trainer is back, or its slot is free.
     const bool in_doubt = std::ranges::any_of(job.trainers(), [&](const auto& entry) {
-      return entry.second.lost() && rooms_.contains(entry.second.record.worker());
+      return entry.second.lost() && rooms_.contains(entry.second.worker);
     });
     int most = 0;
     const Rooms* possible = nullptr;
@@ -208,7 +208,7 @@ class Scheduler {
 
   // Returns whether `needed` slots are on their way.
   bool MakeRoom(const Job& job, const Rooms& rooms, int needed, Filter open) {
-    std::map<std::string_view, int> vacant;
+    std::map<WorkerId, int> vacant;
     for (const Room* room : rooms) vacant[*room->worker] = Count(*room, open);
     const std::optional<std::vector<Job*>> victims =
         Preempt(job, needed, std::move(vacant), jobs_, now_);
@@ -242,7 +242,7 @@ class Scheduler {
   const std::span<Job* const> jobs_;
   const absl::Time now_;
   // Those of the nodes that take trainers, by the worker's id.
-  std::map<std::string_view, Room> rooms_;
+  std::map<WorkerId, Room> rooms_;
   std::set<const Job*> admitted_;
   int blocked_ = 0;
 };

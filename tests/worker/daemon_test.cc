@@ -1,3 +1,5 @@
+// These tests cover the worker's parts that need no coordinator, and the helpers that it builds on.
+
 #include <sys/wait.h>
 
 #include <cstdlib>
@@ -11,6 +13,7 @@
 #include "common/os/process.h"
 #include "tests/support/matchers.h"
 #include "worker/daemon/line_buffer.h"
+#include "worker/daemon/output_reader.h"
 #include "worker/daemon/slots.h"
 #include "worker/daemon/stderr_tail.h"
 
@@ -101,6 +104,23 @@ TEST(LineBuffer, BytesInAnyPieces_GiveTheSameLines) {
   }
 }
 
+TEST(OutputReader, UnfinishedLine_IsHeldBackUntilTheProcessHasEnded) {
+  auto process = Process::Start({.command = {"sh", "-c", "echo one; printf two; echo oops >&2"},
+                                 .capture_stdout = true,
+                                 .capture_stderr = true});
+  ASSERT_THAT(process, IsOk());
+  ASSERT_TRUE(process->Wait(absl::Seconds(60)));
+  std::vector<std::string> lines;
+  const auto keep = [&](const std::string& line, bool from_stderr) {
+    lines.push_back((from_stderr ? "err " : "out ") + line);
+  };
+  OutputReader reader;
+  reader.ReadSome(*process, /*shows_prompts=*/false, keep);
+  EXPECT_THAT(lines, ElementsAre("out one", "err oops"));
+  reader.ReadRest(*process, keep);
+  EXPECT_THAT(lines, ElementsAre("out one", "err oops", "out two"));
+}
+
 TEST(Process, CannotStart_SaysWhy) {
   EXPECT_THAT(Process::Start({.command = {"no-such-program"}}),
               FailsWith("cannot run 'no-such-program'"));
@@ -156,35 +176,35 @@ TEST(Code, EntryThatCouldLandOutsideItsFolder_IsRefused) {
 
 TEST(StderrTail, Traceback_CountsOnlyShortlyBeforeTheEnd) {
   const absl::Time began = absl::FromUnixSeconds(100);
-  StderrTail words;
+  StderrTail tail;
   for (const char* line :
        {"\r 50%|##  |[rank2]: Traceback (most recent call last):",
         "[rank2]:   File \"a.py\", line 1", "[rank2]: KeyError: 7", "Warning: not destroyed"}) {
-    words.Hear(line, began);
+    tail.AddLine(line, began);
   }
   v1::ProcessEnd soon;
-  words.Tell(soon, began + absl::Seconds(2));
+  tail.Explain(soon, began + absl::Seconds(2));
   EXPECT_EQ(soon.last_words(), "KeyError: 7");
   EXPECT_EQ(soon.traceback(),
             "Traceback (most recent call last):\n  File \"a.py\", line 1\nKeyError: 7");
   EXPECT_EQ(soon.time(), 100);
   v1::ProcessEnd later;
-  words.Tell(later, began + absl::Hours(1));
+  tail.Explain(later, began + absl::Hours(1));
   EXPECT_EQ(later.last_words(), "Warning: not destroyed");
   EXPECT_EQ(later.traceback(), "");
 }
 
-TEST(StderrTail, LibraryRemarksOnTheExit_TheScriptsOwnMessageComesFirst) {
-  const std::string remark = "lockstep: the loop was left without a final checkpoint";
-  StderrTail words;
-  for (const std::string& line : {std::string("bad sample"), remark, std::string("uploading")}) {
-    words.Hear(line, absl::UnixEpoch());
+TEST(StderrTail, LockstepPrintsItsExitNotice_TheScriptsOwnMessageComesFirst) {
+  const std::string notice = "lockstep: the loop was left without a final checkpoint";
+  StderrTail tail;
+  for (const std::string& line : {std::string("bad sample"), notice, std::string("uploading")}) {
+    tail.AddLine(line, absl::UnixEpoch());
   }
   v1::ProcessEnd end;
-  words.Tell(end, absl::UnixEpoch());
-  EXPECT_EQ(end.last_words(), remark);
+  tail.Explain(end, absl::UnixEpoch());
+  EXPECT_EQ(end.last_words(), notice);
   end.set_exit_code(1);
-  words.Tell(end, absl::UnixEpoch());
+  tail.Explain(end, absl::UnixEpoch());
   EXPECT_EQ(end.last_words(), "bad sample");
 }
 

@@ -1,13 +1,14 @@
 add_library(lockstep_daemon STATIC
   code_copy.cc
+  coordinator_connection.cc
   daemon.cc
   job_folders.cc
-  stderr_tail.cc
   launch.cc
+  lease_watchdog.cc
+  output_reader.cc
   slots.cc
-  supervisor.cc
-  coordinator_connection.cc
-  lease_watchdog.cc)
+  stderr_tail.cc
+  supervisor.cc)
 target_link_libraries(lockstep_daemon PUBLIC lockstep_common)
 lockstep_precompile(lockstep_daemon)
 add_executable(lockstep-worker main.cc)

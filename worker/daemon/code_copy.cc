@@ -25,13 +25,13 @@ absl::StatusOr<CodeCopy> CodeCopy::Write(const v1::Code& code) {
     if (entry.has_target()) {
       if (symlink(entry.target().c_str(), path.c_str()) != 0) return FileError("create", path);
     } else if (entry.has_contents()) {
-      // WriteFile would sync each of thousands, and the coordinator has them safe.
+      // WriteFile() would sync each of thousands of files, which the coordinator can send again.
       std::ofstream file(path, std::ios::binary);
       file << entry.contents();
       file.close();
       const bool done = file.good() && chmod(path.c_str(), entry.executable() ? 0755 : 0644) == 0;
       const absl::Status status = done ? absl::OkStatus() : FileError("write", path);
-      // File times are coarse, so a change right after this might otherwise not show.
+      // File times are coarse, so the file is backdated to make even an immediate change show.
       std::error_code ignored;
       fs::last_write_time(path, fs::file_time_type::clock::now() - std::chrono::seconds(2),
                           ignored);

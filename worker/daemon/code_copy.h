@@ -9,8 +9,8 @@
 
 namespace lockstep::daemon {
 
-// A job's code, written out in a temporary folder. That goes with this object, unless the job has
-// put something there.
+// Owns a temporary folder with a copy of a job's code. The destructor removes the folder, unless
+// the job has written results into it. A CodeCopy is not thread-safe.
 class CodeCopy {
  public:
   static absl::StatusOr<CodeCopy> Write(const v1::Code& code);
@@ -20,13 +20,14 @@ class CodeCopy {
   ~CodeCopy();
 
   const std::filesystem::path& path() const { return path_; }
-  // Whether a file has been added or changed, other than Python's caches.
+  // Returns whether a file has been added or changed, other than Python's caches.
   bool HasResults() const;
 
  private:
   CodeCopy() = default;
 
   std::filesystem::path path_;
+  // This is the modification time that Write() gave each file.
   std::map<std::filesystem::path, std::filesystem::file_time_type> written_;
 };
 

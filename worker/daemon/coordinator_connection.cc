@@ -7,15 +7,17 @@
 #include <utility>
 
 #include <absl/log/check.h>
+#include <absl/log/log.h>
 #include <absl/strings/match.h>
 #include <absl/strings/str_cat.h>
 
 namespace lockstep::daemon {
 namespace {
 
-// Beyond this, lines are dropped: blocking the trainers would stop the job along with the
-// coordinator.
+// Lines beyond this backlog are dropped. Blocking the trainers instead would stop the job whenever
+// the coordinator is down.
 constexpr size_t kBacklogBytes = 64U << 20U;
+// A message takes no further line once it holds this much output.
 constexpr size_t kMessageBytes = 1U << 20U;
 constexpr absl::Duration kLineDelay = absl::Milliseconds(10);
 constexpr absl::Duration kFetchTimeout = absl::Minutes(2);
@@ -32,13 +34,12 @@ CoordinatorConnection::CoordinatorConnection(const Address& coordinator,
       stub_(OpenChannel(coordinator, credentials)),
       wake_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)),
       self_(std::move(self)),
-      conversation_(
-          {.open = [this](grpc::ClientContext* context) { return stub_.AttachWorker(context); },
-           .compose = [this](bool first) { return Compose(first); },
-           .receive = [this](v1::AttachWorkerResponse orders) { Receive(std::move(orders)); },
-           .broken = [this](const absl::Status& status) { OnBroken(status); }}) {
+      stream_({.open = [this](grpc::ClientContext* context) { return stub_.AttachWorker(context); },
+               .compose = [this](bool first) { return Compose(first); },
+               .receive = [this](v1::AttachWorkerResponse orders) { Receive(std::move(orders)); },
+               .broken = [this](const absl::Status& status) { OnBroken(status); }}) {
   CHECK(wake_.valid());
-  conversation_.Start();
+  stream_.Start();
 }
 
 CoordinatorConnection::News CoordinatorConnection::TakeNews() {
@@ -66,7 +67,7 @@ void CoordinatorConnection::AddLine(v1::OutputLine line) {
     }
     Append(std::move(line));
   }
-  conversation_.Poke(kLineDelay);
+  stream_.Poke(kLineDelay);
 }
 
 void CoordinatorConnection::Append(v1::OutputLine line) {
@@ -78,12 +79,12 @@ void CoordinatorConnection::Append(v1::OutputLine line) {
 void CoordinatorConnection::SetProcess(const v1::TrainerProcess& process) {
   {
     const absl::MutexLock lock(mutex_);
-    processes_[process.trainer()] = {process, last_line_};
+    processes_[TrainerId(process.trainer())] = {process, last_line_};
   }
-  conversation_.Poke();
+  stream_.Poke();
 }
 
-void CoordinatorConnection::ForgetProcess(const std::string& trainer) {
+void CoordinatorConnection::ForgetProcess(const TrainerId& trainer) {
   const absl::MutexLock lock(mutex_);
   processes_.erase(trainer);
 }
@@ -93,16 +94,17 @@ void CoordinatorConnection::Drain() {
     const absl::MutexLock lock(mutex_);
     self_.set_draining(true);
   }
-  conversation_.Poke();
+  stream_.Poke();
 }
 
-absl::StatusOr<v1::Code> CoordinatorConnection::FetchCode(const std::string& job) {
+absl::StatusOr<v1::Code> CoordinatorConnection::FetchCode(const JobId& job) {
   v1::FetchCodeRequest request;
-  request.set_job(job);
+  request.set_job(job.str());
   v1::FetchCodeResponse response;
   grpc::ClientContext context;
   context.set_deadline(absl::ToChronoTime(absl::Now() + kFetchTimeout));
   const absl::Status status = FromGrpc(stub_.FetchCode(&context, request, &response));
+  VLOG(1) << "job " << job << ": fetching its code: " << status;
   if (status.ok()) return std::move(*response.mutable_code());
   const bool unreached =
       absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status) || absl::IsCancelled(status);
@@ -115,24 +117,32 @@ v1::AttachWorkerRequest CoordinatorConnection::Compose(bool first) {
   request.set_clock_ms(LeaseClock());
   drain_sent_ = self_.draining();
   const int64_t last_stored = last_line_ - std::ssize(lines_);
+  CHECK(lines_.empty() || lines_.front().seq() == last_stored + 1);
+  // A new stream repeats every line that the coordinator has not acknowledged.
   if (first || last_line_sent_ < last_stored) last_line_sent_ = last_stored;
   for (size_t bytes = 0; last_line_sent_ < last_line_ && bytes < kMessageBytes; ++last_line_sent_) {
     bytes += Cost(*request.add_output() = lines_[last_line_sent_ - last_stored]);
   }
-  if (last_line_sent_ < last_line_) conversation_.Poke();
+  if (last_line_sent_ < last_line_) stream_.Poke();
   for (const auto& [trainer, entry] : processes_) {
     v1::TrainerProcess& process = *request.add_processes() = entry.process;
     if (entry.last_line > last_line_sent_) process.clear_end();
   }
+  VLOG(2) << "sending " << request.processes_size() << " processes and " << request.output_size()
+          << " lines" << (request.draining() ? ", draining" : "");
   return request;
 }
 
 void CoordinatorConnection::Receive(v1::AttachWorkerResponse orders) {
-  conversation_.SetHeartbeat(absl::Milliseconds(orders.heartbeat_ms()));
+  // The orders themselves are not logged, since they hold tokens and the jobs' environments.
+  VLOG(2) << "received " << orders.assignments_size()
+          << " assignments, with output stored up to line " << orders.stored_output();
+  stream_.SetHeartbeat(absl::Milliseconds(orders.heartbeat_ms()));
   const absl::MutexLock lock(mutex_);
   for (; !lines_.empty() && lines_.front().seq() <= orders.stored_output(); lines_.pop_front()) {
     line_bytes_ -= Cost(lines_.front());
   }
+  CHECK_EQ(lines_.empty(), line_bytes_ == 0);
   self_.set_name(orders.name());
   self_.set_closed(orders.closed());
   lease_ = orders.lease();
@@ -145,11 +155,11 @@ void CoordinatorConnection::Receive(v1::AttachWorkerResponse orders) {
 
 bool CoordinatorConnection::IsCoordinatorDown(const absl::Status& status,
                                               const v1::NodeLease& lease) const {
-  // One whose disk is full decides nothing either, and says so itself.
+  // A coordinator whose disk is full replaces no trainer either, and says so itself.
   if (absl::IsResourceExhausted(status)) return absl::StrContains(status.message(), "disk is full");
   const bool proxied = lease.port() != coordinator_.port ||
                        (IsLoopback(coordinator_.host).value_or(true) && lease.host() != HostName());
-  // gRPC repeats the error of its last attempt, so only a new one shows how things stand now.
+  // gRPC repeats the error of its last attempt, so only a new connection shows the present state.
   return !proxied && absl::IsUnavailable(status) &&
          absl::StrContains(Dial(coordinator_, kDialTimeout).message(), std::strerror(ECONNREFUSED));
 }
@@ -160,17 +170,21 @@ void CoordinatorConnection::RenewIfCoordinatorIsDown(const absl::Status& status)
   {
     const absl::MutexLock lock(mutex_);
     const int64_t left = news_.lease_end - now;
-    // Refusals that only begin after a silence may come from a firewall.
+    // A lease that is still young needs no renewal. One that has run out in silence gets none,
+    // since refusals that only begin after a silence may come from a firewall.
     if (left > lease_.duration_ms() * 3 / 4 || (left <= 0 && !coordinator_down_)) return;
     lease = lease_;
   }
   const bool down = IsCoordinatorDown(status, lease);
   const absl::MutexLock lock(mutex_);
   coordinator_down_ = down;
-  if (down) news_.lease_end = now + lease.duration_ms();
+  if (!down) return;
+  VLOG(1) << "renewing the node's lease, since the coordinator is down";
+  news_.lease_end = now + lease.duration_ms();
 }
 
 void CoordinatorConnection::OnBroken(const absl::Status& status) {
+  VLOG(2) << "the stream to the coordinator has ended: " << status;
   RenewIfCoordinatorIsDown(status);
   const absl::MutexLock lock(mutex_);
   news_.connection = status.ok() ? absl::UnavailableError("it closed the connection") : status;

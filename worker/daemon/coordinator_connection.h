@@ -10,6 +10,7 @@
 #include <absl/status/statusor.h>
 #include <absl/synchronization/mutex.h>
 
+#include "common/base/ids.h"
 #include "common/net/address.h"
 #include "common/net/reconnecting_stream.h"
 #include "common/os/files.h"
@@ -18,40 +19,47 @@
 
 namespace lockstep::daemon {
 
-// A worker's side of WorkerService. Only FetchCode() blocks its caller. It keeps what the
-// coordinator has yet to hear for as long as that is away. Thread-safe.
+// This is the worker's side of WorkerService. It holds the worker's state and its trainers' output
+// until the coordinator has them, and the coordinator's newest orders until the worker takes them.
+//
+// The class is thread-safe, and owns the threads of its stream. Only FetchCode() blocks its caller.
 class CoordinatorConnection {
  public:
+  // News is what the connection has learned from the coordinator.
   struct News {
-    // The newest orders, if any came since the last call.
+    // These are the newest orders, if any came since the last TakeNews().
     std::optional<v1::AttachWorkerResponse> orders;
-    // OK while connected; otherwise why not.
+    // The status is OK while the coordinator is connected, and otherwise says why it is not.
     absl::Status connection;
     // The coordinator has heard that this worker is draining.
     bool drain_heard = false;
-    // When the NodeLease runs out, by LeaseClock(). It goes with the newest orders.
+    // The node's lease for the newest orders runs out at this time of LeaseClock().
     int64_t lease_end = kEndlessLease;
   };
 
-  // `self` has the worker's id, name, device and slots.
+  // Starts to connect. `self` describes the worker: its id, name, device, slots and labels.
   CoordinatorConnection(const Address& coordinator, const Credentials& credentials,
                         v1::AttachWorkerRequest self);
 
-  // Readable when there is news.
+  // Returns a descriptor that is readable when there is news.
   int fd() const { return wake_.get(); }
   News TakeNews();
 
+  // Queues a line of a trainer's output, or drops it if too many lines are waiting.
   void AddLine(v1::OutputLine line);
-  // An end is only reported after the lines that were added before it.
+  // Reports a trainer's process. Its end is only sent after the lines that were added before it.
   void SetProcess(const v1::TrainerProcess& process);
-  void ForgetProcess(const std::string& trainer);
+  void ForgetProcess(const TrainerId& trainer);
+  // Asks the coordinator to release this worker's trainers.
   void Drain();
-  // Aborted means that the coordinator was not reached, and that it is worth another try.
-  absl::StatusOr<v1::Code> FetchCode(const std::string& job);
+  // Downloads a job's code. Aborted means that the coordinator was not reached, so that another try
+  // is worthwhile.
+  absl::StatusOr<v1::Code> FetchCode(const JobId& job);
 
  private:
-  struct Entry {
+  struct ProcessReport {
     v1::TrainerProcess process;
+    // The process's end is held back until the line with this number has been sent.
     int64_t last_line = 0;
   };
 
@@ -60,6 +68,7 @@ class CoordinatorConnection {
   void Receive(v1::AttachWorkerResponse orders);
   void OnBroken(const absl::Status& status);
   bool IsCoordinatorDown(const absl::Status& status, const v1::NodeLease& lease) const;
+  // v1::NodeLease explains why a coordinator that is down renews the lease.
   void RenewIfCoordinatorIsDown(const absl::Status& status);
 
   const Address coordinator_;
@@ -68,7 +77,9 @@ class CoordinatorConnection {
 
   absl::Mutex mutex_;
   v1::AttachWorkerRequest self_ ABSL_GUARDED_BY(mutex_);
-  std::map<std::string, Entry> processes_ ABSL_GUARDED_BY(mutex_);
+  std::map<TrainerId, ProcessReport> processes_ ABSL_GUARDED_BY(mutex_);
+  // The coordinator has not yet stored these lines. Their numbers are consecutive up to
+  // `last_line_`.
   std::deque<v1::OutputLine> lines_ ABSL_GUARDED_BY(mutex_);
   size_t line_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   int64_t last_line_ ABSL_GUARDED_BY(mutex_) = 0;
@@ -79,8 +90,8 @@ class CoordinatorConnection {
   bool coordinator_down_ ABSL_GUARDED_BY(mutex_) = false;
   News news_ ABSL_GUARDED_BY(mutex_);
 
-  // Last, so that its threads end before anything that they use.
-  ReconnectingStream<v1::AttachWorkerRequest, v1::AttachWorkerResponse> conversation_;
+  // The stream is the last member, so that its threads end before anything that they use.
+  ReconnectingStream<v1::AttachWorkerRequest, v1::AttachWorkerResponse> stream_;
 };
 
 }  // namespace lockstep::daemon

@@ -6,6 +6,7 @@
 #include <array>
 #include <iostream>
 
+#include <absl/log/log.h>
 #include <absl/strings/str_split.h>
 #include <absl/time/clock.h>
 
@@ -22,44 +23,47 @@ constexpr int kTickMs = 200;
 // A coordinator that is starting may not have left its token yet.
 constexpr absl::Duration kTimeToBeAdmitted = absl::Seconds(2);
 
+// Runs the worker's main loop, which passes the coordinator's orders to the supervisor, handles
+// signals, and decides when to exit.
 class Daemon {
  public:
   Daemon(const Options& options, const Address& coordinator, const Credentials& credentials,
          const v1::AttachWorkerRequest& self, std::vector<Slot> slots, SignalReader& signals,
-         const Watchdog& watchdog)
+         const LeaseWatchdog& watchdog)
       : options_(options),
         coordinator_(coordinator),
-        offer_(
+        slots_text_(
             absl::StrCat(self.slots(), " ", self.device(), self.slots() == 1 ? " slot" : " slots")),
         signals_(signals),
         watchdog_(watchdog),
-        uplink_(coordinator, credentials, self),
-        supervisor_(std::move(slots), uplink_, credentials.tls, &watchdog) {
+        connection_(coordinator, credentials, self),
+        supervisor_(std::move(slots), connection_, credentials.tls, &watchdog) {
     if (options.share_stdin) supervisor_.ShareStdin();
   }
 
   absl::Status Run() {
     const absl::Time give_up_at = absl::Now() + options_.connect_timeout;
     while (true) {
-      AwaitAnything();
+      AwaitEvent();
       const absl::Time now = absl::Now();
-      const CoordinatorConnection::News news = uplink_.TakeNews();
+      const CoordinatorConnection::News news = connection_.TakeNews();
       RETURN_IF_ERROR(watchdog_.Check());
-      RETURN_IF_ERROR(Follow(news));
+      RETURN_IF_ERROR(ApplyNews(news));
       if (!ever_connected_ && now >= give_up_at) {
         if (IsDenial(news.connection) || absl::IsResourceExhausted(news.connection))
           return news.connection;
         return absl::UnavailableError(DescribeUnreachable(coordinator_, news.connection));
       }
-      // Later, its trainers are worth keeping until the token has been put right.
+      // A refused token ends only a worker that has never connected. Later, the running trainers
+      // are worth keeping until the token has been put right.
       denied_since_ =
           IsDenial(news.connection) ? std::min(denied_since_, now) : absl::InfiniteFuture();
       if (!ever_connected_ && now - denied_since_ > kTimeToBeAdmitted) return news.connection;
       HandleSignals(now);
       supervisor_.Service(now);
-      if (!leave_by_) continue;
+      if (!exit_by_) continue;
       if (supervisor_.idle() && (news.drain_heard || !connected_)) return absl::OkStatus();
-      if (now >= *leave_by_) {
+      if (now >= *exit_by_) {
         if (supervisor_.idle()) return absl::OkStatus();
         return absl::DeadlineExceededError(
             "killing trainers that have not handed over; --grace sets how long they get");
@@ -68,18 +72,18 @@ class Daemon {
   }
 
  private:
-  void Say(const std::string& line) const {
+  void Print(const std::string& line) const {
     if (!options_.quiet) std::cout << line << '\n' << std::flush;
   }
 
-  void AwaitAnything() {
+  void AwaitEvent() {
     std::vector<pollfd> watched{{.fd = signals_.fd(), .events = POLLIN},
-                                {.fd = uplink_.fd(), .events = POLLIN}};
+                                {.fd = connection_.fd(), .events = POLLIN}};
     for (const int pipe : supervisor_.Pipes()) watched.push_back({.fd = pipe, .events = POLLIN});
     poll(watched.data(), watched.size(), kTickMs);
   }
 
-  absl::Status Follow(const CoordinatorConnection::News& news) {
+  absl::Status ApplyNews(const CoordinatorConnection::News& news) {
     if (absl::IsFailedPrecondition(news.connection) || absl::IsInvalidArgument(news.connection)) {
       return news.connection;
     }
@@ -89,12 +93,13 @@ class Daemon {
     }
     supervisor_.Renew(news.lease_end);
     if (news.connection.ok()) return absl::OkStatus();
+    if (connected_) VLOG(1) << "lost the connection to the coordinator: " << news.connection;
     connected_ = false;
     const bool refused = IsDenial(news.connection) || absl::IsResourceExhausted(news.connection);
     const std::string line =
         absl::StrCat("waiting for the coordinator at ", coordinator_.ToString(),
                      refused ? ": " : "", refused ? news.connection.message() : "");
-    if (std::exchange(last_complaint_, line) != line) Say(line);
+    if (std::exchange(last_waiting_line_, line) != line) Print(line);
     return absl::OkStatus();
   }
 
@@ -108,45 +113,50 @@ class Daemon {
       }
       supervisor_.SetAddresses(coordinator_.ToString(), address);
     }
+    VLOG(1) << (ever_connected_ ? "regained" : "made")
+            << " the connection to the coordinator, as node " << name;
     connected_ = ever_connected_ = true;
-    last_complaint_.clear();
-    Say(absl::StrCat("connected to ", coordinator_.ToString(), " as ", name, " with ", offer_));
+    last_waiting_line_.clear();
+    Print(absl::StrCat("connected to ", coordinator_.ToString(), " as ", name, " with ",
+                       slots_text_));
     return absl::OkStatus();
   }
 
   void HandleSignals(absl::Time now) {
     while (const std::optional<int> signal = signals_.Next()) {
       if (*signal == SIGCHLD) continue;
-      if (!leave_by_) {
-        leave_by_ = now + options_.grace;
-        uplink_.Drain();
+      VLOG(1) << "the worker has received signal " << *signal;
+      if (!exit_by_) {
+        exit_by_ = now + options_.grace;
+        connection_.Drain();
         supervisor_.Drain();
-        Say("draining");
+        Print("draining");
       } else if (*signal == SIGINT) {
-        leave_by_ = now;  // A second Ctrl-C means at once.
+        exit_by_ = now;  // A second Ctrl-C ends the worker at once.
       }
     }
   }
 
   const Options& options_;
   const Address coordinator_;
-  const std::string offer_;
+  const std::string slots_text_;
   SignalReader& signals_;
-  const Watchdog& watchdog_;
-  CoordinatorConnection uplink_;
+  const LeaseWatchdog& watchdog_;
+  CoordinatorConnection connection_;
   Supervisor supervisor_;
   bool connected_ = false;
   bool ever_connected_ = false;
-  std::string last_complaint_;
+  std::string last_waiting_line_;
   absl::Time denied_since_ = absl::InfiniteFuture();
-  std::optional<absl::Time> leave_by_;
+  // This is set once the worker drains.
+  std::optional<absl::Time> exit_by_;
 };
 
 }  // namespace
 
 absl::Status Run(const Options& options) {
   SignalReader signals({SIGCHLD, SIGINT, SIGTERM});
-  ASSIGN_OR_RETURN(const Watchdog watchdog, Watchdog::Start());
+  ASSIGN_OR_RETURN(const LeaseWatchdog watchdog, LeaseWatchdog::Start());
   (void)signal(SIGPIPE, SIG_IGN);  // Whoever reads this worker's output may leave before it does.
   ASSIGN_OR_RETURN(const Address coordinator, Address::Parse(options.coordinator));
   if (!options.advertise.empty()) {

@@ -7,31 +7,34 @@
 #include <absl/status/status.h>
 #include <absl/time/time.h>
 
+// This is the entry point of lockstep-worker, the daemon that runs a node's trainers.
 namespace lockstep::daemon {
 
+// These are the flags of lockstep-worker.
 struct Options {
   std::string coordinator;
-  // A folder; see common/net/credentials.h.
+  // This is a credentials folder, as common/net/credentials.h describes.
   std::string credentials;
-  // Each NAME=VALUE.
+  // Each label is NAME=VALUE.
   std::vector<std::string> labels;
-  // Default: the host's name.
+  // The node's name defaults to the host's.
   std::string name;
   std::string device = "auto";
-  // Default: one per GPU, or else one per usable core.
+  // The default is one slot per GPU, or else one per usable core.
   std::optional<int> slots;
-  // Default: the address from which the coordinator is reached.
+  // Peers reach the node's trainers here. The default is the address that reaches the coordinator.
   std::string advertise;
-  // How long to try for the first contact. Later, the worker waits for as long as it takes.
+  // The worker tries for this long to make first contact. Later it waits for as long as it takes.
   absl::Duration connect_timeout = absl::Seconds(30);
-  // How long its trainers get to hand over after SIGTERM.
+  // The trainers get this long to hand over their work after the worker's SIGTERM.
   absl::Duration grace = absl::Seconds(30);
   bool quiet = false;
-  // Its trainers read its standard input.
+  // The trainers read the worker's standard input.
   bool share_stdin = false;
 };
 
-// Serves until it has drained after SIGTERM or SIGINT. Call it before any thread is started.
+// Serves until the worker has drained after SIGTERM or SIGINT. Call it before any thread is
+// started.
 absl::Status Run(const Options& options);
 
 }  // namespace lockstep::daemon

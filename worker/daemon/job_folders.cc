@@ -6,7 +6,7 @@
 namespace lockstep::daemon {
 namespace {
 
-// Longer than the pause before a failed trainer is replaced.
+// This is longer than the pause before a failed trainer is replaced.
 constexpr absl::Duration kKeepUnused = absl::Minutes(5);
 
 }  // namespace
@@ -23,21 +23,21 @@ void JobFolders::RemoveUnused(absl::Time now) {
     for (const std::filesystem::path& folder : {folders.scratch, folders.credentials}) {
       if (!folder.empty()) std::filesystem::remove_all(folder, ignored);
     }
-    // Should the job come back, it finds what it has written.
+    // A copy with results stays known, so that a job that comes back finds what it has written.
     if (!folders.code || !folders.code->HasResults()) jobs_.erase(entry);
   }
 }
 
-absl::StatusOr<std::filesystem::path> JobFolders::Scratch(const std::string& job) {
+absl::StatusOr<std::filesystem::path> JobFolders::Scratch(const JobId& job) {
   std::filesystem::path& scratch = jobs_[job].scratch;
-  // A cleaner of old temporary files may have removed it under a long job.
+  // A cleaner of old temporary files may have removed the folder during a long job.
   if (std::error_code ignored; !std::filesystem::is_directory(scratch, ignored)) {
     ASSIGN_OR_RETURN(scratch, MakeTemporaryFolder("lockstep-"));
   }
   return scratch;
 }
 
-absl::StatusOr<std::filesystem::path> JobFolders::CredentialsFolder(const std::string& job,
+absl::StatusOr<std::filesystem::path> JobFolders::CredentialsFolder(const JobId& job,
                                                                     const std::string& token) {
   std::filesystem::path& folder = jobs_[job].credentials;
   if (std::error_code ignored; !folder.empty() && exists(folder / kTokenFile, ignored))
@@ -48,18 +48,19 @@ absl::StatusOr<std::filesystem::path> JobFolders::CredentialsFolder(const std::s
   return folder;
 }
 
-absl::StatusOr<const CodeCopy*> JobFolders::Code(const std::string& job) {
+absl::StatusOr<const CodeCopy*> JobFolders::Code(const JobId& job) {
   Folders& folders = jobs_[job];
   if (std::error_code ignored; folders.code && exists(folders.code->path(), ignored))
     return &*folders.code;
-  if (!folders.coming.valid()) {
-    folders.coming = std::async(std::launch::async, [this, job]() -> absl::StatusOr<CodeCopy> {
-      ASSIGN_OR_RETURN(const v1::Code code, uplink_.FetchCode(job));
+  if (!folders.download.valid()) {
+    folders.download = std::async(std::launch::async, [this, job]() -> absl::StatusOr<CodeCopy> {
+      ASSIGN_OR_RETURN(const v1::Code code, connection_.FetchCode(job));
       return CodeCopy::Write(code);
     });
   }
-  if (folders.coming.wait_for(std::chrono::seconds(0)) != std::future_status::ready) return nullptr;
-  absl::StatusOr<CodeCopy> copy = folders.coming.get();
+  if (folders.download.wait_for(std::chrono::seconds(0)) != std::future_status::ready)
+    return nullptr;
+  absl::StatusOr<CodeCopy> copy = folders.download.get();
   if (copy.ok()) return &folders.code.emplace(*std::move(copy));
   if (absl::IsAborted(copy.status())) return nullptr;
   return copy.status();

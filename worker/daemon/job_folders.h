@@ -9,42 +9,48 @@
 #include <absl/status/statusor.h>
 #include <absl/time/time.h>
 
+#include "common/base/ids.h"
 #include "worker/daemon/code_copy.h"
 #include "worker/daemon/coordinator_connection.h"
 
 namespace lockstep::daemon {
 
-// Each job's temporary folders on this node. They go some time after its last trainer here.
+// Owns each job's temporary folders on this node. A folder is made on first use, and removed some
+// minutes after the job's last trainer here has gone. The class is not thread-safe.
 class JobFolders {
  public:
-  // `uplink` must outlive the folders.
-  JobFolders(CoordinatorConnection& uplink, TlsFiles tls) : uplink_(uplink), tls_(std::move(tls)) {}
+  // `connection` must outlive this object.
+  JobFolders(CoordinatorConnection& connection, TlsFiles tls)
+      : connection_(connection), tls_(std::move(tls)) {}
   JobFolders(const JobFolders&) = delete;
   JobFolders& operator=(const JobFolders&) = delete;
   ~JobFolders();
 
-  // Says that the job is still here.
-  void Keep(const std::string& job, absl::Time now) { jobs_[job].last_used = now; }
+  // Records that the job still has a trainer on this node.
+  void MarkUsed(const JobId& job, absl::Time now) { jobs_[job].last_used = now; }
   void RemoveUnused(absl::Time now);
 
-  absl::StatusOr<std::filesystem::path> Scratch(const std::string& job);
-  absl::StatusOr<std::filesystem::path> CredentialsFolder(const std::string& job,
+  // Returns the folder that the job's trainers on this node share.
+  absl::StatusOr<std::filesystem::path> Scratch(const JobId& job);
+  // Returns a credentials folder with the job's `token` and the worker's TLS files.
+  absl::StatusOr<std::filesystem::path> CredentialsFolder(const JobId& job,
                                                           const std::string& token);
-  // Null while the code is on its way.
-  absl::StatusOr<const CodeCopy*> Code(const std::string& job);
+  // Returns the job's code, or null while it is being fetched in the background. Call it again
+  // then.
+  absl::StatusOr<const CodeCopy*> Code(const JobId& job);
 
  private:
   struct Folders {
     std::optional<absl::Time> last_used;
     std::filesystem::path scratch;
     std::filesystem::path credentials;
-    std::future<absl::StatusOr<CodeCopy>> coming;
+    std::future<absl::StatusOr<CodeCopy>> download;
     std::optional<CodeCopy> code;
   };
 
-  CoordinatorConnection& uplink_;
+  CoordinatorConnection& connection_;
   const TlsFiles tls_;
-  std::map<std::string, Folders> jobs_;
+  std::map<JobId, Folders> jobs_;
 };
 
 }  // namespace lockstep::daemon

@@ -4,6 +4,7 @@
 #include <cstdlib>
 
 #include <absl/algorithm/container.h>
+#include <absl/log/check.h>
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_join.h>
@@ -14,9 +15,10 @@
 namespace lockstep::daemon {
 namespace {
 
-// A gang's processes on a node see all their GPUs, so that cuda:LOCAL_RANK is each one's own.
-void ShowDevices(const v1::Assignment& assignment, std::span<const Slot> slots,
-                 ProcessOptions& options) {
+// With restart recovery, a group's processes on a node see all of the group's GPUs there, so that
+// cuda:LOCAL_RANK is each one's own. Any other trainer sees only its slot's GPU.
+void SetVisibleDevices(const v1::Assignment& assignment, std::span<const Slot> slots,
+                       ProcessOptions& options) {
   std::vector<int> visible(assignment.local_slots().begin(), assignment.local_slots().end());
   if (visible.empty()) visible = {assignment.slot()};
   const bool cuda = !slots[assignment.slot()].gpu.empty();
@@ -27,13 +29,14 @@ void ShowDevices(const v1::Assignment& assignment, std::span<const Slot> slots,
            : "cpu";
 }
 
-// What the trainer would see: the job's value, or else the worker's. Null without either.
-const char* Variable(const ProcessOptions& options, const std::string& name) {
+// Returns the value that the trainer would see: the job's, or else the worker's, or else null.
+const char* EffectiveVariable(const ProcessOptions& options, const std::string& name) {
   const auto own = options.environment.find(name);
   return own == options.environment.end() ? std::getenv(name.c_str()) : own->second.c_str();
 }
 
-// A worker that is installed in a Python environment runs its trainers in that, activated or not.
+// A worker that is installed in a Python environment runs its trainers in that environment, even if
+// it is not activated.
 void PutOwnPythonOnPath(ProcessOptions& options) {
   const std::string folder = std::filesystem::path(SiblingProgram("python3")).parent_path();
   const char* path = std::getenv("PATH");
@@ -46,6 +49,8 @@ void PutOwnPythonOnPath(ProcessOptions& options) {
 
 ProcessOptions LaunchOptions(const v1::Assignment& assignment, std::span<const Slot> slots,
                              const std::filesystem::path& scratch) {
+  CHECK(assignment.slot() >= 0 && assignment.slot() < std::ssize(slots));
+  CHECK(!assignment.command().empty());
   const Slot& slot = slots[assignment.slot()];
   ProcessOptions options{
       .command = {assignment.command().begin(), assignment.command().end()},
@@ -56,13 +61,13 @@ ProcessOptions LaunchOptions(const v1::Assignment& assignment, std::span<const S
       .capture_stderr = true};
   // The worker's own build of the built-in trainer is the one that speaks its protocol.
   if (options.command[0] == kBuiltinTrainer) options.command[0] = SiblingProgram(kBuiltinTrainer);
-  // The user's own number of threads would be of no use on fewer cores.
-  if (const char* threads = Variable(options, "OMP_NUM_THREADS"); threads != nullptr) {
+  // If the user asks for more threads than the slot has cores, the trainer is not pinned to them.
+  if (const char* threads = EffectiveVariable(options, "OMP_NUM_THREADS"); threads != nullptr) {
     if (size_t count = 0; absl::SimpleAtoi(threads, &count) && count > slot.cores.size())
       options.cores.clear();
   }
   options.environment[kScratchVariable] = scratch;
-  ShowDevices(assignment, slots, options);
+  SetVisibleDevices(assignment, slots, options);
   PutOwnPythonOnPath(options);
   std::map<std::string, std::string> defaults = slot.defaults;
   if (!assignment.local_slots().empty()) {
@@ -71,7 +76,7 @@ ProcessOptions LaunchOptions(const v1::Assignment& assignment, std::span<const S
     defaults["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "1";
   }
   for (const auto& [name, value] : defaults) {
-    if (Variable(options, name) == nullptr) options.environment.emplace(name, value);
+    if (EffectiveVariable(options, name) == nullptr) options.environment.emplace(name, value);
   }
   return options;
 }

@@ -9,7 +9,8 @@
 
 namespace lockstep::daemon {
 
-// How to start a trainer on this node. The assignment's slots must be among `slots`.
+// Returns how to start a trainer on this node: its command, environment, cores and GPUs. The
+// assignment must have a command, and its slots must be among `slots`.
 ProcessOptions LaunchOptions(const v1::Assignment& assignment, std::span<const Slot> slots,
                              const std::filesystem::path& scratch);
 

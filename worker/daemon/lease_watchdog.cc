@@ -11,6 +11,7 @@
 #include <csignal>
 #include <map>
 
+#include <absl/log/check.h>
 #include <absl/strings/match.h>
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_cat.h>
@@ -21,17 +22,25 @@
 namespace lockstep::daemon {
 namespace {
 
-// Somebody else may let a paused trainer go on, so it is stopped again this often.
+// Somebody else may send SIGCONT to a paused trainer, so it is stopped again this often.
 constexpr int64_t kStopAgainMs = 20;
-// A wait does not count the time for which the machine sleeps, so none is longer than this.
+// A wait does not count the time for which the machine sleeps, so no wait is longer than this.
 constexpr int64_t kLongestWaitMs = 200;
 
+// The worker sends a Renewal to the helper process for each change.
 struct Renewal {
   std::array<char, 256> trainer;
-  // It is 0 for a trainer that has ended.
+  // The group is 0 for a trainer that has ended.
   pid_t group;
   int64_t lease_end;
 };
+
+void SendRenewal(const Descriptor& socket, const TrainerId& trainer, pid_t group,
+                 int64_t lease_end) {
+  Renewal renewal{.group = group, .lease_end = lease_end};
+  trainer.str().copy(renewal.trainer.data(), renewal.trainer.size() - 1);
+  TEMP_FAILURE_RETRY(send(socket.get(), &renewal, sizeof(renewal), MSG_NOSIGNAL));
+}
 
 struct WatchedTrainer {
   pid_t group = 0;
@@ -39,9 +48,9 @@ struct WatchedTrainer {
   bool paused = false;
 };
 
-// A launcher within the job, such as torchrun itself, starts its processes in sessions of their
-// own.
-void SignalByEnvironment(const std::string& trainer, int signal) {
+// Signals every process that has the trainer's id in its environment. The trainer's group is not
+// enough, since a launcher within the job, such as torchrun, starts sessions of its own.
+void SignalByEnvironment(const TrainerId& trainer, int signal) {
   const std::string entry = absl::StrCat(kTrainerVariable, "=", trainer) + '\0';
   std::error_code error;
   for (std::filesystem::directory_iterator process("/proc", error), end; !error && process != end;
@@ -51,14 +60,15 @@ void SignalByEnvironment(const std::string& trainer, int signal) {
         !absl::StrContains(ReadFile(process->path() / "environ").value_or(""), entry)) {
       continue;
     }
-    // The group includes the children that it starts meanwhile.
+    // Signalling a whole group also reaches the children that its leader starts meanwhile.
     kill(getpgid(pid) == pid ? -pid : pid, signal);
   }
 }
 
-class WatchdogProcess {
+// Runs in the helper process, until the worker closes its end of the socket.
+class LeaseEnforcer {
  public:
-  explicit WatchdogProcess(int socket) : socket_(socket) {}
+  explicit LeaseEnforcer(int socket) : socket_(socket) {}
 
   void Run() {
     while (Receive(Enforce())) {
@@ -68,11 +78,11 @@ class WatchdogProcess {
   }
 
  private:
-  // Returns how long nothing more needs doing.
+  // Pauses and resumes the trainers as their leases say. Returns the time until it is due again.
   absl::Duration Enforce() {
     const int64_t now = LeaseClock();
     int64_t wait_ms = kLongestWaitMs;
-    // All groups come first, since the search for the rest takes longer.
+    // All groups are signalled first, since the search for escaped processes takes longer.
     for (const auto& [id, trainer] : trainers_) {
       const bool expired = now >= trainer.lease_end;
       if (expired || trainer.paused) kill(-trainer.group, expired ? SIGSTOP : SIGCONT);
@@ -91,7 +101,7 @@ class WatchdogProcess {
     for (; AwaitReadable(socket_, timeout); timeout = absl::ZeroDuration()) {
       Renewal renewal{};
       if (TEMP_FAILURE_RETRY(recv(socket_, &renewal, sizeof(renewal), 0)) <= 0) return false;
-      const std::string id = renewal.trainer.data();
+      const TrainerId id(renewal.trainer.data());
       WatchedTrainer& trainer = trainers_[id];
       trainer.group = renewal.group;
       trainer.lease_end = renewal.lease_end;
@@ -103,7 +113,7 @@ class WatchdogProcess {
   }
 
   const int socket_;
-  std::map<std::string, WatchedTrainer> trainers_;
+  std::map<TrainerId, WatchedTrainer> trainers_;
 };
 
 }  // namespace
@@ -114,7 +124,7 @@ int64_t LeaseClock() {
   return absl::ToInt64Milliseconds(absl::DurationFromTimespec(now));
 }
 
-absl::StatusOr<Watchdog> Watchdog::Start() {
+absl::StatusOr<LeaseWatchdog> LeaseWatchdog::Start() {
   std::array<int, 2> ends{};
   if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0)
     return absl::ErrnoToStatus(errno, "cannot start the watchdog");
@@ -124,9 +134,10 @@ absl::StatusOr<Watchdog> Watchdog::Start() {
   if (child < 0) return absl::ErrnoToStatus(errno, "cannot start the watchdog");
   if (child > 0) {
     TEMP_FAILURE_RETRY(waitpid(child, nullptr, 0));
-    return Watchdog(std::move(ours));
+    return LeaseWatchdog(std::move(ours));
   }
-  // It leaves the worker's session and family, so that what stops or kills those does not reach it.
+  // The helper leaves the worker's session and is orphaned, so that a signal to the worker's
+  // session or descendants does not reach it.
   setsid();
   if (fork() != 0) _exit(0);
   prctl(PR_SET_NAME, "lockstep-watchdog");
@@ -134,22 +145,25 @@ absl::StatusOr<Watchdog> Watchdog::Start() {
   for (const int unused : {ours.get(), STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
     if (unused != theirs.get()) close(unused);
   }
-  WatchdogProcess(theirs.get()).Run();
+  LeaseEnforcer(theirs.get()).Run();
   _exit(0);
 }
 
-Watchdog::~Watchdog() {
+LeaseWatchdog::~LeaseWatchdog() {
   if (socket_.valid() && shutdown(socket_.get(), SHUT_WR) == 0)
     AwaitReadable(socket_.get(), absl::Seconds(5));
 }
 
-void Watchdog::Renew(const std::string& trainer, pid_t group, int64_t lease_end) const {
-  Renewal renewal{.group = group, .lease_end = lease_end};
-  trainer.copy(renewal.trainer.data(), renewal.trainer.size() - 1);
-  TEMP_FAILURE_RETRY(send(socket_.get(), &renewal, sizeof(renewal), MSG_NOSIGNAL));
+void LeaseWatchdog::Renew(const TrainerId& trainer, pid_t group, int64_t lease_end) const {
+  CHECK_GT(group, 0);
+  SendRenewal(socket_, trainer, group, lease_end);
 }
 
-absl::Status Watchdog::Check() const {
+void LeaseWatchdog::Forget(const TrainerId& trainer) const {
+  SendRenewal(socket_, trainer, /*group=*/0, /*lease_end=*/0);
+}
+
+absl::Status LeaseWatchdog::Check() const {
   if (!AwaitReadable(socket_.get(), absl::ZeroDuration())) return absl::OkStatus();
   return absl::InternalError(
       "its watchdog process has ended, so a script could run twice; start the worker again");

@@ -3,41 +3,44 @@
 #include <sys/types.h>
 
 #include <cstdint>
-#include <string>
 #include <utility>
 
 #include <absl/status/statusor.h>
 
+#include "common/base/ids.h"
 #include "common/os/files.h"
 
+// This file enforces v1::NodeLease, so that a script never runs beside its replacement.
 namespace lockstep::daemon {
 
-// The clock of leases, in milliseconds. It also counts the time for which the machine sleeps.
+// Returns the time by which leases are measured, in milliseconds. This clock also counts the time
+// for which the machine sleeps.
 int64_t LeaseClock();
 inline constexpr int64_t kEndlessLease = INT64_MAX;
 
-// A process beside the worker that pauses a trainer while its lease has run out, and kills all
-// trainers when the worker dies. It therefore works when the worker itself is frozen. A trainer is
-// its process group, and whatever has left that group with the trainer's id in its environment.
-class Watchdog {
+// Owns a helper process that pauses a trainer while its lease has run out, and kills all trainers
+// when the worker dies. Being a process of its own, it works even while the worker is frozen. It
+// signals a trainer's process group, and any process that has left the group but has the trainer's
+// id in its environment. The methods are thread-safe.
+class LeaseWatchdog {
  public:
-  // It forks, so call it before any thread is started.
-  static absl::StatusOr<Watchdog> Start();
+  // Forks the helper process. Call it before any thread is started.
+  static absl::StatusOr<LeaseWatchdog> Start();
 
-  Watchdog(Watchdog&&) = default;
-  Watchdog& operator=(Watchdog&&) = delete;
-  // Waits for the process to end.
-  ~Watchdog();
+  LeaseWatchdog(LeaseWatchdog&&) = default;
+  LeaseWatchdog& operator=(LeaseWatchdog&&) = delete;
+  // Waits for the helper process to end.
+  ~LeaseWatchdog();
 
-  // Lets a trainer run until LeaseClock() reaches `lease_end`.
-  void Renew(const std::string& trainer, pid_t group, int64_t lease_end) const;
-  // The trainer has ended. If it was paused, what is left of it is killed.
-  void Forget(const std::string& trainer) const { Renew(trainer, /*group=*/0, /*lease_end=*/0); }
-  // An error if the process has ended.
+  // Lets the trainer with the process group `group` run until LeaseClock() reaches `lease_end`.
+  void Renew(const TrainerId& trainer, pid_t group, int64_t lease_end) const;
+  // Stops watching a trainer that has ended. If it was paused, its remaining processes are killed.
+  void Forget(const TrainerId& trainer) const;
+  // Returns an error if the helper process has ended.
   absl::Status Check() const;
 
  private:
-  explicit Watchdog(Descriptor socket) : socket_(std::move(socket)) {}
+  explicit LeaseWatchdog(Descriptor socket) : socket_(std::move(socket)) {}
 
   Descriptor socket_;
 };

@@ -9,7 +9,7 @@
 
 namespace lockstep::daemon {
 
-// Cuts a stream of bytes into whole lines, however the bytes arrive.
+// Cuts a stream of bytes into whole lines, however the bytes arrive. It is not thread-safe.
 class LineBuffer {
  public:
   using Sink = absl::FunctionRef<void(std::string)>;
@@ -17,6 +17,7 @@ class LineBuffer {
   // A longer line is split, so that a program that never ends one cannot use up the memory.
   static constexpr size_t kLongestLine = 1U << 20U;
 
+  // Passes each line that `bytes` complete to `sink`, without its newline.
   void Append(std::string_view bytes, Sink sink) {
     // A line that was flushed has been passed on, so its own newline must not add an empty one.
     if (!bytes.empty() && std::exchange(flushed_, false) && bytes[0] == '\n')
@@ -34,10 +35,10 @@ class LineBuffer {
     }
   }
 
-  // Whether the unfinished line is being drawn over, as a progress bar is.
+  // Returns whether the unfinished line is being drawn over, as a progress bar is.
   bool redrawing() const { return !partial_.empty() && partial_.find('\r') < partial_.size() - 1; }
 
-  // Ends the unfinished line, if there is one.
+  // Passes on the unfinished line, if there is one.
   void Flush(Sink sink) {
     if (partial_.empty()) return;
     flushed_ = true;

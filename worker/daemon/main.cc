@@ -1,3 +1,5 @@
+// lockstep-worker parses its flags here, and then runs the daemon.
+
 #include <absl/log/initialize.h>
 
 #include "common/base/command_line.h"
@@ -32,7 +34,7 @@ int Main(int argc, char** argv) {
              "How long to try for the first contact");
   AddSeconds(app, "--grace", options.grace, "How long trainers get to hand over after SIGTERM");
   app.add_flag("--quiet", options.quiet, "Print errors only");
-  app.add_flag("--share-stdin", options.share_stdin)->group("");  // Only `lockstep run` gives it.
+  app.add_flag("--share-stdin", options.share_stdin)->group("");  // This is for `lockstep run`.
   if (const auto exit_status = ParseCommandLine(app, argc, argv)) return *exit_status;
   absl::InitializeLog();
   lockstep::SetLogLevelFromEnvironment();

@@ -2,19 +2,23 @@
 
 #include <algorithm>
 
+#include <absl/log/check.h>
+
 #include "common/base/status.h"
 
 namespace lockstep::daemon {
 
 absl::StatusOr<std::vector<Slot>> MakeSlots(const Devices& devices, int count) {
+  CHECK_GT(count, 0);
   const bool cuda = !devices.gpus.empty();
   if (cuda && count > std::ssize(devices.gpus)) {
     return BadInput(count, " slots need a GPU each, but ", devices.gpus.size(),
                     " are visible; ask for fewer, or pass --device cpu");
   }
   const int threads = std::max(1, devices.usable_cores / count);
-  // Under a quota the cores are shared with strangers, and with too many slots some cores would
-  // carry more than others. A GPU's trainer is best left near its GPU, which the kernel arranges.
+  // Trainers are pinned only where that helps. Under a quota the cores are shared with other
+  // programs, and with too many slots some cores would carry more than others. A GPU's trainer is
+  // best left near its GPU, which the kernel arranges.
   const bool pin =
       !cuda && devices.usable_cores == std::ssize(devices.cores) && count <= devices.usable_cores;
 

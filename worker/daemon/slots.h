@@ -10,13 +10,13 @@
 
 namespace lockstep::daemon {
 
-// What confines a trainer to its share of the machine.
+// A Slot is one trainer's share of the machine.
 struct Slot {
-  // Its affinity mask; empty to leave that to the scheduler.
+  // The trainer is pinned to these cores. If there are none, the kernel's scheduler chooses.
   std::vector<int> cores;
-  // What names its GPU in CUDA_VISIBLE_DEVICES; empty without one.
+  // This names the slot's GPU in CUDA_VISIBLE_DEVICES, and is empty without a GPU.
   std::string gpu;
-  // Set unless the user has.
+  // The trainer gets these environment variables, unless the user has set them.
   std::map<std::string, std::string> defaults;
 };
 

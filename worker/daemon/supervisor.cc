@@ -4,7 +4,10 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <utility>
 
+#include <absl/log/check.h>
+#include <absl/log/log.h>
 #include <absl/time/clock.h>
 
 #include "common/base/status.h"
@@ -16,24 +19,27 @@
 namespace lockstep::daemon {
 namespace {
 
-// A trainer is only dropped once the job has nothing more to gain from it, so it gets little time.
+// The coordinator only drops a trainer once the job has nothing more to gain from it, so the
+// trainer gets little time to exit.
 constexpr absl::Duration kTimeToExit = absl::Seconds(2);
-constexpr absl::Duration kTimeBetweenBars = absl::Seconds(5);
-// An unfinished line is taken for a prompt once its process has printed nothing for this long.
-constexpr absl::Duration kSilenceAfterPrompt = absl::Milliseconds(300);
-// A node that is going down may signal a script just before its worker. The script's end then is
-// neither its success nor its failure.
+// A node that is going down may signal a script just before it signals the worker. The script's end
+// is then neither its success nor its failure, so the report waits this long for the worker's
+// signal.
 constexpr absl::Duration kTimeToGoDown = absl::Milliseconds(190);
-// A wheel's launcher exits with this, as a shell would, when the built-in trainer cannot run.
+// A wheel's launcher exits with this status, as a shell would, if the built-in trainer cannot run.
 constexpr int kCannotExecute = 126;
 
 bool MayBeShutdown(const ProcessEnd& end) {
-  // A shell gives 128 and its child's signal as its status.
+  // A shell whose child dies of a signal exits with 128 plus that signal.
   const int signal = end.signal != 0 ? end.signal : end.exit_code - 128;
   return end.clean() || signal == SIGTERM || signal == SIGKILL;
 }
 
 }  // namespace
+
+std::string Supervisor::Child::LogPrefix() const {
+  return absl::StrCat("job ", job(), " rank ", assignment.rank(), ": trainer ", id(), " ");
+}
 
 void Supervisor::ShareStdin() {
   shares_stdin_ = true;
@@ -51,7 +57,7 @@ void Supervisor::Assign(const v1::AttachWorkerResponse& orders) {
         assignment.command().empty()) {
       continue;
     }
-    Child& child = children_[assignment.trainer()];
+    Child& child = children_[TrainerId(assignment.trainer())];
     child.assignment = assignment;
     child.report.set_trainer(assignment.trainer());
     child.assigned = true;
@@ -61,28 +67,28 @@ void Supervisor::Assign(const v1::AttachWorkerResponse& orders) {
 void Supervisor::Renew(int64_t lease_end) {
   for (auto& [trainer, child] : children_) {
     const int64_t end = child.assignment.needs_lease() ? lease_end : kEndlessLease;
-    if (child.assigned && std::exchange(child.lease_end, end) != end) TellWatchdog(child);
+    if (child.assigned && std::exchange(child.lease_end, end) != end) UpdateWatchdog(child);
   }
 }
 
-void Supervisor::TellWatchdog(const Child& child) const {
+void Supervisor::UpdateWatchdog(const Child& child) const {
   if (watchdog_ != nullptr && child.process && !child.report_at)
-    watchdog_->Renew(child.assignment.trainer(), child.process->pid(), child.lease_end);
+    watchdog_->Renew(child.id(), child.process->pid(), child.lease_end);
 }
 
 void Supervisor::Service(absl::Time now) {
   for (auto& [trainer, child] : children_) {
-    folders_.Keep(child.assignment.job(), now);
-    if (child.process) Watch(child, *child.process, now);
+    folders_.MarkUsed(child.job(), now);
+    if (child.process) ServiceProcess(child, *child.process, now);
   }
   folders_.RemoveUnused(now);
   std::erase_if(children_, [&](const auto& entry) {
     if (entry.second.assigned || entry.second.process) return false;
-    uplink_.ForgetProcess(entry.first);
+    connection_.ForgetProcess(entry.first);
     return true;
   });
   for (auto& [trainer, child] : children_) {
-    if (!child.process && !child.report.has_end()) Start(child);
+    if (!child.process && !child.report.has_end()) StartIfReady(child);
   }
 }
 
@@ -92,36 +98,39 @@ bool Supervisor::SlotIsFree(int slot) const {
   });
 }
 
-void Supervisor::Start(Child& child) {
+void Supervisor::StartIfReady(Child& child) {
   if (child.assignment.stop_signal() != 0) {
+    VLOG(1) << child.LogPrefix() << "was stopped before its start";
     child.report.mutable_end()->set_stopped(true);
   } else if (!SlotIsFree(child.assignment.slot()) || LeaseClock() >= child.lease_end) {
     return;
   } else if (const absl::Status status = Launch(child); !status.ok()) {
+    VLOG(1) << child.LogPrefix() << "cannot start: " << status.message();
     child.report.mutable_end()->set_start_error(ValidUtf8(status.message()));
   }
-  if (child.process || child.report.has_end()) uplink_.SetProcess(child.report);
+  if (child.process || child.report.has_end()) connection_.SetProcess(child.report);
 }
 
 absl::Status Supervisor::Launch(Child& child) {
+  CHECK(!child.process && !child.report.has_end()) << child.LogPrefix() << "would start twice";
   const v1::Assignment& assignment = child.assignment;
-  ASSIGN_OR_RETURN(const std::filesystem::path scratch, folders_.Scratch(assignment.job()));
+  ASSIGN_OR_RETURN(const std::filesystem::path scratch, folders_.Scratch(child.job()));
   ProcessOptions options = LaunchOptions(assignment, slots_, scratch);
   options.share_stdin = shares_stdin_;
   if (assignment.has_code()) {
-    ASSIGN_OR_RETURN(const CodeCopy* code, folders_.Code(assignment.job()));
+    ASSIGN_OR_RETURN(const CodeCopy* code, folders_.Code(child.job()));
     if (code == nullptr) return absl::OkStatus();
     options.working_dir = code->path();
   }
   // The trainer gets its job's token in place of the worker's.
   ASSIGN_OR_RETURN(options.environment[kCredentialsVariable],
-                   folders_.CredentialsFolder(assignment.job(), assignment.token()));
+                   folders_.CredentialsFolder(child.job(), assignment.token()));
   options.environment[kTokenVariable] = "";
   options.environment[kCoordinatorVariable] = coordinator_;
   options.environment[kAddressVariable] = address_;
   if (assignment.hosts_store()) {
     Address master{address_, assignment.master_port()};
-    ASSIGN_OR_RETURN(child.reservation, Reserve(master));
+    ASSIGN_OR_RETURN(child.port_reservation, Reserve(master));
     options.environment["MASTER_ADDR"] = master.host;
     options.environment["MASTER_PORT"] = absl::StrCat(master.port);
     child.report.set_master_address(master.host);
@@ -129,81 +138,107 @@ absl::Status Supervisor::Launch(Child& child) {
   }
   ASSIGN_OR_RETURN(Process process, Process::Start(options));
   child.report.set_pid(child.process.emplace(std::move(process)).pid());
-  TellWatchdog(child);
+  VLOG(1) << child.LogPrefix() << "started in slot " << assignment.slot() << " as process "
+          << child.report.pid();
+  UpdateWatchdog(child);
   return absl::OkStatus();
 }
 
-void Supervisor::Watch(Child& child, Process& process, absl::Time now) {
-  ReadOutput(child, process.out(), /*from_stderr=*/false, /*to_the_end=*/false);
-  ReadOutput(child, process.err(), /*from_stderr=*/true, /*to_the_end=*/false);
-  // A shell around a script dies at once, and the script must still get its time.
-  const bool lingers =
+void Supervisor::ServiceProcess(Child& child, Process& process, absl::Time now) {
+  const auto send = [&](std::string line, bool from_stderr) {
+    // What a process prints once it has been told to stop does not explain its end.
+    if (from_stderr && !child.kill_at) child.stderr_tail.AddLine(line, absl::Now());
+    SendLine(child, std::move(line), from_stderr);
+  };
+  child.output.ReadSome(process, shows_prompts_, send);
+  // A shell around a script dies at the first signal, and Poll() would then kill the script before
+  // its grace is over. The script is alive for as long as it holds a pipe open.
+  const bool in_grace =
       child.kill_at && now < *child.kill_at && (process.out().valid() || process.err().valid());
-  if (const std::optional<ProcessEnd> status = lingers ? std::nullopt : process.Poll()) {
-    ReadOutput(child, process.out(), /*from_stderr=*/false, /*to_the_end=*/true);
-    ReadOutput(child, process.err(), /*from_stderr=*/true, /*to_the_end=*/true);
-    if (watchdog_ != nullptr && !child.report_at) watchdog_->Forget(child.assignment.trainer());
-    const bool doubtful =
-        !child.assignment.local_slots().empty() && !child.kill_at && MayBeShutdown(*status);
-    child.report_at = child.report_at.value_or(doubtful ? now + kTimeToGoDown : now);
+  if (const std::optional<ProcessEnd> status = in_grace ? std::nullopt : process.Poll()) {
+    child.output.ReadRest(process, send);
+    if (!child.report_at) {
+      if (watchdog_ != nullptr) watchdog_->Forget(child.id());
+      const bool may_be_shutdown =
+          child.in_restart_group() && !child.kill_at && MayBeShutdown(*status);
+      child.report_at = may_be_shutdown ? now + kTimeToGoDown : now;
+    }
     if (now >= *child.report_at) ReportEnd(child, *status, now);
     return;
   }
-  if (Address master{address_, child.report.master_port()};
-      child.assignment.hosts_store() && !child.report.listening() && !Reserve(master).ok()) {
-    child.report.set_listening(true);
-    uplink_.SetProcess(child.report);
-  }
+  NoteStoreListening(child);
+  NotePause(child);
+  if (!child.assigned || child.assignment.stop_signal() != 0) Stop(child, process, now);
+}
 
+void Supervisor::NoteStoreListening(Child& child) {
+  if (!child.assignment.hosts_store() || child.report.listening()) return;
+  // A port can be reserved any number of times until somebody listens on it.
+  if (Address master{address_, child.report.master_port()}; Reserve(master).ok()) return;
+  child.report.set_listening(true);
+  connection_.SetProcess(child.report);
+}
+
+void Supervisor::NotePause(Child& child) {
   const bool paused = LeaseClock() >= child.lease_end;
-  if (paused && !child.paused) {
-    Ship(child,
-         "lockstep: this process is paused, since its worker has no answer from the coordinator",
-         /*from_stderr=*/true);
-  }
-  child.paused = paused;
+  if (std::exchange(child.paused, paused) == paused) return;
+  VLOG(1) << child.LogPrefix()
+          << (paused ? "is paused, since its lease has run out" : "goes on with a renewed lease");
+  if (!paused) return;
+  SendLine(child,
+           "lockstep: this process is paused, since its worker has no answer from the coordinator",
+           /*from_stderr=*/true);
+}
 
-  if (child.assigned && child.assignment.stop_signal() == 0) return;
-  // Its replacement may be running, so it gets no time to save over that one's files.
-  if (paused && !child.assigned) child.kill_at = now;
+void Supervisor::Stop(Child& child, const Process& process, absl::Time now) {
+  // A replacement may be running, so this trainer gets no time to save over the replacement's
+  // files.
+  if (child.paused && !child.assigned) child.kill_at = now;
   if (!child.kill_at) {
-    process.Signal(child.assigned ? child.assignment.stop_signal() : SIGTERM);
-    if (!paused) process.Signal(SIGCONT);  // A stopped process would not see it.
+    const int signal = child.assigned ? child.assignment.stop_signal() : SIGTERM;
+    VLOG(1) << child.LogPrefix() << "gets signal " << signal
+            << (child.assigned ? " on the coordinator's order" : ", as it is no longer assigned");
+    process.Signal(signal);
+    if (!child.paused) process.Signal(SIGCONT);  // A stopped process would not see the signal.
   }
   const absl::Duration grace =
       child.assigned ? absl::Seconds(child.assignment.grace()) : kTimeToExit;
   child.kill_at = std::min(now + grace, child.kill_at.value_or(absl::InfiniteFuture()));
-  if (now >= *child.kill_at) process.Signal(SIGKILL);
+  if (now < *child.kill_at) return;
+  VLOG(1) << child.LogPrefix() << "gets SIGKILL";
+  process.Signal(SIGKILL);
 }
 
 void Supervisor::ReportEnd(Child& child, const ProcessEnd& status, absl::Time now) {
+  CHECK(!child.report.has_end()) << child.LogPrefix() << "would end twice";
+  VLOG(1) << child.LogPrefix() << DescribeEnd(status.exit_code, status.signal);
   child.process.reset();
-  child.reservation = {};
-  const std::string& job = child.assignment.job();
+  child.port_reservation = {};
+  const JobId job = child.job();
   const bool last_here = std::ranges::none_of(children_, [&](const auto& entry) {
-    return entry.second.process && entry.second.assignment.job() == job;
+    return entry.second.process && entry.second.job() == job;
   });
   if (last_here && child.assignment.has_code()) {
     if (const CodeCopy* code = folders_.Code(job).value_or(nullptr);
         code != nullptr && code->HasResults()) {
-      Ship(child,
-           "lockstep: the job has written into this node's copy of its code, which is kept: " +
-               code->path().string(),
-           /*from_stderr=*/true);
+      SendLine(child,
+               "lockstep: the job has written into this node's copy of its code, which is kept: " +
+                   code->path().string(),
+               /*from_stderr=*/true);
     }
   }
   v1::ProcessEnd& end = *child.report.mutable_end();
   end.set_exit_code(status.exit_code);
   end.set_signal(status.signal);
-  end.set_stopped(child.kill_at || (draining_ && !child.assignment.local_slots().empty()));
-  child.last_words.Tell(end, now);
+  end.set_stopped(child.kill_at || (draining_ && child.in_restart_group()));
+  child.stderr_tail.Explain(end, now);
   if (status.exit_code == kCannotExecute && child.assignment.command(0) == kBuiltinTrainer) {
     end.set_start_error(end.last_words());
   }
-  uplink_.SetProcess(child.report);
+  connection_.SetProcess(child.report);
 }
 
-void Supervisor::Ship(const Child& child, std::string text, bool from_stderr) {
+void Supervisor::SendLine(const Child& child, std::string text, bool from_stderr) {
   v1::OutputLine line;
   line.set_job(child.assignment.job());
   line.set_trainer(child.assignment.trainer());
@@ -211,31 +246,7 @@ void Supervisor::Ship(const Child& child, std::string text, bool from_stderr) {
   line.set_time(UnixSeconds(absl::Now()));
   line.set_from_stderr(from_stderr);
   line.set_text(std::move(text));
-  uplink_.AddLine(std::move(line));
-}
-
-void Supervisor::ReadOutput(Child& child, Descriptor& pipe, bool from_stderr, bool to_the_end) {
-  const auto ship = [&](std::string text) {
-    // What a process says once it has been told to stop explains nothing.
-    if (from_stderr && !child.kill_at) child.last_words.Hear(text, absl::Now());
-    Ship(child, std::move(text), from_stderr);
-  };
-  LineBuffer& lines = child.lines[from_stderr ? 1 : 0];
-  std::array<char, 1U << 16U> block;
-  // One block at a time is fair to the other trainers. The bound at the end is the most that a pipe
-  // can hold, and keeps a descendant that escaped the group from holding up the worker.
-  for (int reads = to_the_end ? 16 : 1; reads > 0 && pipe.valid(); --reads) {
-    const ssize_t count = read(pipe.get(), block.data(), block.size());
-    if (count < 0) break;
-    if (count == 0) pipe = {};
-    child.last_output_at = absl::Now();
-    lines.Append({block.data(), static_cast<size_t>(count)}, ship);
-  }
-  const bool show_bar = lines.redrawing() && absl::Now() > child.bar_shown_at + kTimeBetweenBars;
-  if (show_bar) child.bar_shown_at = absl::Now();
-  const bool show_prompt = shows_prompts_ && !lines.redrawing() &&
-                           absl::Now() > child.last_output_at + kSilenceAfterPrompt;
-  if (to_the_end || show_bar || show_prompt) lines.Flush(ship);
+  connection_.AddLine(std::move(line));
 }
 
 std::vector<int> Supervisor::Pipes() {

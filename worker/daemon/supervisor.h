@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <map>
 #include <optional>
 #include <string>
@@ -8,92 +7,109 @@
 
 #include <absl/time/time.h>
 
+#include "common/base/ids.h"
 #include "common/os/process.h"
 #include "worker/daemon/coordinator_connection.h"
 #include "worker/daemon/job_folders.h"
 #include "worker/daemon/lease_watchdog.h"
-#include "worker/daemon/line_buffer.h"
+#include "worker/daemon/output_reader.h"
 #include "worker/daemon/slots.h"
 #include "worker/daemon/stderr_tail.h"
 
 namespace lockstep::daemon {
 
-// Makes the trainers that run on this node the ones that the coordinator assigned, and reports
-// their output and their ends. Its children die with the thread that calls it.
+// Starts and stops this node's trainers so that they match the coordinator's assignments, and
+// reports their output and their ends.
+//
+// The supervisor owns the trainers' processes and their jobs' folders. Use it from one thread: the
+// kernel kills a trainer when the thread that started it ends.
 class Supervisor {
  public:
-  // `uplink` and `watchdog` must outlive the supervisor. Its trainers reach the coordinator with
-  // `tls`. Without a watchdog, nothing pauses them.
-  Supervisor(std::vector<Slot> slots, CoordinatorConnection& uplink, TlsFiles tls = {},
-             const Watchdog* watchdog = nullptr)
+  // `connection` and `watchdog` must outlive the supervisor. The trainers reach the coordinator
+  // with `tls`. Without a watchdog, nothing pauses them when their lease runs out.
+  Supervisor(std::vector<Slot> slots, CoordinatorConnection& connection, TlsFiles tls = {},
+             const LeaseWatchdog* watchdog = nullptr)
       : slots_(std::move(slots)),
-        uplink_(uplink),
+        connection_(connection),
         watchdog_(watchdog),
-        folders_(uplink, std::move(tls)) {}
+        folders_(connection, std::move(tls)) {}
 
-  // Where the trainers that start from now on find the coordinator, and their peers find them.
+  // Sets the address at which new trainers find the coordinator, and the one at which their peers
+  // find them.
   void SetAddresses(std::string coordinator, std::string own) {
     coordinator_ = std::move(coordinator);
     address_ = std::move(own);
   }
   // Lets the trainers read this process's standard input, as a debugger in them needs to.
   void ShareStdin();
+  // Records which trainers should run. Service() then starts and stops them.
   void Assign(const v1::AttachWorkerResponse& orders);
-  // Gives the assigned trainers the lease that goes with the last orders.
+  // Lets the assigned trainers that need a lease run until LeaseClock() reaches `lease_end`.
   void Renew(int64_t lease_end);
-  // The node is going down, so whatever ends from now on may not have ended by itself.
+  // Records that the node is going down, so that a script's end is no longer taken for its own.
   void Drain() { draining_ = true; }
 
   // Does whatever is due, without blocking. Call it when a pipe is readable or a child has ended,
   // and a few times a second.
   void Service(absl::Time now);
+  // Returns the descriptors of the trainers' output, for the caller to poll.
   std::vector<int> Pipes();
 
-  // Whether no trainer runs, and the coordinator knows that.
+  // Returns whether no trainer runs, and the coordinator knows that.
   bool idle() const { return children_.empty(); }
 
  private:
+  // A Child is one trainer, from its assignment until it has ended and is no longer assigned.
   struct Child {
+    JobId job() const { return JobId(assignment.job()); }
+    TrainerId id() const { return TrainerId(assignment.trainer()); }
+    // Returns whether the trainer belongs to a group with restart recovery.
+    bool in_restart_group() const { return !assignment.local_slots().empty(); }
+    std::string LogPrefix() const;
+
     v1::Assignment assignment;
+    // The newest orders list this trainer.
     bool assigned = true;
     int64_t lease_end = kEndlessLease;
+    // The lease had run out at the last look, so the watchdog has paused the process.
     bool paused = false;
-    // What the coordinator has been told.
+    // The coordinator is told this about the trainer.
     v1::TrainerProcess report;
+    // The process is present from its start until its end has been reported.
     std::optional<Process> process;
+    // The process has been told to stop, and gets SIGKILL at this time.
     std::optional<absl::Time> kill_at;
+    // The process has ended, and the end is reported at this time.
     std::optional<absl::Time> report_at;
-    // For standard output and standard error.
-    std::array<LineBuffer, 2> lines;
-    StderrTail last_words;
-    absl::Time bar_shown_at;
-    absl::Time last_output_at;
-    // Holds the port on which a gang's rank 0 is to listen.
-    Descriptor reservation;
+    OutputReader output;
+    StderrTail stderr_tail;
+    // This holds the port on which a group's rank 0 is to host the group's store.
+    Descriptor port_reservation;
   };
 
   bool SlotIsFree(int slot) const;
-  void Start(Child& child);
-  // Starts nothing while the job's code is on its way.
+  void StartIfReady(Child& child);
+  // Starts the process, unless the job's code is still being fetched.
   absl::Status Launch(Child& child);
-  void TellWatchdog(const Child& child) const;
-  void Watch(Child& child, Process& process, absl::Time now);
+  void UpdateWatchdog(const Child& child) const;
+  void ServiceProcess(Child& child, Process& process, absl::Time now);
+  void NoteStoreListening(Child& child);
+  void NotePause(Child& child);
+  void Stop(Child& child, const Process& process, absl::Time now);
   void ReportEnd(Child& child, const ProcessEnd& status, absl::Time now);
-  void Ship(const Child& child, std::string text, bool from_stderr);
-  void ReadOutput(Child& child, Descriptor& pipe, bool from_stderr, bool to_the_end);
+  void SendLine(const Child& child, std::string text, bool from_stderr);
 
   const std::vector<Slot> slots_;
-  CoordinatorConnection& uplink_;
-  const Watchdog* const watchdog_;
+  CoordinatorConnection& connection_;
+  const LeaseWatchdog* const watchdog_;
   bool draining_ = false;
   bool shares_stdin_ = false;
-  // Whoever writes to the standard input may be waiting for a prompt.
+  // Standard input is interactive, so whoever writes to it may be waiting for a prompt.
   bool shows_prompts_ = false;
   std::string coordinator_;
   std::string address_ = "127.0.0.1";
   JobFolders folders_;
-  // By the trainer's id.
-  std::map<std::string, Child> children_;
+  std::map<TrainerId, Child> children_;
 };
 
 }  // namespace lockstep::daemon

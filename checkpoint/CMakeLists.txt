@@ -1,5 +1,5 @@
 add_library(lockstep_checkpoint STATIC
-  claim.cc manifest.cc safetensors.cc storage.cc store.cc watchdog.cc)
+  checkpoint.cc claim.cc local_storage.cc manifest.cc safetensors.cc storage.cc store.cc watchdog.cc)
 target_link_libraries(lockstep_checkpoint
   PUBLIC lockstep_common
   PRIVATE nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
@@ -8,6 +8,7 @@ lockstep_precompile(lockstep_checkpoint)
 if(AWSSDK_FOUND)
   add_library(lockstep_s3 MODULE s3_storage.cc)
   set_target_properties(lockstep_s3 PROPERTIES CXX_VISIBILITY_PRESET hidden)
-  target_link_libraries(lockstep_s3 PRIVATE aws-cpp-sdk-s3 aws-cpp-sdk-core absl::random_random absl::statusor absl::str_format)
+  target_link_libraries(lockstep_s3 PRIVATE aws-cpp-sdk-s3 aws-cpp-sdk-core
+    absl::log absl::random_random absl::statusor absl::str_format)
   target_link_options(lockstep_s3 PRIVATE LINKER:--no-undefined)
 endif()

@@ -18,9 +18,9 @@
 #include "common/net/protocol.h"
 #include "common/os/files.h"
 
-// A job's trainers share a read lock on one byte of the folder itself, which their job's id
-// selects. The kernel drops it when they die, it leaves no file behind, and every spelling of the
-// path leads to it. A place in S3 has a range of bytes of /tmp instead.
+// A job's trainers share a read lock on one byte of the folder itself, and the job's id selects the
+// byte. The kernel drops the lock when they die, it leaves no file behind, and every spelling of
+// the path leads to it. For a place in S3, a range of bytes of /tmp is locked instead.
 namespace lockstep::checkpoint {
 namespace {
 
@@ -28,6 +28,7 @@ constexpr off_t kBytesPerFolder = off_t{1} << 30;
 constexpr int kTurnAttempts = 200;
 constexpr absl::Duration kTurnDelay = absl::Milliseconds(5);
 
+// The claim belongs to the whole process, and lasts while this descriptor is open.
 std::atomic<int> claimed_descriptor = -1;
 
 void ReplaceClaim(int descriptor) {
@@ -96,7 +97,7 @@ absl::StatusOr<std::optional<FolderName>> RivalWatch::Find(const Store& store,
   ASSIGN_OR_RETURN(const std::vector<FolderName> names, store.Folders());
   for (const FolderName& name : names) {
     if (name.IsOfJob(job) || old_leases_.contains(name.lease)) continue;
-    // A writer that its job has dropped leaves no mark.
+    // A writer that its own job has dropped may still write, but never marks.
     ASSIGN_OR_RETURN(const bool marked, IsMarked(store.PathOf(name)));
     if (!marked) continue;
     // A checkpoint from before this job's start has only been copied here.

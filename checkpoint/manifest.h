@@ -13,13 +13,13 @@
 
 namespace lockstep::checkpoint {
 
-// Raise it when an older reader would misread a checkpoint, and keep reading every older one.
+// Raise this when an older reader would misread a checkpoint, and keep reading every older version.
 inline constexpr int kFormatVersion = 1;
 
-// Maps the name of a model's tensor to that of an earlier one whose memory it shares.
+// Ties maps the name of a model's tensor to that of an earlier tensor whose memory it shares.
 using Ties = std::map<std::string, std::string>;
 
-// Which job wrote a checkpoint, and when. See v1::Provenance.
+// A Provenance says which job wrote a checkpoint, and when. v1::Provenance describes the fields.
 struct Provenance {
   double start_time = 0;
   double save_time = 0;
@@ -28,18 +28,18 @@ struct Provenance {
   std::string init_from;
 };
 
-// A checkpoint's manifest.json. docs/checkpoints.md describes the format.
+// A Manifest is the contents of a checkpoint's manifest.json, which docs/checkpoints.md describes.
 struct Manifest {
   struct File {
     uint64_t size = 0;
     std::string xxh128;
   };
 
-  // See v1::Position.
+  // These three are the state's v1::Position.
   int64_t epoch = 0;
   int64_t step = 0;
   bool closed = false;
-  // What a job must agree with to resume from here.
+  // A job must have the same fingerprint to resume from this checkpoint.
   JobFingerprint definition;
   std::set<std::string> tags;
   std::map<std::string, File> files;
@@ -50,7 +50,8 @@ struct Manifest {
 
 std::string EncodeManifest(const Manifest& manifest);
 
-// DataLoss if the text is damaged; Unimplemented if its format is newer than this build's.
+// Returns DataLoss if the text is damaged, and Unimplemented if its format is newer than this
+// build's.
 absl::StatusOr<Manifest> DecodeManifest(std::string_view text);
 
 }  // namespace lockstep::checkpoint

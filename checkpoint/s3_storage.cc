@@ -1,4 +1,5 @@
-// Storage in S3, or in any server that speaks its protocol.
+// This file implements Storage for S3, and for any server that speaks its protocol. It is built as
+// a library of its own, which storage.cc loads on first use.
 
 #include <aws/core/Aws.h>
 #include <aws/core/auth/AWSCredentialsProviderChain.h>
@@ -24,6 +25,7 @@
 #include <set>
 
 #include <absl/functional/function_ref.h>
+#include <absl/log/log.h>
 #include <absl/strings/str_split.h>
 #include <absl/strings/strip.h>
 
@@ -37,13 +39,26 @@ namespace {
 namespace model = Aws::S3::Model;
 
 constexpr size_t kPartBytes = 16U << 20U;
-constexpr size_t kMostParts = 10'000;  // S3's limit.
+constexpr size_t kMostParts = 10'000;  // S3 allows no more in one upload.
 constexpr size_t kPartsAtOnce = 4;
-// The pause starts at twice this and doubles, so a request is given up after about three seconds.
-// The coordinator then has the whole save tried again.
+// The pause between retries starts at twice kRetryMilliseconds and doubles, so a request is given
+// up after about three seconds. The coordinator then has the whole save tried again.
 constexpr int kRetries = 4;
 constexpr int kRetryMilliseconds = 100;
 
+class LoggedRetries final : public Aws::Client::DefaultRetryStrategy {
+ public:
+  LoggedRetries() : DefaultRetryStrategy(kRetries, kRetryMilliseconds) {}
+
+  bool ShouldRetry(const Aws::Client::AWSError<Aws::Client::CoreErrors>& error,
+                   long retries) const override {
+    if (!DefaultRetryStrategy::ShouldRetry(error, retries)) return false;
+    VLOG(1) << "retrying a request to S3: " << error.GetMessage();
+    return true;
+  }
+};
+
+// A Place is an "s3://BUCKET/KEY", and makes the requests for it.
 struct Place {
   explicit Place(std::string_view location) : name(location) {
     std::tie(bucket, key) = std::pair<std::string, std::string>(
@@ -78,8 +93,8 @@ std::string FirstVariable(std::initializer_list<const char*> names) {
   return "";
 }
 
-// When the SDK gets no credentials, it sends the request unsigned, and the answer is that for wrong
-// ones. This remembers what each thread's last request was signed with.
+// Remembers what each thread's last request was signed with. When the SDK gets no credentials, it
+// sends the request unsigned, and the server answers just as it would for wrong credentials.
 class WatchedCredentials final : public Aws::Auth::AWSCredentialsProvider {
  public:
   enum class Kind : uint8_t { kLasting, kTemporary, kNone };
@@ -100,7 +115,7 @@ class WatchedCredentials final : public Aws::Auth::AWSCredentialsProvider {
   Aws::Auth::DefaultAWSCredentialsProviderChain chain_;
 };
 
-// Says why this thread's request was denied, if that was for want of valid credentials.
+// Returns an error if this thread's request was denied for want of valid credentials.
 absl::Status CheckCredentials(const Aws::S3::S3Error& error) {
   using Kind = WatchedCredentials::Kind;
   const int http = static_cast<int>(error.GetResponseCode());
@@ -136,7 +151,7 @@ absl::Status Check(const Outcome& outcome, std::string_view action, const Place&
                              http > 0 ? absl::StrCat(" (HTTP ", http, ")") : "", advice)};
 }
 
-// Does parts 0 to `count` - 1, a few at once, until one fails.
+// Transfers parts 0 to `count` - 1, a few at once, until one fails.
 absl::Status ForEachPart(size_t count, absl::FunctionRef<absl::Status(size_t)> transfer) {
   std::atomic<size_t> next = 0;
   const auto work = [&] {
@@ -178,11 +193,10 @@ Aws::S3::S3ClientConfiguration Configure() {
       Aws::Client::RequestChecksumCalculation::WHEN_REQUIRED;
   config.checksumConfig.responseChecksumValidation =
       Aws::Client::ResponseChecksumValidation::WHEN_REQUIRED;
-  config.retryStrategy =
-      std::make_shared<Aws::Client::DefaultRetryStrategy>(kRetries, kRetryMilliseconds);
+  config.retryStrategy = std::make_shared<LoggedRetries>();
   config.connectTimeoutMs = 3'000;
-  config.requestTimeoutMs = 20'000;  // Without any progress.
-  // A wheel's libcurl would look where the machine that built it had them.
+  config.requestTimeoutMs = 20'000;  // This limits the time without any progress.
+  // A wheel's libcurl would look for certificates where the machine that built it had them.
   config.caFile = FirstVariable({"AWS_CA_BUNDLE", "SSL_CERT_FILE"});
   for (const char* file :
        {"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt"}) {
@@ -318,7 +332,7 @@ class S3Storage final : public Storage {
     return absl::IsNotFound(status) ? absl::OkStatus() : status;
   }
 
-  // All the keys under `folder`, or only the prefixes of its folders.
+  // Returns all the keys under `folder` if `deep`, or else its own files and its folders' prefixes.
   absl::StatusOr<std::vector<std::string>> Keys(const Place& folder, bool deep) const {
     auto request = folder.Listing<model::ListObjectsV2Request>();
     if (!deep) request.SetDelimiter("/");
@@ -337,7 +351,7 @@ class S3Storage final : public Storage {
     auto request = folder.Listing<model::ListMultipartUploadsRequest>();
     for (std::vector<model::MultipartUpload> uploads;;) {
       const auto outcome = client_.ListMultipartUploads(request);
-      // Without the right to list them, a bucket's lifecycle rule has to remove them.
+      // Without the right to list unfinished uploads, a bucket's lifecycle rule has to remove them.
       if (const absl::Status status = Check(outcome, "list", folder); !status.ok()) {
         if (absl::IsUnavailable(status)) return status;
         return uploads;

@@ -59,7 +59,7 @@ std::string EncodeHeader(std::span<const TensorView> tensors,
     offset = end;
   }
   std::string json = header.dump();
-  json.append(-json.size() % 8, ' ');  // Aligns the first tensor.
+  json.append(-json.size() % 8, ' ');  // The padding aligns the first tensor.
   const auto length = std::bit_cast<std::array<char, kLengthBytes>>(uint64_t{json.size()});
   return std::string(length.begin(), length.end()) + json;
 }

@@ -9,29 +9,32 @@
 
 #include <absl/status/statusor.h>
 
-// The safetensors format: an 8-byte length, that much JSON, and then the tensors' bytes.
+// This file encodes and decodes the safetensors format: an 8-byte length, that much JSON, and then
+// the tensors' bytes. The format's own library is written in Rust, and has no C++ interface.
 namespace lockstep::checkpoint {
 
-// A tensor whose row-major, little-endian bytes belong to someone else.
+// A TensorView describes a tensor, but does not own its row-major, little-endian bytes.
 struct TensorView {
   std::string name;
-  std::string dtype;  // As safetensors spells it: "F32", "BF16", "I64" and so on.
+  // The type is spelled as in safetensors: "F32", "BF16", "I64" and so on.
+  std::string dtype;
   std::vector<int64_t> shape;
   std::string_view bytes;
 };
 
-// The bytes of a tensor of this type and shape, or an error if there can be no such tensor.
+// Returns the size of a tensor of this type and shape, or an error if there can be no such tensor.
 absl::StatusOr<uint64_t> ByteSize(std::string_view dtype, std::span<const int64_t> shape);
 
-// What a file holds before the bytes of `tensors`, which follow in this order. Only their names,
-// types and shapes are read.
+// Returns what a file holds before the bytes of `tensors`, which must follow in this order. Only
+// their names, types and shapes are read.
 std::string EncodeHeader(std::span<const TensorView> tensors,
                          std::map<std::string, std::string> metadata = {});
 
-// The tensors that EncodeHeader described, in the order of their bytes, which are left empty.
+// Returns the tensors that a header describes, in the order of their bytes. Their `bytes` are
+// empty.
 absl::StatusOr<std::vector<TensorView>> DecodeHeader(std::string_view header);
 
-// The tensors in a whole file, as views into it.
+// Returns the tensors in a whole file, as views into `file`.
 absl::StatusOr<std::vector<TensorView>> DecodeFile(std::string_view file);
 
 }  // namespace lockstep::checkpoint

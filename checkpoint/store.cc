@@ -4,71 +4,22 @@
 #include <tuple>
 #include <utility>
 
+#include <absl/log/log.h>
 #include <absl/strings/match.h>
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_split.h>
 #include <absl/strings/strip.h>
 
-#include "common/base/hash.h"
 #include "common/base/status.h"
 #include "common/os/files.h"
 
 namespace lockstep::checkpoint {
 namespace {
 
-constexpr char kManifestFile[] = "manifest.json";
 constexpr char kMarkFile[] = "COMMITTED";
-constexpr char kPartSuffix[] = ".safetensors";
-constexpr char kExtrasPrefix[] = "files/";
-
-absl::Status WriteFolder(const Storage& storage, const std::string& folder, Manifest& manifest,
-                         const Parts& parts, const Extras& extras, const Progress& progress) {
-  const auto write = [&](const std::string& file, std::span<const std::string_view> pieces) {
-    Hasher hasher;
-    uint64_t size = 0;
-    for (const std::string_view piece : pieces) {
-      hasher.Add(piece);
-      size += piece.size();
-    }
-    manifest.files[file] = {size, hasher.Hex()};
-    return storage.Write(Within(folder, file), pieces, progress);
-  };
-  for (const auto& [part, tensors] : parts) {
-    const std::string header = EncodeHeader(tensors);
-    std::vector<std::string_view> pieces{header};
-    for (const TensorView& tensor : tensors) pieces.push_back(tensor.bytes);
-    RETURN_IF_ERROR(write(FileOf(part), pieces));
-  }
-  for (const auto& [name, bytes] : extras) RETURN_IF_ERROR(write(kExtrasPrefix + name, {{bytes}}));
-  return storage.Write(Within(folder, kManifestFile), {{EncodeManifest(manifest)}}, progress);
-}
-
-// A file that is larger than the memory is read from its disk again here.
-std::string HashOfFile(std::string_view bytes, const Progress& progress) {
-  constexpr size_t kChunk = 32U << 20U;
-  Hasher hasher;
-  for (size_t offset = 0; offset < bytes.size(); offset += kChunk) {
-    progress(std::min(kChunk, bytes.size()));
-    hasher.Add(bytes.substr(offset, kChunk));
-  }
-  return hasher.Hex();
-}
 
 }  // namespace
-
-absl::StatusOr<Manifest> ReadManifest(const std::string& path) {
-  ASSIGN_OR_RETURN(const Storage* storage, StorageOf(path));
-  ASSIGN_OR_RETURN(const Blob text, storage->Read(Within(path, kManifestFile)));
-  return DecodeManifest(text.bytes);
-}
-
-std::string FileOf(const std::string& part) { return part + kPartSuffix; }
-
-std::string WeightsHash(const Manifest& manifest) {
-  const auto model = manifest.files.find(kModelFile);
-  return model == manifest.files.end() ? "" : model->second.xxh128;
-}
 
 std::optional<FolderName> FolderName::Parse(std::string_view name) {
   std::vector<std::string_view> words = absl::StrSplit(name, absl::MaxSplits('-', 2));
@@ -88,42 +39,6 @@ std::string FolderName::ToString() const {
   return absl::StrFormat("run%d-step%08d-%s", run, step, lease);
 }
 
-absl::StatusOr<Checkpoint> Read(const std::string& path, const Progress& progress) {
-  ASSIGN_OR_RETURN(const Storage* storage, StorageOf(path));
-  Checkpoint checkpoint{.path = path};
-  ASSIGN_OR_RETURN(checkpoint.manifest, ReadManifest(path));
-  for (const auto& [name, expected] : checkpoint.manifest.files) {
-    std::string_view key = name;
-    const bool extra = absl::ConsumePrefix(&key, kExtrasPrefix);
-    if (extra ? !IsInnerPath(key)
-              : absl::StrContains(name, '/') || !IsInnerPath(name) ||
-                    !absl::ConsumeSuffix(&key, kPartSuffix)) {
-      return absl::DataLossError(absl::StrCat("the manifest lists the foreign file ", name));
-    }
-    ASSIGN_OR_RETURN(Blob file, storage->Read(Within(path, name), progress));
-    const std::string_view bytes = file.bytes;
-    if (bytes.size() != expected.size) {
-      return absl::DataLossError(
-          absl::StrCat(name, " has ", bytes.size(), " bytes instead of ", expected.size));
-    }
-    if (HashOfFile(bytes, progress) != expected.xxh128) {
-      return absl::DataLossError(absl::StrCat(name, " fails its checksum"));
-    }
-    if (extra) {
-      checkpoint.extras.emplace(key, bytes);
-    } else {
-      ASSIGN_OR_RETURN(checkpoint.parts[std::string(key)], DecodeFile(bytes));
-    }
-    checkpoint.files.emplace(name, std::move(file));
-  }
-  if (!checkpoint.parts.contains(kModelPart)) return absl::DataLossError("it holds no model");
-  return checkpoint;
-}
-
-bool IsDamage(const absl::Status& error) {
-  return absl::IsDataLoss(error) || absl::IsNotFound(error) || absl::IsInvalidArgument(error);
-}
-
 absl::StatusOr<bool> IsMarked(const std::string& path) {
   ASSIGN_OR_RETURN(const Storage* storage, StorageOf(path));
   return storage->Exists(Within(path, kMarkFile));
@@ -139,7 +54,8 @@ absl::Status Store::Write(const FolderName& name, Manifest& manifest, const Part
   ASSIGN_OR_RETURN(const Storage* storage, StorageOf(dir_));
   const absl::Status status =
       WriteFolder(*storage, PathOf(name), manifest, parts, extras, progress_);
-  // On a full disk, the next attempt needs the room.
+  VLOG(1) << "writing the checkpoint " << PathOf(name) << ": " << status;
+  // A partial checkpoint is removed, since on a full disk the next attempt needs the room.
   if (!status.ok() && !absl::IsUnavailable(status))
     storage->RemoveFolder(PathOf(name)).IgnoreError();
   return status;
@@ -155,7 +71,9 @@ absl::Status Store::Mark(const std::string& folder) const {
   ASSIGN_OR_RETURN(const bool whole, storage->Exists(Within(path, kManifestFile)));
   if (!whole)
     return absl::NotFoundError(absl::StrCat("cannot commit ", path, ", which is not there"));
-  return storage->Write(Within(path, kMarkFile), {});
+  const absl::Status status = storage->Write(Within(path, kMarkFile), {});
+  VLOG(1) << "marking the checkpoint " << path << ": " << status;
+  return status;
 }
 
 absl::Status Store::Prune(std::string_view lease) const {
@@ -166,6 +84,7 @@ absl::Status Store::Prune(std::string_view lease) const {
     // The mark goes first, so that a half-removed checkpoint is never taken for a damaged one.
     RETURN_IF_ERROR(storage->Remove(Within(PathOf(name), kMarkFile)));
     RETURN_IF_ERROR(storage->RemoveFolder(PathOf(name)));
+    VLOG(1) << "pruned the checkpoint " << PathOf(name);
   }
   return absl::OkStatus();
 }
@@ -176,8 +95,10 @@ absl::Status Store::Sweep(const FolderName& marked) const {
   for (const FolderName& name : names) {
     if (name.run != marked.run || name.step >= marked.step) continue;
     progress_(0);
-    ASSIGN_OR_RETURN(const bool counts, IsMarked(PathOf(name)));
-    if (!counts) RETURN_IF_ERROR(storage->RemoveFolder(PathOf(name)));
+    ASSIGN_OR_RETURN(const bool is_marked, IsMarked(PathOf(name)));
+    if (is_marked) continue;
+    RETURN_IF_ERROR(storage->RemoveFolder(PathOf(name)));
+    VLOG(1) << "removed the abandoned checkpoint " << PathOf(name);
   }
   return absl::OkStatus();
 }
@@ -224,6 +145,7 @@ absl::StatusOr<Store::Newest> Store::ReadNewest(
   for (; !entries.empty(); entries.pop_back()) {
     const std::string folder = PathOf(entries.back().name);
     absl::StatusOr<Checkpoint> checkpoint = Read(folder, progress_);
+    VLOG(1) << "reading the checkpoint " << folder << ": " << checkpoint.status();
     if (checkpoint.ok()) {
       std::erase_if(entries, [](const Entry& entry) { return !entry.manifest.ok(); });
       return Newest{*std::move(checkpoint), std::move(entries), std::move(warnings)};

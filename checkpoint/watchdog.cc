@@ -4,11 +4,13 @@
 #include <atomic>
 #include <thread>
 
+#include <absl/log/log.h>
+
 namespace lockstep::checkpoint {
 namespace {
 
 constexpr absl::Duration kWatchTick = absl::Milliseconds(50);
-constexpr int kMostPatience = 16;
+constexpr int kMaxTimeoutFactor = 16;
 // The bytes that a call announces get the time that they need at this rate, on top of the timeout.
 constexpr double kSlowestBytesPerSecond = 1e6;
 
@@ -54,9 +56,12 @@ absl::Status Watchdog::Watch(std::string_view what, absl::Duration timeout,
         std::exchange(seen, count) == count ? standstill + kWatchTick : absl::ZeroDuration();
     const absl::Duration transfer =
         absl::Seconds(static_cast<double>(advances->next_bytes) / kSlowestBytesPerSecond);
-    if (timeout == absl::ZeroDuration() || standstill < (timeout + transfer) * patience_) continue;
+    if (timeout == absl::ZeroDuration() || standstill < (timeout + transfer) * timeout_factor_)
+      continue;
     stuck_.push_back(std::move(ended));
-    patience_ = std::min(2 * patience_, kMostPatience);
+    timeout_factor_ = std::min(2 * timeout_factor_, kMaxTimeoutFactor);
+    VLOG(1) << "gave up " << what << "; the next try gets " << timeout_factor_
+            << " times the timeout";
     return absl::DeadlineExceededError(
         absl::StrCat(what, " made no progress for ", absl::FormatDuration(standstill)));
   }

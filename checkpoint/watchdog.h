@@ -16,16 +16,18 @@
 
 namespace lockstep::checkpoint {
 
-// Gives up calls to a storage that make no progress. A call into a dead mount cannot be
-// interrupted, so each runs on a thread of its own, which is then left behind. Not thread-safe.
+// Abandons calls to a storage that make no progress. A call into a dead mount cannot be
+// interrupted, so each call runs on a thread of its own, which is left behind if it hangs. The
+// class is not thread-safe.
 class Watchdog {
  public:
-  // While `most_stuck` threads that were left behind have not ended, every call fails at once.
+  // While `most_stuck` abandoned calls have not ended, every new call fails at once.
   explicit Watchdog(size_t most_stuck) : most_stuck_(most_stuck) {}
 
-  // Returns what `call` does, which is a Status or a StatusOr, or DeadlineExceeded. The call must
-  // own all that it uses. `what` names it, as in "writing FILE". A `timeout` of zero is no limit,
-  // and another doubles with each call that is given up, in case the storage is only slow.
+  // Returns the Status or StatusOr that `call` returns, or DeadlineExceeded if it is abandoned. The
+  // call must own all that it uses, since it may outlive its caller. `what` names it, as in
+  // "writing FILE". A `timeout` of zero sets no limit. Any other doubles with each abandoned call,
+  // in case the storage is only slow.
   template <typename Call, typename Result = std::invoke_result_t<Call, const Progress&>>
   Result Run(std::string_view what, absl::Duration timeout, Call call) {
     const auto result = std::make_shared<std::optional<Result>>();
@@ -42,7 +44,7 @@ class Watchdog {
 
   const size_t most_stuck_;
   std::vector<std::future<void>> stuck_;
-  int patience_ = 1;
+  int timeout_factor_ = 1;
 };
 
 }  // namespace lockstep::checkpoint

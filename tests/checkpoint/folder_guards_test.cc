@@ -1,4 +1,5 @@
-// What guards a checkpoint folder against a storage that fails or hangs, and against a second job.
+// These tests cover what guards a checkpoint folder against a storage that fails or hangs, and
+// against a second job.
 
 #include <sys/wait.h>
 #include <unistd.h>

@@ -1,4 +1,5 @@
-// What users and their programs name stays text, and what they give as a file has a limit.
+// These tests show that names from users and their programs cannot forge a line of output, and that
+// the files which users give have a size limit.
 
 #include <absl/strings/str_cat.h>
 

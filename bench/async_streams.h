@@ -12,22 +12,23 @@
 #include <grpcpp/completion_queue.h>
 #include <grpcpp/support/async_stream.h>
 
-// Thousands of gRPC conversations on one thread.
+// These classes serve thousands of gRPC streams on one thread. None of them is thread-safe.
 namespace lockstep::bench {
 
-class Loop {
+// Runs timers, and the handlers of the operations on one completion queue.
+class CompletionLoop {
  public:
   using Handler = std::function<void(bool ok)>;
 
   grpc::CompletionQueue* queue() { return &queue_; }
-  // For an operation on the queue.
+  // Returns the tag for an operation on the queue. `handler` runs when the operation completes.
   static void* Tag(Handler handler) { return new Handler(std::move(handler)); }
   void At(absl::Time time, std::function<void()> action) {
     timers_.emplace(time, std::move(action));
   }
 
   // Runs `action` when nothing is waiting on the queue.
-  void WhenIdle(std::function<void()> action) { later_.push_back(std::move(action)); }
+  void WhenIdle(std::function<void()> action) { idle_actions_.push_back(std::move(action)); }
 
   [[noreturn]] void Run() {
     while (true) {
@@ -36,30 +37,30 @@ class Loop {
       void* tag = nullptr;
       bool ok = false;
       absl::Time next = timers_.empty() ? absl::Now() + absl::Seconds(1) : timers_.begin()->first;
-      if (!later_.empty()) next = absl::UnixEpoch();
+      if (!idle_actions_.empty()) next = absl::UnixEpoch();
       if (queue_.AsyncNext(&tag, &ok, absl::ToChronoTime(next)) ==
           grpc::CompletionQueue::GOT_EVENT) {
         (*std::unique_ptr<Handler>(static_cast<Handler*>(tag)))(ok);
-      } else if (!later_.empty()) {
-        later_.front()();
-        later_.pop_front();
+      } else if (!idle_actions_.empty()) {
+        idle_actions_.front()();
+        idle_actions_.pop_front();
       }
     }
   }
 
  private:
-  std::deque<std::function<void()>> later_;
+  std::deque<std::function<void()>> idle_actions_;
   grpc::CompletionQueue queue_;
   std::multimap<absl::Time, std::function<void()>> timers_;
 };
 
-// Talks as a ReconnectingStream does: a fresh message when it is poked, and when a heartbeat is
-// due. It must never be destroyed.
+// Sends as a ReconnectingStream does, but without threads of its own: a fresh message after Poke(),
+// and when a heartbeat is due. It must never be destroyed, since pending handlers point to it.
 template <typename Request, typename Response>
-class Talker {
+class AsyncStream {
  public:
-  explicit Talker(Loop& loop) : loop_(loop) {}
-  virtual ~Talker() = default;
+  explicit AsyncStream(CompletionLoop& loop) : loop_(loop) {}
+  virtual ~AsyncStream() = default;
 
   void Poke() {
     poked_ = true;
@@ -67,7 +68,7 @@ class Talker {
     poked_ = false;
     writing_ = true;
     sent_at_ = absl::Now();
-    stream_->Write(Compose(), Loop::Tag([this](bool ok) { OnWritten(ok); }));
+    stream_->Write(Compose(), CompletionLoop::Tag([this](bool ok) { OnWritten(ok); }));
   }
 
   void HangUp() {
@@ -82,16 +83,16 @@ class Talker {
   template <typename Stub, typename Method>
   void Open(Stub& stub, Method method) {
     stream_ = (stub.*method)(&context_, loop_.queue());
-    stream_->StartCall(Loop::Tag([this](bool ok) {
+    stream_->StartCall(CompletionLoop::Tag([this](bool ok) {
       Read();
       poked_ = true;
       OnWritten(ok);
-      Beat();
+      SendHeartbeats();
     }));
   }
 
   void SetHeartbeat(int milliseconds) { heartbeat_ = absl::Milliseconds(milliseconds); }
-  Loop& loop() { return loop_; }
+  CompletionLoop& loop() { return loop_; }
 
  private:
   void OnWritten(bool ok) {
@@ -101,21 +102,21 @@ class Talker {
   }
 
   void Read() {
-    stream_->Read(&incoming_, Loop::Tag([this](bool ok) {
+    stream_->Read(&incoming_, CompletionLoop::Tag([this](bool ok) {
       if (!ok || hung_up_) return;
       Receive(incoming_);
       Read();
     }));
   }
 
-  void Beat() {
+  void SendHeartbeats() {
     if (hung_up_) return;
     if (absl::Now() >= sent_at_ + heartbeat_) Poke();
     loop_.At(std::max(sent_at_ + heartbeat_, absl::Now() + absl::Milliseconds(10)),
-             [this] { Beat(); });
+             [this] { SendHeartbeats(); });
   }
 
-  Loop& loop_;
+  CompletionLoop& loop_;
   grpc::ClientContext context_;
   std::unique_ptr<grpc::ClientAsyncReaderWriter<Request, Response>> stream_;
   Response incoming_;

@@ -1,6 +1,7 @@
-// Simulated nodes and trainers for `./dev bench control`. Each has a connection of its own to the
-// real coordinator, and says what a real one says. SIGUSR1 kills a trainer. Each generation is
-// printed as a line of JSON once all its members have formed their group.
+// This program simulates nodes and trainers for `./dev bench control`. Each has a connection of its
+// own to the real coordinator, and sends the messages that a real one sends. SIGUSR1 kills a
+// trainer. Each generation is printed as a line of JSON once all its members have formed their
+// group.
 //
 // usage: control-load HOST:PORT TRAINERS SLOTS_PER_NODE
 
@@ -12,7 +13,7 @@
 #include <absl/strings/numbers.h>
 #include <grpcpp/support/async_unary_call.h>
 
-#include "bench/wire.h"
+#include "bench/async_streams.h"
 #include "common/net/protocol.h"
 #include "common/net/rpc.h"
 #include "common/os/process.h"
@@ -25,16 +26,17 @@ namespace lockstep::bench {
 namespace {
 
 constexpr absl::Duration kStepTime = absl::Milliseconds(250);
-// What a replacement takes to start, at the least.
+// A real replacement takes at least this long to start.
 constexpr absl::Duration kStartTime = absl::Seconds(4);
-// The NCCL backend has one root for so many ranks. Each publishes an id, and all read them all.
+// The NCCL backend has one root for this many ranks. Each root publishes an id, and every rank
+// reads all of the ids.
 constexpr int kRanksPerRoot = 128;
 constexpr size_t kNcclIdBytes = 128;
 constexpr size_t kVoteEntryBytes = 32;
 
-// What all the simulated processes share.
+// All the simulated processes share the World, which also measures each generation.
 struct World {
-  struct Tally {
+  struct GenerationStats {
     int ranked = 0;
     int formed = 0;
     absl::Time all_ranked_at;
@@ -42,38 +44,38 @@ struct World {
     size_t bytes = 0;
   };
 
-  void OnRank(const v1::Seat& seat) {
-    Tally& tally = generations[seat.generation()];
-    if (++tally.ranked == seat.world_size()) tally.all_ranked_at = absl::Now();
+  void OnRank(const v1::Seat& assignment) {
+    GenerationStats& stats = generations[assignment.generation()];
+    if (++stats.ranked == assignment.world_size()) stats.all_ranked_at = absl::Now();
   }
 
-  void OnGroup(const v1::Seat& seat) {
-    Tally& tally = generations[seat.generation()];
-    if (++tally.formed < seat.world_size()) return;
+  void OnGroup(const v1::Seat& assignment) {
+    GenerationStats& stats = generations[assignment.generation()];
+    if (++stats.formed < assignment.world_size()) return;
     started = true;
     std::cout
         << absl::StrFormat(
                R"({"event":"formed","generation":%d,"world_size":%d,"ranks_ms":%.1f,"group_ms":%.1f,"store_calls":%d,"store_bytes":%d})",
-               seat.generation(), seat.world_size(),
-               absl::ToDoubleMilliseconds(tally.all_ranked_at - death_at),
-               absl::ToDoubleMilliseconds(absl::Now() - death_at), tally.calls, tally.bytes)
+               assignment.generation(), assignment.world_size(),
+               absl::ToDoubleMilliseconds(stats.all_ranked_at - death_at),
+               absl::ToDoubleMilliseconds(absl::Now() - death_at), stats.calls, stats.bytes)
         << '\n'
         << std::flush;
   }
 
   Address coordinator;
-  Loop loop;
-  std::map<int64_t, Tally> generations;
+  CompletionLoop loop;
+  std::map<int64_t, GenerationStats> generations;
   absl::Time death_at = absl::Now();
   bool started = false;
-  // The last step that the members have committed.
+  // This is the last step that the members have committed.
   int64_t step = 0;
 };
 
-class Trainer final : public Talker<v1::AttachTrainerRequest, v1::AttachTrainerResponse> {
+class Trainer final : public AsyncStream<v1::AttachTrainerRequest, v1::AttachTrainerResponse> {
  public:
   Trainer(World& world, const v1::Assignment& assignment)
-      : Talker(world.loop),
+      : AsyncStream(world.loop),
         world_(world),
         job_(assignment.job()),
         id_(assignment.trainer()),
@@ -123,32 +125,33 @@ class Trainer final : public Talker<v1::AttachTrainerRequest, v1::AttachTrainerR
       if (status_.phase() == v1::PHASE_TRAINING)
         status_.mutable_holding()->mutable_position()->set_step(world_.step);
       Enter(v1::PHASE_HALTED);
-    } else if (orders.seat().generation() > seat_.generation()) {
-      seat_ = orders.seat();
-      world_.OnRank(seat_);
-      // On machines of their own, the others would not have to wait for this to read their ranks.
+    } else if (orders.seat().generation() > rank_assignment_.generation()) {
+      rank_assignment_ = orders.seat();
+      world_.OnRank(rank_assignment_);
+      // All ranks are read before any group forms. On machines of their own, the other trainers
+      // would not have to wait for this one either.
       loop().WhenIdle([this] {
-        if (status_.halted_after() >= seat_.generation()) return;
+        if (status_.halted_after() >= rank_assignment_.generation()) return;
         Enter(v1::PHASE_JOINING);
         FormGroup();
       });
     }
   }
 
-  // The calls that NCCL's set-up and Vote::Connect make, in their order.
+  // Makes the store calls of NCCL's set-up and of Vote::Connect, in their order.
   void FormGroup() {
-    const int rank = seat_.rank();
-    const int size = seat_.world_size();
+    const int rank = rank_assignment_.rank();
+    const int size = rank_assignment_.world_size();
     const int fan_out = collective::Vote::kFanOut;
     std::vector<std::string> ids;
     for (int root = 0; root < size; root += kRanksPerRoot)
       ids.push_back(absl::StrCat("nccl/", root));
     const Then train = [this] {
-      status_.mutable_holding()->set_generation(seat_.generation());
-      *status_.mutable_holding()->mutable_position() = seat_.position();
+      status_.mutable_holding()->set_generation(rank_assignment_.generation());
+      *status_.mutable_holding()->mutable_position() = rank_assignment_.position();
       Enter(v1::PHASE_TRAINING);
-      world_.OnGroup(seat_);
-      if (leads_) Step(seat_.generation());
+      world_.OnGroup(rank_assignment_);
+      if (leads_) Step(rank_assignment_.generation());
     };
     const Then find_parent = [=, this] {
       rank == 0 ? train() : Get({absl::StrCat("vote/", (rank - 1) / fan_out)}, train);
@@ -187,28 +190,29 @@ class Trainer final : public Talker<v1::AttachTrainerRequest, v1::AttachTrainerR
       grpc::Status status;
     };
     const auto call = std::make_shared<Pending>();
-    const int64_t generation = seat_.generation();
+    const int64_t generation = rank_assignment_.generation();
     request.mutable_scope()->set_job(job_);
     request.mutable_scope()->set_generation(generation);
     (store_.*method)(&call->context, request, loop().queue())
         ->Finish(&call->response, &call->status,
-                 Loop::Tag([=, this, then = std::move(then), sent = request.ByteSizeLong()](bool) {
-                   if (status_.halted_after() >= generation) return;
-                   CHECK_OK(FromGrpc(call->status));
-                   ++world_.generations[generation].calls;
-                   world_.generations[generation].bytes += sent + call->response.ByteSizeLong();
-                   then();
-                 }));
+                 CompletionLoop::Tag(
+                     [=, this, then = std::move(then), sent = request.ByteSizeLong()](bool) {
+                       if (status_.halted_after() >= generation) return;
+                       CHECK_OK(FromGrpc(call->status));
+                       ++world_.generations[generation].calls;
+                       world_.generations[generation].bytes += sent + call->response.ByteSizeLong();
+                       then();
+                     }));
   }
 
   void Step(int64_t generation) {
     if (status_.halted_after() >= generation) return;
-    if (world_.generations[generation].formed == seat_.world_size()) {
+    if (world_.generations[generation].formed == rank_assignment_.world_size()) {
       v1::Event& event = *steps_.Add();
       event.set_time(UnixSeconds(absl::Now()));
       event.mutable_step()->set_generation(generation);
       event.mutable_step()->set_step(++world_.step);
-      event.mutable_step()->set_world_size(seat_.world_size());
+      event.mutable_step()->set_world_size(rank_assignment_.world_size());
       Poke();
     }
     loop().At(absl::Now() + kStepTime, [=, this] { Step(generation); });
@@ -221,17 +225,17 @@ class Trainer final : public Talker<v1::AttachTrainerRequest, v1::AttachTrainerR
   v1::TrainerService::Stub stub_;
   v1::StoreService::Stub store_;
   v1::TrainerStatus status_;
-  v1::Seat seat_;
+  v1::Seat rank_assignment_;
   google::protobuf::RepeatedPtrField<v1::Event> steps_;
   int64_t sequence_sent_ = 0;
   int64_t beats_ = 0;
   bool leads_ = false;
 };
 
-class Node final : public Talker<v1::AttachWorkerRequest, v1::AttachWorkerResponse> {
+class Node final : public AsyncStream<v1::AttachWorkerRequest, v1::AttachWorkerResponse> {
  public:
   Node(World& world, const Credentials& credentials, int number, int slots)
-      : Talker(world.loop), world_(world), stub_(OpenChannel(world.coordinator, credentials)) {
+      : AsyncStream(world.loop), world_(world), stub_(OpenChannel(world.coordinator, credentials)) {
     self_.set_worker(RandomToken());
     self_.set_name(absl::StrFormat("node-%04d", number));
     self_.set_device("cuda");
@@ -269,7 +273,7 @@ class Node final : public Talker<v1::AttachWorkerRequest, v1::AttachWorkerRespon
       if (!is_new) continue;
       entry->second.process.set_trainer(assignment.trainer());
       entry->second.process.set_pid(1 + static_cast<int>(trainers_.size()));
-      // Real ones don't all finish their imports in the same millisecond.
+      // Real trainers don't all finish their imports in the same millisecond.
       const absl::Duration start =
           world_.started ? kStartTime : absl::Milliseconds(assignment.rank());
       loop().At(absl::Now() + start, [this, assignment] {

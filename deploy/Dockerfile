@@ -1,4 +1,4 @@
-# From the root of the checkout:
+# Build the images from the root of the checkout:
 #
 #   docker build -f deploy/Dockerfile --target coordinator -t lockstep-coordinator .
 #   docker build -f deploy/Dockerfile --target worker-cpu -t lockstep-worker-cpu .
@@ -36,7 +36,7 @@ ENTRYPOINT ["lockstep-worker"]
 
 FROM base AS worker-cuda
 COPY --from=build-cuda /opt/lockstep /opt/lockstep
-# NVIDIA's container toolkit adds the driver's libraries. GKE mounts them at that path instead.
+# NVIDIA's container toolkit adds the driver's libraries. GKE mounts them at the path below instead.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 USER 10001
 WORKDIR /tmp

@@ -2,8 +2,8 @@
 # usage: assemble.sh coordinator|worker-cpu|worker-cuda FOLDER
 #
 # Builds Lockstep, and fills FOLDER with all that an image or a node needs beyond the C library. A
-# coordinator's has that program, the CLI and their libraries. A worker's is a conda environment
-# with Python, PyTorch and all of Lockstep, and has to stay at its path.
+# coordinator's folder has that program, the CLI and their libraries. A worker's folder is a conda
+# environment with Python, PyTorch and all of Lockstep, and has to stay at its path.
 set -euo pipefail
 
 root=$(dirname "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")")
@@ -16,7 +16,7 @@ kind=$1 folder=$(realpath -m "$2")
 [[ ! -e $folder || -z $(ls -A "$folder") ]] || die "$folder is not empty"
 LOCKSTEP_TOOLCHAIN=$(choose_toolchain)
 export LOCKSTEP_TOOLCHAIN
-# A coordinator can come from either toolchain. The usual build folder keeps the one that it has.
+# Either toolchain can build a coordinator, so the usual build folder keeps its present toolchain.
 if [[ $kind == worker-* && $kind != "worker-$LOCKSTEP_TOOLCHAIN" ]]; then
   export LOCKSTEP_TOOLCHAIN=${kind#worker-} LOCKSTEP_BUILD_DIR=build-$kind
 fi
@@ -34,7 +34,7 @@ assemble_coordinator() {
 
 assemble_worker() {
   local name record pins=()
-  # The very builds that Lockstep was linked with. torch.compile needs the compiler.
+  # These are the builds that Lockstep was linked with. torch.compile needs the compiler.
   for name in python pytorch libtorch nccl cuda-version numpy safetensors gxx libgrpc libprotobuf libabseil \
     libsqlite yaml-cpp xxhash libzlib openssl prometheus-cpp aws-sdk-cpp; do
     for record in "$CONDA_PREFIX/conda-meta/$name"-[0-9]*.json; do

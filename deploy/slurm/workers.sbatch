@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Lends a Slurm allocation to a coordinator that runs elsewhere:
+# This script lends a Slurm allocation to a coordinator that runs elsewhere:
 #
 #   LOCKSTEP_COORDINATOR=head:7411 LOCKSTEP_CREDENTIALS=~/credentials/worker sbatch workers.sbatch
 #
@@ -13,7 +13,7 @@
 #SBATCH --time=4:00:00
 #SBATCH --requeue
 #SBATCH --no-kill
-# The workers drain before the time is up. Slurm may send this up to a minute early.
+# The workers drain before the time is up. Slurm may send the signal up to a minute early.
 #SBATCH --signal=TERM@120
 set -euo pipefail
 

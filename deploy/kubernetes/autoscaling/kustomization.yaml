@@ -1,5 +1,5 @@
-# Keeps as many workers as the jobs have or want slots. It needs an adapter that serves
-# lockstep_slots_needed as an external metric, such as prometheus-adapter.
+# This overlay keeps one worker for each slot that the jobs have or want. It needs an adapter that
+# serves lockstep_slots_needed as an external metric, such as prometheus-adapter.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 resources:

@@ -16,7 +16,7 @@ kind: StatefulSet
 metadata:
   name: lockstep-coordinator
 spec:
-  # Exactly one. Training goes on while it is being replaced.
+  # There must be exactly one coordinator. Training goes on while it is being replaced.
   replicas: 1
   serviceName: lockstep
   selector:

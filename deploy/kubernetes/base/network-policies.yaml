@@ -1,5 +1,5 @@
-# NCCL and Gloo neither encrypt nor authenticate, and listen on any port. So only other workers get
-# through to a worker, and the coordinator for `lockstep doctor`.
+# NCCL and Gloo neither encrypt nor authenticate, and listen on any port. So a worker admits only
+# other workers, and the coordinator, which connects to it for `lockstep doctor`.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -15,7 +15,7 @@ spec:
             matchLabels:
               app.kubernetes.io/name: lockstep
 ---
-# Both of its ports have TLS and need a token.
+# Both of the coordinator's ports have TLS and need a token.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

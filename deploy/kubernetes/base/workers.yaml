@@ -1,11 +1,11 @@
-# One slot for each pod, so that `kubectl scale` grows and shrinks the running jobs.
+# Each pod has one slot, so that `kubectl scale` grows and shrinks the running jobs.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: lockstep-worker
 spec:
   replicas: 2
-  # One at a time, so that the others hold the state.
+  # Pods are replaced one at a time, so that the others still hold the training state.
   strategy:
     rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
   minReadySeconds: 60
@@ -27,7 +27,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       # The pod's own first process then reaps what a killed trainer leaves behind.
       shareProcessNamespace: true
-      # Longer than the worker's --grace.
+      # This must be longer than the worker's --grace.
       terminationGracePeriodSeconds: 120
       tolerations:
         - {key: cloud.google.com/gke-spot, operator: Exists, effect: NoSchedule}
@@ -53,7 +53,7 @@ spec:
               valueFrom:
                 fieldRef: {fieldPath: status.podIP}
           envFrom:
-            # AWS_ACCESS_KEY_ID and the like, for checkpoints in S3.
+            # This secret holds AWS_ACCESS_KEY_ID and the like, for checkpoints in S3.
             - secretRef: {name: lockstep-storage, optional: true}
           securityContext:
             allowPrivilegeEscalation: false

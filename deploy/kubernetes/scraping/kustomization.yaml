@@ -1,4 +1,5 @@
-# Has the Prometheus Operator scrape the coordinator. It needs the secret lockstep-viewer.
+# This overlay has the Prometheus Operator scrape the coordinator.
+# It needs the secret lockstep-viewer.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 resources:

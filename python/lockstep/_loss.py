@@ -1,4 +1,4 @@
-"""What a loss function gives, and what an evaluation makes of it."""
+"""The results of a loss function and of an evaluation, and how the engine calls the former."""
 
 from __future__ import annotations
 
@@ -14,17 +14,17 @@ from . import _native, _random
 
 @dataclasses.dataclass(frozen=True)
 class Loss:
-    """What a micro-batch gave, for a loss function that has more to say than its value."""
+    """The result for one micro-batch. A loss function may return this in place of a tensor."""
 
     value: Tensor
-    """The mean over the micro-batch: a scalar."""
+    """The mean loss over the micro-batch, as a scalar."""
     _: dataclasses.KW_ONLY
     weight: float | Tensor | None = None
-    """What that is a mean over, such as labelled tokens. Default: the number of samples."""
+    """The count that `value` is a mean over, such as of labelled tokens. Default: the samples."""
     metrics: Mapping[str, float | Tensor] = dataclasses.field(default_factory=dict)
     """Further scalar means, under the same names for every micro-batch."""
     predictions: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)
-    """What `Run.evaluate` is to gather, such as a class for each sample. Training ignores it."""
+    """Tensors for `Run.evaluate` to gather, such as each sample's class. Training ignores them."""
 
 
 class Scores(dict[str, float]):
@@ -37,15 +37,17 @@ class Scores(dict[str, float]):
 LossFunction: TypeAlias = Callable[[Any], Tensor | Loss]
 
 
-def _tensors(field: str, values: object) -> dict[str, Tensor]:
+def _named_tensors(field: str, values: object) -> dict[str, Tensor]:
     if not isinstance(values, Mapping) or not all(isinstance(name, str) for name in values):
         _native.refuse(f"a Loss's {field} must be a dict with strings for keys")
     return {name: torch.as_tensor(value) for name, value in values.items()}
 
 
 def for_engine(function: LossFunction) -> Callable[[Any], _native.LossFields]:
+    """Wraps the user's loss function so that it returns the tuple that `_native` takes."""
+
     def call(batch: object) -> _native.LossFields:
-        _random.follow_torch()
+        _random.seed_from_torch()
         loss: object = function(batch)
         if isinstance(loss, Tensor):
             return loss, None, None, {}, {}
@@ -57,8 +59,8 @@ def for_engine(function: LossFunction) -> Callable[[Any], _native.LossFields]:
             loss.value,
             None if weight is None or isinstance(weight, Tensor) else float(weight),
             weight if isinstance(weight, Tensor) else None,
-            _tensors("metrics", loss.metrics),
-            _tensors("predictions", loss.predictions),
+            _named_tensors("metrics", loss.metrics),
+            _named_tensors("predictions", loss.predictions),
         )
 
     return call

@@ -1,4 +1,8 @@
-"""Keeps Python's and NumPy's global generators as independent of the rank as torch's."""
+"""Seeds Python's and NumPy's global generators along with torch's.
+
+The engine seeds only torch, with seeds that do not depend on the rank. A script may draw from any
+of the three generators, so the other two must be just as independent of the rank.
+"""
 
 import contextlib
 import random
@@ -8,30 +12,30 @@ import numpy as np
 import torch
 
 
-def _seed_others(seed: int) -> None:
-    random.seed(seed)
-    # Both are the same generator, so with the same key they would draw the same numbers.
-    np.random.seed((seed & 0xFFFFFFFF, seed >> 32, 1))
-
-
-def follow_torch() -> None:
-    """Call it whenever the engine has seeded torch."""
-    _seed_others(torch.initial_seed())
+def seed_from_torch() -> None:
+    """Gives Python and NumPy torch's seed. Call this whenever the engine has seeded torch."""
+    _seed_python_and_numpy(torch.initial_seed())
 
 
 def seed_all(seed: int, device: torch.device | None = None) -> None:
-    """Without `device` it leaves a GPU's generator alone, as a forked process must."""
+    """Seeds all three generators. A forked process must not touch a GPU, so it gives no device."""
     torch.default_generator.manual_seed(seed)
     if device is not None and device.type == "cuda":
         torch.cuda.manual_seed(seed)
-    _seed_others(seed)
+    _seed_python_and_numpy(seed)
 
 
 @contextlib.contextmanager
-def others_kept() -> Iterator[None]:
-    of_python, of_numpy = random.getstate(), np.random.get_state()
+def preserve_python_and_numpy() -> Iterator[None]:
+    python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
         yield
     finally:
-        random.setstate(of_python)
-        np.random.set_state(of_numpy)
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+def _seed_python_and_numpy(seed: int) -> None:
+    random.seed(seed)
+    # Both are Mersenne Twisters, so with the same key they would draw the same numbers.
+    np.random.seed((seed & 0xFFFFFFFF, seed >> 32, 1))

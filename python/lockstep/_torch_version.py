@@ -11,5 +11,5 @@ if misfit := _torch_builds.misfit(TORCH_VERSION, _torch_builds.find()):
 if caution := _torch_builds.caution(TORCH_VERSION):
     warnings.warn(caution, stacklevel=1)
 
-# A wheel's files hold no path to libtorch, and take the one that is loaded.
+# A wheel's libraries hold no path to libtorch, so it must be loaded before they are.
 importlib.import_module("torch")

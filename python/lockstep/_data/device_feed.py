@@ -20,7 +20,7 @@ def _takes_non_blocking(function: Callable[..., object]) -> bool:
 
 
 def to_device(batch: object, device: torch.device, move: Callable[[Tensor], Tensor]) -> object:
-    """`move` takes each tensor, except those within an object that has a `to` of its own."""
+    """Returns the batch on `device`. An object's own `to` moves it, and `move` any other tensor."""
     if isinstance(batch, Tensor):
         return move(batch)
     if callable(to := getattr(batch, "to", None)):
@@ -46,17 +46,20 @@ def to_device(batch: object, device: torch.device, move: Callable[[Tensor], Tens
 
 @functools.cache
 def _copy_stream(device: torch.device) -> torch.cuda.Stream:
-    """All feeds share it, as the allocator keeps a separate pool of memory for each stream."""
+    """Returns the stream that all feeds share, as the allocator has a memory pool per stream."""
     return torch.cuda.Stream(device)
 
 
-class Feed:
-    """The engine's Feed. For a GPU it copies on a side stream, beside the last batch's kernels."""
+class DeviceFeed:
+    """Implements `_native.Feed`. The engine owns it, and calls it from one thread at a time.
+
+    For a GPU it copies on a side stream, so that the copy overlaps the previous batch's kernels.
+    """
 
     def __init__(
         self, batches: Iterator[tuple[Any, int]], device: torch.device, loads_ahead: bool
     ) -> None:
-        """Unless `batches` load ahead anyway, none is taken early: a body may change the data."""
+        """Prefetches only if workers load ahead anyway. Otherwise a body may change the data."""
         self._batches, self._device, self._loads_ahead = batches, device, loads_ahead
         self._stream = _copy_stream(device) if device.type == "cuda" else None
         self._prefetched: Future[tuple[Any, int]] | None = None
@@ -66,18 +69,18 @@ class Feed:
             return
         self._prefetched = Future()
         try:
-            self._prefetched.set_result(self._take())
+            self._prefetched.set_result(self._load_next())
         except Exception as error:
             self._prefetched.set_exception(error)
 
     def __next__(self) -> tuple[Any, int]:
         prefetched, self._prefetched = self._prefetched, None
-        loaded = self._take() if prefetched is None else prefetched.result()
+        loaded = self._load_next() if prefetched is None else prefetched.result()
         if self._stream is not None:
             torch.cuda.current_stream(self._device).wait_stream(self._stream)
         return loaded
 
-    def _take(self) -> tuple[Any, int]:
+    def _load_next(self) -> tuple[Any, int]:
         batch, samples = next(self._batches)
         if self._device.type != "cpu":
             batch = to_device(batch, self._device, self._move)
@@ -89,6 +92,6 @@ class Feed:
             return tensor.to(self._device, non_blocking=True)
         with torch.cuda.stream(self._stream):
             moved = tensor.to(self._device, non_blocking=True)
-        # Otherwise the side stream could reuse its memory while the model still reads it.
+        # Otherwise the side stream could reuse the memory while the model still reads it.
         moved.record_stream(torch.cuda.current_stream(self._device))
         return moved

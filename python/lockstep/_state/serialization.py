@@ -2,7 +2,9 @@
 
 The tensors keep their paths as names, as in "state.0.exp_avg". The rest becomes JSON in one more
 tensor. There, null, booleans, numbers and strings stand for themselves, and anything else is a list
-that begins with its kind. Reading builds nothing but those kinds, whatever it is given.
+that begins with its kind. Decoding builds nothing but those kinds, whatever it is given.
+
+Checkpoints hold this format, so every release must be able to decode what earlier ones encoded.
 """
 
 import collections
@@ -16,11 +18,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import _native
-from ._loss import Scores
+from .. import _native
+from .._loss import Scores
 
-STRUCTURE = "_structure"
-# Where a tensor was. A job on CPUs cannot say where it would be in a job on GPUs.
+STRUCTURE_KEY = "_structure"
+# These record where a tensor was. A job on CPUs cannot say where it would be in a job on GPUs.
 _ON_GPU, _KEPT_ON_HOST, _FROM_CPU_JOB = True, None, False
 _SEQUENCES: dict[str, type[Any]] = {"list": list, "tuple": tuple, "size": torch.Size}
 _SETS: dict[str, type[Any]] = {"set": set, "frozenset": frozenset}
@@ -41,8 +43,9 @@ class _Encoder:
         self.tensors: dict[str, Tensor] = {}
 
     def add(self, tensor: Tensor, path: tuple[object, ...]) -> str:
+        """Stores the tensor under a name that is not taken yet, and returns that name."""
         name = ".".join(map(str, path)).encode(errors="replace").decode()
-        while name in self.tensors or name in (STRUCTURE, "__metadata__"):
+        while name in self.tensors or name in (STRUCTURE_KEY, "__metadata__"):
             name += "_"
         self.tensors[name] = tensor.detach().resolve_conj().resolve_neg()
         return name
@@ -110,11 +113,11 @@ class _Decoder:
             return torch.empty_strided(
                 tensor.shape, strides, dtype=tensor.dtype, device=device
             ).copy_(tensor)
-        # One that does not own its memory is a view into a checkpoint's file.
+        # A tensor that does not own its memory is a view into a checkpoint's file.
         return tensor.to(device, copy=not tensor.untyped_storage().resizable())
 
     def decode(self, node: Any, own: Callable[[], Any]) -> Any:  # noqa: ANN401
-        """`own` gives what the receiver has in this place, which is where code comes from."""
+        """`own` returns the receiver's value in this place, which supplies any functions."""
 
         def within(key: object) -> Callable[[], Any]:
             return lambda: own()[key]
@@ -125,7 +128,7 @@ class _Decoder:
             case [kind, *pairs] if kind in _MAPPINGS:
                 mapping = _MAPPINGS[kind]()
                 if kind == "defaultdict":
-                    mapping.default_factory = _optional(lambda: own().default_factory)
+                    mapping.default_factory = _or_none(lambda: own().default_factory)
                 for encoded_key, item in pairs:
                     key = self.decode(encoded_key, own)
                     mapping[key] = self.decode(item, within(key))
@@ -143,7 +146,7 @@ class _Decoder:
                 ).coalesce()
             case ["tensor", name, place, strides]:
                 if place is _FROM_CPU_JOB and self.device.type != "cpu":
-                    place = isinstance(mine := _optional(own), Tensor) and not mine.is_cpu
+                    place = isinstance(mine := _or_none(own), Tensor) and not mine.is_cpu
                 return self.tensor(name, place is _ON_GPU, strides)
             case ["array", name, scalar]:
                 array = self.tensors[name].cpu().clone().numpy()
@@ -152,14 +155,14 @@ class _Decoder:
                 return bytes.fromhex(digits)
             case ["dtype", name] if isinstance(dtype := vars(torch).get(name), torch.dtype):
                 return dtype
-            case ["function"] if inspect.isroutine(function := _optional(own)):
+            case ["function"] if inspect.isroutine(function := _or_none(own)):
                 return function
             case ["function"]:
                 raise ValueError("the state has a function where this trainer's own has none")
         raise ValueError(f"the state holds {str(node)[:60]}, which is of no known kind")
 
 
-def _optional(get: Callable[[], Any]) -> Any:  # noqa: ANN401
+def _or_none(get: Callable[[], Any]) -> Any:  # noqa: ANN401
     try:
         return get()
     except (AttributeError, LookupError, TypeError):
@@ -167,15 +170,19 @@ def _optional(get: Callable[[], Any]) -> Any:  # noqa: ANN401
 
 
 def encode(tree: object, owner: str, device: torch.device) -> dict[str, Tensor]:
-    """The tensors are the tree's own, not copies. `owner` names the tree in an error."""
+    """Returns the tree's own tensors, and not copies. `owner` names the tree in an error."""
     encoder = _Encoder(owner, device)
     text = json.dumps(encoder.encode(tree, ()), separators=(",", ":"))
     return encoder.tensors | {
-        STRUCTURE: torch.frombuffer(bytearray(text, "ascii"), dtype=torch.uint8)
+        STRUCTURE_KEY: torch.frombuffer(bytearray(text, "ascii"), dtype=torch.uint8)
     }
 
 
 def decode(tensors: Mapping[str, Tensor], device: torch.device, own: Callable[[], object]) -> Any:  # noqa: ANN401
-    """`own` gives the receiver's tree, which has any functions, and shows what belongs on a GPU."""
-    structure = json.loads(bytes(tensors[STRUCTURE].tolist()))
+    """Rebuilds a tree.
+
+    `own` returns the receiver's current tree, and is called only if needed. That tree supplies the
+    functions, which cannot be encoded, and shows which tensors from a CPU job belong on the GPU.
+    """
+    structure = json.loads(bytes(tensors[STRUCTURE_KEY].tolist()))
     return _Decoder(tensors, device).decode(structure, functools.cache(own))

@@ -1,33 +1,33 @@
-"""An nn.Module as the engine sees it."""
+"""Adapts an nn.Module to `_native.Model`."""
 
 import operator
 from collections.abc import Callable
 from itertools import chain
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from . import _attributes, _compiling, _native, _process, _structure
-from ._structure import plain_name
+from .. import _native, _torch_compile
+from .module_names import modules_by_name, plain_name, qualified_name
 
-# By class name, since importing each would be slow.
-_WRAPPED = "Lockstep reduces the gradients itself; give the Run the plain model"
-_REFUSED = {
-    "DistributedDataParallel": _WRAPPED,
-    "DataParallel": _WRAPPED,
+_NO_WRAPPER = "Lockstep reduces the gradients itself; give the Run the plain model"
+# The reasons are listed by class name, since importing the classes would be slow.
+_REFUSED_MODULES = {
+    "DistributedDataParallel": _NO_WRAPPER,
+    "DataParallel": _NO_WRAPPER,
     "FullyShardedDataParallel": "each trainer must hold the whole model",
     "FSDPModule": "each trainer must hold the whole model",
     "SyncBatchNorm": "its collectives would not survive a regroup; use BatchNorm or GroupNorm",
 }
 
 
-def _is_extra(name: str, value: object) -> bool:
+def is_extra_state(name: str, value: object) -> bool:
+    """Returns whether an entry of a module's state_dict is neither a parameter nor a buffer."""
     return not isinstance(value, Tensor) or name.endswith("_extra_state")
 
 
-class _Registered:
-    """All that a module's tree has registered. Asking whether that has changed is quick."""
+class _RegistrySnapshot:
+    """Remembers a model's parameters, buffers and submodules, to tell quickly if any changed."""
 
     def __init__(self, module: nn.Module) -> None:
         self._dicts: list[Any] = [
@@ -35,7 +35,8 @@ class _Registered:
             for child in module.modules()
             for registry in (child._parameters, child._buffers, child._modules)
         ]
-        # A dict's views follow it. A scripted module has no real dicts, so it is never current.
+        # A dict's views show its later changes. A scripted module has no real dicts, so its
+        # snapshot never counts as current.
         self._is_plain = all(isinstance(registry, dict) for registry in self._dicts)
         self._views = [registry.values() for registry in self._dicts]
         self._names = list(chain.from_iterable(registry.keys() for registry in self._dicts))
@@ -50,14 +51,17 @@ class _Registered:
 
 
 class Model:
-    """Its state is the tensors of the module's state_dict, which is what an export holds."""
+    """Implements `_native.Model`. worker/state/model.h has the contracts of its methods.
+
+    Its state is the tensors of the module's state_dict, which is also what an export holds.
+    """
 
     def __init__(self, module: nn.Module) -> None:
         if not isinstance(module, nn.Module):
             _native.refuse(f"the model is a {type(module).__name__}; give a torch.nn.Module")
         for name, child in module.named_modules():
             for kind in type(child).__mro__:
-                if reason := _REFUSED.get(kind.__name__):
+                if reason := _REFUSED_MODULES.get(kind.__name__):
                     _native.refuse(f"{name or 'the model'} is a {kind.__name__}, but {reason}")
         for name, tensor in (*module.named_parameters(), *module.named_buffers()):
             if nn.parameter.is_lazy(tensor):
@@ -65,34 +69,34 @@ class Model:
                     f"the lazy {name} has no shape yet; run one forward pass before the Run"
                 )
         self.module = module
-        self._registered: _Registered | None = None
+        self._snapshot: _RegistrySnapshot | None = None
         # These buffers were registered as None at some time.
-        self._declared: set[str] = set()
+        self._optional_buffers: set[str] = set()
 
     def changed_tensors(self) -> list[list[tuple[str, Tensor]]] | None:
-        """The parameters, buffers and unsaved buffers, or None if they are as at the last call."""
-        if self._registered is not None and self._registered.is_current():
+        """Returns the parameters, buffers and unsaved buffers, or None if they are the same."""
+        if self._snapshot is not None and self._snapshot.is_current():
             return None
-        self._registered = _Registered(self.module)
+        self._snapshot = _RegistrySnapshot(self.module)
         parameters: list[tuple[str, Tensor]] = []
         buffers, unsaved = [], []
-        for name, child in _structure.modules_by_name(self.module).items():
+        for name, child in modules_by_name(self.module).items():
             for key, parameter in child._parameters.items():
                 if parameter is not None:
-                    parameters.append((_structure.join(name, key), parameter))
+                    parameters.append((qualified_name(name, key), parameter))
             for key, buffer in child._buffers.items():
                 if buffer is None:
-                    self._declared.add(_structure.join(name, key))
+                    self._optional_buffers.add(qualified_name(name, key))
                 elif key in child._non_persistent_buffers_set:
-                    unsaved.append((_structure.join(name, key), buffer))
+                    unsaved.append((qualified_name(name, key), buffer))
                 else:
-                    buffers.append((_structure.join(name, key), buffer))
+                    buffers.append((qualified_name(name, key), buffer))
         return [parameters, buffers, unsaved]
 
     def set_buffer(self, name: str, tensor: Tensor | None) -> None:
         owner, _, key = name.rpartition(".")
-        buffers = _structure.modules_by_name(self.module)[owner]._buffers
-        if tensor is None and name not in self._declared:
+        buffers = modules_by_name(self.module)[owner]._buffers
+        if tensor is None and name not in self._optional_buffers:
             buffers.pop(key, None)
         else:
             buffers[key] = tensor
@@ -112,63 +116,18 @@ class Model:
         return undo
 
     def compiles(self) -> bool:
-        return _compiling.has_compiled()
+        return _torch_compile.has_compiled()
 
     def state_dict(self) -> dict[str, Tensor]:
         return {
             plain_name(name): value
             for name, value in self.module.state_dict().items()
-            if not _is_extra(name, value)
+            if not is_extra_state(name, value)
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Takes any part of the module's state_dict."""
+        """Loads the given entries of the module's state_dict, and leaves the others alone."""
         whole = self.module.state_dict()
         names = {plain_name(name): name for name in whole}
         whole.update({names[name]: value for name, value in state.items()})
         self.module.load_state_dict(whole)
-
-
-class ModelSettings:
-    """The rest of a module that training depends on, and that a loop may change."""
-
-    def __init__(self, model: Model) -> None:
-        self._model = model
-        self._initial = _structure.describe(model.module)
-        self._attributes = _attributes.Attributes(model.module)
-
-    def state_dict(self) -> dict[str, Any]:
-        module = self._model.module
-        return {
-            "structure": _structure.changes(module, self._initial),
-            "attributes": self._attributes.encode(),
-            "frozen": {
-                plain_name(name)
-                for name, p in module.named_parameters(remove_duplicate=False)
-                if not p.requires_grad
-            },
-            "in_eval_mode": {
-                plain_name(name)
-                for name, child in module.named_modules(remove_duplicate=False)
-                if not child.training
-            },
-            "extra": {
-                plain_name(name): value
-                for name, value in sorted(module.state_dict().items())
-                if _is_extra(name, value)
-            },
-        }
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        module, frozen = self._model.module, set(state["frozen"])
-        # The first release's checkpoints have neither.
-        if "structure" in state:
-            _structure.apply(module, self._initial, state["structure"], _process.device())
-            self._attributes.load(state["attributes"])
-        for name, parameter in module.named_parameters():
-            parameter.requires_grad_(plain_name(name) not in frozen)
-        for name, child in module.named_modules():
-            child.training = plain_name(name) not in state["in_eval_mode"]
-        if state["extra"]:
-            with torch.no_grad():
-                self._model.load_state_dict(state["extra"])

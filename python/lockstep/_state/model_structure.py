@@ -1,4 +1,4 @@
-"""What a loop has changed of a model's structure, and how to change another model alike.
+"""Describes how a loop has changed a model's structure, and changes another model alike.
 
 A trainer that joins or resumes has built the model as it was at the start, and has skipped the
 earlier epochs' code. Tensors can be sent to it, but code cannot.
@@ -10,24 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import prune
 
-from . import _native
+from .. import _native
+from .module_names import modules_by_name, qualified_name
 
-# It maps each module's name to a description that holds plain values only.
+# A structure maps each module's name to a description that holds plain values only.
 Structure: TypeAlias = dict[str, dict[str, Any]]
-
-
-def plain_name(name: str) -> str:
-    """Without what torch.compile's wrappers add."""
-    return ".".join(part for part in name.split(".") if part != "_orig_mod")
-
-
-def join(module: str, key: str) -> str:
-    return f"{module}.{key}" if module else key
-
-
-def modules_by_name(model: nn.Module) -> dict[str, nn.Module]:
-    """A shared module comes under each of its names, and a compiled one without its wrapper."""
-    return {plain_name(name): child for name, child in model.named_modules(remove_duplicate=False)}
 
 
 def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
@@ -40,6 +27,7 @@ def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
 
 
 def _describe_tensor(tensor: Tensor, first_name: str) -> dict[str, Any]:
+    """`first_name` is the tensor's own name, or for a tied parameter the first of its names."""
     return {
         "is_parameter": isinstance(tensor, nn.Parameter),
         "dtype": tensor.dtype,
@@ -51,7 +39,7 @@ def _describe_tensor(tensor: Tensor, first_name: str) -> dict[str, Any]:
     }
 
 
-def _pruned(module: nn.Module) -> list[str]:
+def _pruned_tensors(module: nn.Module) -> list[str]:
     hooks = module._forward_pre_hooks.values()
     return sorted(hook._tensor_name for hook in hooks if isinstance(hook, prune.BasePruningMethod))
 
@@ -62,20 +50,20 @@ def describe(model: nn.Module) -> Structure:
     for name, module in sorted(modules_by_name(model).items()):
         tensors = {}
         for key, tensor in _own_tensors(module).items():
-            first_name = join(name, key)
+            first_name = qualified_name(name, key)
             if isinstance(tensor, nn.Parameter):
                 first_name = first_names.setdefault(id(tensor), first_name)
             tensors[key] = _describe_tensor(tensor, first_name)
         structure[name] = {
             "class": type(module).__name__,
-            "pruned": _pruned(module),
+            "pruned": _pruned_tensors(module),
             "tensors": tensors,
         }
     return structure
 
 
 def changes(model: nn.Module, initial: Structure) -> dict[str, dict[str, Any] | None]:
-    """The modules that are no longer as `initial` has them. Those that are gone map to None."""
+    """Describes the modules that differ from `initial`. Those that are gone map to None."""
     now, modules = describe(model), modules_by_name(model)
     changed = {
         name: now.get(name) for name in sorted(now | initial) if now.get(name) != initial.get(name)
@@ -107,19 +95,19 @@ def apply(
     changed: dict[str, dict[str, Any] | None],
     device: torch.device,
 ) -> None:
-    """Gives `model` the structure that had those changes. New tensors get no values."""
+    """Gives `model` the structure of `initial` with `changed`. New tensors are uninitialized."""
     wanted = {name: module for name, module in (initial | changed).items() if module is not None}
     own, modules = describe(model), modules_by_name(model)
     for name in sorted(wanted | own):
         theirs, ours = (each.get(name, {}).get("class", "nothing") for each in (wanted, own))
         if theirs != ours:
             _refuse(name, f"it has {theirs} there, and this trainer {ours}")
-    # A parameter's first name comes before its others.
+    # The names are sorted, so a tied parameter is made under its first name, and then found here.
     made: dict[str, Tensor] = {}
     taken: set[int] = set()
     for name, target in sorted(wanted.items()):
         module = modules[name]
-        _prune_alike(module, target["pruned"])
+        _match_pruning(module, target["pruned"])
         if _own_tensors(module).keys() != target["tensors"].keys():
             if target.get("hooks", len(module._forward_pre_hooks)) != len(
                 module._forward_pre_hooks
@@ -134,25 +122,25 @@ def apply(
             tensor = made.get(description["first_name"])
             if tensor is None:
                 tensor = _own_tensors(module).get(key)
-                # It may be tied here, and no longer in the job.
+                # A parameter may be tied in this model, though the job has untied it.
                 is_free = id(tensor) not in taken or not description["is_parameter"]
-                tensor = _fit(tensor if is_free else None, description, device)
-            _install(module, key, tensor)
-            made[join(name, key)] = tensor
+                tensor = _match_tensor(tensor if is_free else None, description, device)
+            _set_tensor(module, key, tensor)
+            made[qualified_name(name, key)] = tensor
             taken.add(id(tensor))
 
 
-def _prune_alike(module: nn.Module, wanted: list[str]) -> None:
-    """Pruning's hook only applies a mask, which comes with the tensors."""
-    pruned = _pruned(module)
+def _match_pruning(module: nn.Module, wanted: list[str]) -> None:
+    """Adds and removes pruning hooks. Any such hook will do, as it only applies a saved mask."""
+    pruned = _pruned_tensors(module)
     for key in sorted(set(wanted) - set(pruned)):
         prune.identity(module, key)
     for key in sorted(set(pruned) - set(wanted)):
         prune.remove(module, key)
 
 
-def _fit(tensor: Tensor | None, wanted: dict[str, Any], device: torch.device) -> Tensor:
-    """Keeps the tensor object where it can, as the script may have a name for it."""
+def _match_tensor(tensor: Tensor | None, wanted: dict[str, Any], device: torch.device) -> Tensor:
+    """Returns a tensor as described. It reuses `tensor` if it can, as the script may name it."""
     if tensor is None or isinstance(tensor, nn.Parameter) != wanted["is_parameter"]:
         tensor = torch.empty(0, device=device)
         tensor = nn.Parameter(tensor, requires_grad=False) if wanted["is_parameter"] else tensor
@@ -167,7 +155,7 @@ def _fit(tensor: Tensor | None, wanted: dict[str, Any], device: torch.device) ->
     return tensor
 
 
-def _install(module: nn.Module, key: str, tensor: Tensor) -> None:
+def _set_tensor(module: nn.Module, key: str, tensor: Tensor) -> None:
     if getattr(module, key, None) is tensor:
         return
     if isinstance(tensor, nn.Parameter):

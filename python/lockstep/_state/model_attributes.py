@@ -1,4 +1,4 @@
-"""The plain attributes of a model's modules that a loop has changed, such as a dropout's p."""
+"""Saves and loads the plain attributes of modules that a loop changes, such as a dropout's p."""
 
 import functools
 import inspect
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._structure import modules_by_name
+from .module_names import modules_by_name
 
 
 def _is_plain(value: object) -> bool:
@@ -19,42 +19,48 @@ def _is_plain(value: object) -> bool:
     return value is None or type(value) in (bool, int, str) or isinstance(value, float)
 
 
-def _with_tuples(value: object) -> object:
-    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value
+def _lists_to_tuples(value: object) -> object:
+    """Restores the tuples that JSON has turned into lists."""
+    return tuple(map(_lists_to_tuples, value)) if isinstance(value, list) else value
 
 
 @functools.cache
-def _arguments(kind: type) -> set[str]:
+def _constructor_arguments(kind: type) -> set[str]:
     constructors = (base.__init__ for base in kind.__mro__ if issubclass(base, nn.Module))
     return {name for each in constructors for name in inspect.signature(each).parameters}
 
 
-def _attributes(model: nn.Module) -> Iterator[tuple[str, str, Any]]:
+def _plain_attributes(model: nn.Module) -> Iterator[tuple[str, str, Any]]:
+    """Yields the module's name, the key and the value of each attribute that counts as state."""
     for name, module in modules_by_name(model).items():
         own = vars(module)
         kind: type = type(module)
-        # A cache stays on its trainer, and so must what describes it, such as its length.
+        # A cache stays on its trainer, and so must the attributes that describe it, such as its
+        # length. So a module with a cache shares only its constructor's arguments.
         has_cache = module._non_persistent_buffers_set or any(
             isinstance(value, Tensor) for value in own.values()
         )
         for key, value in own.items():
             if key.startswith("_") or key == "training" or not _is_plain(value):
                 continue
-            if not has_cache or key in _arguments(kind):
+            if not has_cache or key in _constructor_arguments(kind):
                 yield name, key, value
 
 
-class Attributes:
-    """Only changes are sent, since a script may give each process an attribute of its own."""
+class ChangedAttributes:
+    """Tracks the attributes that have changed since this object was made.
+
+    The others are left out, since a script may give each process a value of its own.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._initial = {(name, key): value for name, key, value in _attributes(model)}
+        self._initial = {(name, key): value for name, key, value in _plain_attributes(model)}
 
     def encode(self) -> Tensor:
         changes = [
             (name, key, value)
-            for name, key, value in _attributes(self._model)
+            for name, key, value in _plain_attributes(self._model)
             if self._initial.get((name, key), ...) != value
         ]
         return torch.frombuffer(bytearray(json.dumps(changes), "ascii"), dtype=torch.uint8)
@@ -62,4 +68,4 @@ class Attributes:
     def load(self, encoded: Tensor) -> None:
         modules = modules_by_name(self._model)
         for name, key, value in json.loads(bytes(encoded.tolist())):
-            setattr(modules[name], key, _with_tuples(value))
+            setattr(modules[name], key, _lists_to_tuples(value))

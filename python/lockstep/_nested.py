@@ -4,11 +4,11 @@ import collections
 import dataclasses
 from collections.abc import Iterator, Mapping
 
-_DEPTH = 8
+_MAX_DEPTH = 8
 
 
-def leaves(value: object, path: str = "", depth: int = _DEPTH) -> Iterator[tuple[str, object]]:
-    """Gives all that is no container, each with the expression that leads to it from `path`."""
+def leaves(value: object, path: str = "", depth: int = _MAX_DEPTH) -> Iterator[tuple[str, object]]:
+    """Yields each value that is no container, with the expression that leads to it from `path`."""
     if depth == 0:
         return
     if isinstance(value, Mapping):

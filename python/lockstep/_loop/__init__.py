@@ -1,0 +1,8 @@
+"""Turns the engine's calls into the `for` loops that the user writes.
+
+A "body" is the user's code within `for step in ...`, which applies that step's gradient.
+
+driver            the generators of epochs and steps, and what happens when one is left early
+engine            the native loop's lock and lifetime
+update_detector   whether the last body has applied its step
+"""

@@ -27,7 +27,7 @@ _ROOMY_GPU_BYTES = 40 << 30
 
 
 class _Workload:
-    """A model and its optimizer. As a data set, it answers with its one micro-batch."""
+    """A model and its optimizer. It is also the data set, and always returns one micro-batch."""
 
     def __init__(self, name: str, device: torch.device, *, fused: bool = True) -> None:
         torch.manual_seed(0)
@@ -57,7 +57,7 @@ class _Workload:
         return F.cross_entropy(self.model(batch[0]).flatten(0, -2), batch[1].flatten())
 
     def steps(self) -> Iterator[None]:
-        """The plain loop never reads the loss, so its host runs ahead as far as it can."""
+        """Runs the plain PyTorch loop. It never reads the loss, so the host runs ahead freely."""
         while True:
             self.optimizer.zero_grad()
             with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
@@ -81,7 +81,7 @@ def _gpt2(samples: int, *, full_size: bool) -> tuple[nn.Module, Sequence[Tensor]
 
 
 def _milliseconds(steps: Iterator[None], device: torch.device, trainers: int) -> float:
-    """The mean time of a step after the warm-up."""
+    """Returns the mean time of a step after the warm-up."""
 
     def clock_after(count: int) -> float:
         for _ in itertools.islice(steps, count):
@@ -102,7 +102,7 @@ def _time_ddp(name: str, device: torch.device, *, tuned: bool) -> float:
 
 
 def _train(name: str, trainers: int, *, timed: bool) -> None:
-    """Trains without end, after it has logged the times."""
+    """Trains until the process is ended. If `timed`, it first measures and logs the step times."""
     device, times = lockstep.device(), {}
     if timed and trainers == 1:
         # In one process, both contenders get the kernels that cuDNN has picked.

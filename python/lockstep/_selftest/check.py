@@ -12,11 +12,13 @@ _POLL_SECONDS = 0.001
 
 @dataclasses.dataclass(frozen=True)
 class Figure:
+    """A measurement."""
+
     name: str
     value: float
     unit: str
     target: float | None = None
-    """The value should not exceed this. One that does fails no check."""
+    """The value should not exceed this. A missed target is shown, but fails no check."""
 
     @property
     def met(self) -> bool | None:
@@ -63,6 +65,6 @@ def deadline(seconds: float, awaited: str) -> Iterator[None]:
 
 
 def until(condition: Callable[[], object]) -> None:
-    """Polls for what no program announces."""
+    """Polls until the condition holds. Use it for what no program reports as an event."""
     while not condition():
         time.sleep(_POLL_SECONDS)

@@ -36,12 +36,14 @@ Weights: TypeAlias = dict[str, Tensor]
 
 
 class Trained(TypedDict):
+    """Each step's loss, and the final weights."""
+
     losses: list[float]
     weights: Weights
 
 
 class _Cnn(nn.Module):
-    """It has the built-in cnn's names, and draws its weights in the same order."""
+    """A copy of the built-in cnn, with the same names and the same order of initialization."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -154,7 +156,8 @@ def _train_plainly(device: torch.device, *, bf16: bool) -> Trained:
     for batches in zip(*(_batches(rank, device) for rank in range(_MICRO_BATCHES)), strict=True):
         optimizer.zero_grad()
         total, before = 0.0, [buffer.clone() for buffer in model.buffers()]
-        # Each micro-batch starts from the step's BatchNorm statistics, and the first one's stay.
+        # Each micro-batch starts from the step's BatchNorm statistics, and the step keeps those
+        # of its first micro-batch, which therefore runs last.
         for batch in reversed(batches):
             for buffer, value in zip(model.buffers(), before, strict=True):
                 buffer.copy_(value)

@@ -12,14 +12,14 @@ from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 @contextlib.contextmanager
 def process_group(kind: str) -> Iterator[torch.device]:
-    """Meets the other ranks as torchrun's variables say, and gives this rank's device."""
+    """Joins the group that torchrun's variables describe, and yields this rank's device."""
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     device = torch.device("cpu")
     if kind == "cuda":
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
-    # With a socket of its own making, the store would listen on every interface.
+    # If the store made its own socket, it would listen on every interface.
     listener = socket.create_server((host, port)).detach() if rank == 0 else None
     store = TCPStore(host, port, size, is_master=rank == 0, master_listen_fd=listener)
     backend = "nccl" if kind == "cuda" else "gloo"

@@ -1,4 +1,4 @@
-"""What a step, a regroup, a state transfer and a save cost, beside the targets."""
+"""The part `figures`: measures a step, a regroup, a state transfer and a save."""
 
 import itertools
 import json
@@ -16,19 +16,19 @@ _SAVE_INTERVAL = 30
 
 
 def resnet50(sandbox: Sandbox) -> Findings:
-    return _beside_plain_pytorch(sandbox, "resnet50")
+    return _compare_with_plain_pytorch(sandbox, "resnet50")
 
 
 def gpt2(sandbox: Sandbox) -> Findings:
-    return _beside_plain_pytorch(sandbox, "gpt2")
+    return _compare_with_plain_pytorch(sandbox, "gpt2")
 
 
 def resnet50_on_two(sandbox: Sandbox) -> Findings:
-    return _beside_ddp(sandbox, "resnet50")
+    return _compare_with_ddp(sandbox, "resnet50")
 
 
 def gpt2_on_two(sandbox: Sandbox) -> Findings:
-    return _beside_ddp(sandbox, "gpt2")
+    return _compare_with_ddp(sandbox, "gpt2")
 
 
 def regroup(sandbox: Sandbox) -> Findings:
@@ -44,7 +44,7 @@ def regroup(sandbox: Sandbox) -> Findings:
     yield Figure("kill to next step", step["time"] - killed, "s", target=1)
     job.step_on(2)
     require(survivor in job.pids, "the survivor was replaced")
-    join = job.of("recovery")[-1]
+    join = job.events_of("recovery")[-1]
     yield Figure("pause for the join", join["pause_seconds"], "s")
     yield Figure("state transfer", join["transfer_seconds"], "s")
     yield Figure("state size", join["transfer_bytes"] / 1e6, "MB")
@@ -59,9 +59,9 @@ def save(sandbox: Sandbox) -> Findings:
     while job.next("step")["step"] < number + 2:
         pass
     job.require_undisturbed()
-    times = [step["time"] for step in job.of("step")]
+    times = [step["time"] for step in job.events_of("step")]
     usual = statistics.median(b - a for a, b in itertools.pairwise(times[:number]))
-    # The window of three steps holds the copy, even if a GPU makes that behind the host's back.
+    # The window of three steps holds the copy, even if a GPU makes it asynchronously.
     before, saved, _, after = times[number - 2 : number + 2]
     yield Figure("pause for the save", max(0, after - before - 3 * usual), "s")
     yield Figure("step to commit", checkpoint["time"] - saved, "s")
@@ -79,25 +79,25 @@ def _times(job: Job) -> dict[str, float]:
     return times
 
 
-def _setting(sandbox: Sandbox, trainers: int, times: dict[str, float]) -> str:
+def _describe_setup(sandbox: Sandbox, trainers: int, times: dict[str, float]) -> str:
     precision = "bfloat16" if times["bf16"] else "float32"
     batch = f"{trainers} x {times['micro_batch']:.0f} samples"
     return f"{batch} in {precision} {sandbox.machine.placement(trainers)}"
 
 
-def _beside_plain_pytorch(sandbox: Sandbox, model: str) -> Findings:
+def _compare_with_plain_pytorch(sandbox: Sandbox, model: str) -> Findings:
     times = _times(sandbox.run(_job(model, 1, "--timed")))
-    yield _setting(sandbox, 1, times)
+    yield _describe_setup(sandbox, 1, times)
     yield Figure("Lockstep", times["lockstep"], "ms")
     yield Figure("plain PyTorch", times["plain"], "ms")
     yield Figure("Lockstep / plain PyTorch", times["lockstep"] / times["plain"], "x", target=1.02)
 
 
-def _beside_ddp(sandbox: Sandbox, model: str) -> Findings:
+def _compare_with_ddp(sandbox: Sandbox, model: str) -> Findings:
     sandbox.add_workers(2)
     job = sandbox.submit(_job(model, 2, "--timed"))
     times = _times(job)
-    yield _setting(sandbox, 2, times)
+    yield _describe_setup(sandbox, 2, times)
     yield Figure("Lockstep", times["lockstep"], "ms")
     sandbox.lockstep("cancel", job.name, "--now")
     until(lambda: not any(map(processes.is_alive, job.pids)))

@@ -15,13 +15,13 @@ _REHEARSE = "or rehearse with --device cpu"
 
 
 class NoGpu(Exception):
-    """The message has the cure."""
+    """No GPU can be used. The message says what to do about it."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Gpu:
     index: str
-    """CUDA_VISIBLE_DEVICES selects it by this."""
+    """The value of CUDA_VISIBLE_DEVICES that selects this GPU."""
     name: str
     uuid: str
     has_bf16: bool
@@ -30,7 +30,7 @@ class Gpu:
 @dataclasses.dataclass(frozen=True)
 class Machine:
     gpus: tuple[Gpu, ...] = ()
-    """There are at most two, and none in a rehearsal."""
+    """The checks use at most two GPUs, and none in a rehearsal."""
 
     @classmethod
     def with_gpus(cls) -> "Machine":
@@ -58,7 +58,7 @@ class Machine:
         return "cuda" if self.gpus else "cpu"
 
     def placement(self, trainers: int) -> str:
-        """Where so many trainers run, for people."""
+        """Describes where this many trainers run, for the report."""
         if not self.gpus:
             return "on CPUs"
         if trainers > len(self.gpus):
@@ -66,7 +66,7 @@ class Machine:
         return "on " + " and ".join(gpu.name for gpu in self.gpus[:trainers])
 
     def environment(self, worker: int) -> dict[str, str]:
-        """The variables that give a worker its device."""
+        """Returns the environment variables that give a worker its device."""
         if not self.gpus:
             return {"OMP_NUM_THREADS": "1"}
         variables = {"CUDA_VISIBLE_DEVICES": self.gpus[worker % len(self.gpus)].index}

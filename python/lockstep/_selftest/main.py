@@ -1,4 +1,4 @@
-"""The command line."""
+"""Parses the command line of `lockstep selftest`, and cleans up after a signal."""
 
 import argparse
 import os
@@ -44,8 +44,8 @@ def main(programs: Path, arguments: Sequence[str]) -> int:
         return 1
 
     # Under nohup, SIGHUP stays ignored.
-    heeded = [number for number in _STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
-    handlers = {number: signal.signal(number, _interrupt) for number in heeded}
+    handled = [number for number in _STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+    handlers = {number: signal.signal(number, _interrupt) for number in handled}
     try:
         runner.run(parts, machine, programs, report)
         status = 0 if report.passed else 1

@@ -1,4 +1,4 @@
-"""ResNet-50 and GPT-2 small. Smaller arguments keep their kinds of layers for a rehearsal."""
+"""ResNet-50 and GPT-2 small. A rehearsal shrinks them, but keeps their kinds of layers."""
 
 from collections.abc import Sequence
 

@@ -12,7 +12,7 @@ _EXIT_SECONDS = 10
 
 
 def status(pid: int | str) -> dict[str, str]:
-    """The fields of /proc/PID/status, or none if the process is gone."""
+    """Returns the fields of /proc/PID/status, or an empty dict if the process is gone."""
     try:
         lines = Path(f"/proc/{pid}/status").read_text(errors="replace").splitlines()
     except OSError:
@@ -36,14 +36,14 @@ def with_descendants(pids: Iterable[int]) -> list[int]:
 
 
 def send(pids: Iterable[int], number: signal.Signals) -> None:
-    """Signals those that are still there."""
+    """Signals those of the processes that still exist."""
     for pid in pids:
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, number)
 
 
 def kill(pids: list[int]) -> None:
-    """Returns once they are gone. One that is stuck in a driver is left to the kernel."""
+    """Kills the processes and waits for them. One that is stuck in a driver is left behind."""
     send(pids, signal.SIGKILL)
     with contextlib.suppress(Hung), deadline(_EXIT_SECONDS, "their exit"):
         until(lambda: not any(map(is_alive, pids)))

@@ -1,4 +1,4 @@
-"""A reproducible job goes through each kind of fault, and ends on its undisturbed hash."""
+"""The part `recovers`: a reproducible job must reach its undisturbed hash despite each fault."""
 
 import os
 import shutil
@@ -18,7 +18,7 @@ _GROWTH_MIB = 32
 
 
 class _Trial:
-    """The job trains without end, so that a fault cannot come too late."""
+    """A running job to inject faults into. It has no last step, so no fault can come too late."""
 
     def __init__(
         self, sandbox: Sandbox, make_spec: Callable[..., Spec] = cnn.builtin_job, workers: int = 2
@@ -26,14 +26,14 @@ class _Trial:
         self._sandbox, self._make_spec = sandbox, make_spec
         self._expected = reference.compute(sandbox)
         sandbox.add_workers(workers)
-        # A trainer that the job is scaled down by stays as its spare, and can return at once.
+        # When the job is scaled down, the surplus trainer stays as a spare, and can return at once.
         sizes = {"min": 1, "max": 2, "spares": 1, "max_restarts": 1}
         self.job = sandbox.submit(make_spec(10**9, reproducible=True) | {"workers": sizes})
         while self.job.step_on(workers)["step"] < cnn.STEPS:
             pass
 
     def scale(self, trainers: int) -> None:
-        """It returns at once, so the check can watch the regroup begin."""
+        """Starts to scale the job, and returns at once, so the check can watch the regroup."""
         self._sandbox.start("lockstep", "scale", self.job.name, "--max", trainers, unread=True)
 
     def fail(self, victim: int, survivor: int, number: signal.Signals) -> str:
@@ -48,13 +48,15 @@ class _Trial:
         return f"the survivor went on after {step['time'] - began:.2f} s"
 
     def conclude(self) -> str:
-        """Stops the job once it is whole again, and repeats its steps on one trainer."""
+        """Stops the job once it has two trainers again, and repeats its steps on one trainer."""
         job, sandbox = self.job, self._sandbox
         job.step_on(2)
         sandbox.lockstep("cancel", job.name)
         end = job.finish("cancelled")
-        require(not job.of("rollback") and not job.of("resumed"), "the job lost its state")
-        losses = [step["loss"] for step in job.of("step")]
+        require(
+            not job.events_of("rollback") and not job.events_of("resumed"), "the job lost its state"
+        )
+        losses = [step["loss"] for step in job.events_of("step")]
         reference.require_losses(losses[: cnn.STEPS], self._expected)
         undisturbed = sandbox.run(self._make_spec(end["step"], reproducible=True)).finish()
         ours, theirs = end["weights_hash"], undisturbed["weights_hash"]
@@ -68,7 +70,8 @@ def join(sandbox: Sandbox) -> Findings:
     sandbox.add_workers(1)
     trial.job.step_on(2)
     require(first in trial.job.pids, "the first trainer was replaced")
-    yield f"the join paused the job for {trial.job.of('recovery')[-1]['pause_seconds']:.2f} s"
+    pause = trial.job.events_of("recovery")[-1]["pause_seconds"]
+    yield f"the join paused the job for {pause:.2f} s"
     yield trial.conclude()
 
 
@@ -95,12 +98,12 @@ def kill_in_connect(sandbox: Sandbox) -> Findings:
     job.step_on(1)
     (survivor,) = job.pids
     (victim,) = set(both) - {survivor}
-    steps_before = len(job.of("step"))
+    steps_before = len(job.events_of("step"))
     if sandbox.machine.gpus:
         trial.scale(2)
         with deadline(_RECOVERY_SECONDS, "NCCL's connect"):
             until(lambda: all(is_connecting(sandbox.nccl_log(pid)) for pid in both))
-        # Stopped, it stays within the connect until the kill.
+        # The stopped victim stays within the connect until it is killed.
         os.kill(victim, signal.SIGSTOP)
         require(is_connecting(sandbox.nccl_log(victim)), "the connect ended before the kill")
     else:
@@ -111,7 +114,7 @@ def kill_in_connect(sandbox: Sandbox) -> Findings:
     require(victim in job.pids, "the victim had no seat")
     connecting = job.generation
     yield trial.fail(victim, survivor, signal.SIGKILL)
-    stepped = {step["generation"] for step in job.of("step")[steps_before:]}
+    stepped = {step["generation"] for step in job.events_of("step")[steps_before:]}
     require(connecting not in stepped, "the connect ended before the kill")
     yield trial.conclude()
 
@@ -141,7 +144,7 @@ def memory(sandbox: Sandbox) -> Findings:
 
 
 def is_connecting(nccl_log: str) -> bool:
-    """Whether the process is within ncclCommInitRank, by the lines that frame that."""
+    """Returns whether the log shows that its process is within ncclCommInitRank."""
     return nccl_log.rfind("Init START") > nccl_log.rfind("Init COMPLETE")
 
 

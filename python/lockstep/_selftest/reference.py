@@ -16,7 +16,7 @@ _LOSS_TOLERANCE = {False: 0.001, True: 0.01}
 
 
 def compute(sandbox: Sandbox, *, bf16: bool = False) -> cnn.Trained:
-    """Writes the data and trains on it, unless an earlier check has."""
+    """Returns plain PyTorch's result. The first check that asks writes the data and trains."""
     path = sandbox.folder.parent / ("bf16.pt" if bf16 else "float32.pt")
     if not path.exists():
         cnn.write_data(sandbox.folder)
@@ -27,7 +27,7 @@ def compute(sandbox: Sandbox, *, bf16: bool = False) -> cnn.Trained:
 
 
 def loss_error(losses: Sequence[float], expected: cnn.Trained) -> float:
-    """The largest relative error of a step's loss."""
+    """Returns the largest relative error of a step's loss."""
     require(len(losses) == cnn.STEPS, f"{len(losses)} steps were taken, not {cnn.STEPS}")
     return (torch.tensor(losses) / torch.tensor(expected["losses"]) - 1).abs().max().item()
 
@@ -38,7 +38,7 @@ def require_losses(losses: Sequence[float], expected: cnn.Trained, *, bf16: bool
 
 
 def compare(trained: cnn.Trained, expected: cnn.Trained, *, bf16: bool = False) -> str:
-    """Fails unless they agree within rounding, and says how closely they do."""
+    """Fails unless the two results agree within rounding, and says how closely they do."""
     require_losses(trained["losses"], expected, bf16=bf16)
     errors = []
     for name, initial in cnn.new_model().state_dict().items():

@@ -1,4 +1,4 @@
-"""Tells each result as it comes, on standard output and in the report."""
+"""Prints each check's result as it comes, and writes it to the report file."""
 
 import collections
 import dataclasses
@@ -46,7 +46,7 @@ class Result:
 
 
 class Report:
-    """The file is whole after each result, in case the command is killed."""
+    """Rewrites the whole file after each result, in case the command is killed."""
 
     def __init__(self, path: Path, versions: str, *, as_json: bool) -> None:
         self._path, self._versions, self._as_json = path, versions, as_json

@@ -35,14 +35,14 @@ def run(
                 sandbox = Sandbox(machine, programs, Path(tempfile.mkdtemp(dir=scratch)))
                 try:
                     with contextlib.closing(sandbox):
-                        _attempt(check, sandbox, seconds, result)
+                        _run_check(check, sandbox, seconds, result)
                 finally:
                     result.logs |= sandbox.logs()
                     shutil.rmtree(sandbox.folder, ignore_errors=True)
                     report.add(result)
 
 
-def _attempt(check: Check, sandbox: Sandbox, seconds: float, result: Result) -> None:
+def _run_check(check: Check, sandbox: Sandbox, seconds: float, result: Result) -> None:
     began = time.monotonic()
     result.state = "failed"
     try:

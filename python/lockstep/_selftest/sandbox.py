@@ -1,4 +1,4 @@
-"""One check's folder, its cluster on loopback, and all that it starts."""
+"""Gives a check a folder and a cluster on loopback, and ends every process that it starts."""
 
 import importlib.util
 import io
@@ -23,12 +23,12 @@ Event: TypeAlias = dict[str, Any]
 
 
 def module_command(module: str, *arguments: object) -> list[str]:
-    """The command that runs a module of this package."""
+    """Returns the command that runs a module of this package."""
     return [sys.executable, "-m", f"{__package__}.{module}", *map(str, arguments)]
 
 
 class Program:
-    """A process whose standard error goes to a log, as its output does if that is `unread`."""
+    """A child process. Its standard error goes to a log, and so does its output if `unread`."""
 
     def __init__(
         self, command: list[str], environment: Mapping[str, str], log: Path, *, unread: bool
@@ -52,7 +52,7 @@ class Program:
         return line.strip()
 
     def wait(self) -> str:
-        """The rest of its output, once it has succeeded."""
+        """Waits for the process to succeed, and returns the rest of its output."""
         output = self.output.read()
         if self.process.wait() != 0:
             raise self._failure()
@@ -60,8 +60,8 @@ class Program:
 
     def _failure(self) -> Failed:
         ending = f"{self._log.stem} ended with status {self.process.wait()}"
-        last_words = self._log.read_text(errors="replace").strip().splitlines()[-1:]
-        return Failed(": ".join([ending, *last_words]))
+        last_line = self._log.read_text(errors="replace").strip().splitlines()[-1:]
+        return Failed(": ".join([ending, *last_line]))
 
 
 class Job:
@@ -72,13 +72,14 @@ class Job:
         self.events: list[Event] = []
         self.generation = 0
         self.pids: list[int] = []
-        """These are the latest generation's members, by rank."""
+        """The process ids of the latest generation's members, by rank."""
         self._watcher = watcher
 
-    def of(self, kind: str) -> list[Event]:
+    def events_of(self, kind: str) -> list[Event]:
         return [event for event in self.events if event["event"] == kind]
 
     def next(self, kind: str) -> Event:
+        """Reads up to the next event of this kind. It fails if the job finishes first."""
         while True:
             event: Event = json.loads(self._watcher.read_line())
             self.events.append(event)
@@ -91,7 +92,7 @@ class Job:
                 raise Failed(f"the job has {event['state']} early: {event.get('error')}")
 
     def step(self, wanted: Callable[[list[int]], bool]) -> Event:
-        """The next step of a generation whose members are as wanted."""
+        """Returns the next step of a generation whose members' process ids satisfy `wanted`."""
         while True:
             step = self.next("step")
             if step["generation"] == self.generation and wanted(self.pids):
@@ -106,13 +107,18 @@ class Job:
         return end
 
     def require_undisturbed(self) -> None:
-        reasons = [event["reason"] for event in self.of("generation")[1:] + self.of("skipped")]
+        reasons = [
+            event["reason"]
+            for event in self.events_of("generation")[1:] + self.events_of("skipped")
+        ]
         require(not reasons, "the job regrouped or skipped a step: " + "; ".join(reasons[:3]))
 
 
 class Sandbox:
+    """Owns the processes of one check, until `close` kills them."""
+
     def __init__(self, machine: Machine, programs: Path, folder: Path) -> None:
-        """`programs` holds Lockstep's. `folder` is new, and all checks share its parent."""
+        """`programs` has Lockstep's executables. `folder` is new, and checks share its parent."""
         self.machine = machine
         self.folder = folder
         self._bin = programs
@@ -152,7 +158,7 @@ class Sandbox:
         return self.start("lockstep", *arguments).wait()
 
     def add_workers(self, count: int) -> None:
-        """Each has one slot. The first brings a coordinator."""
+        """Starts workers with one slot each, and a coordinator before the first of them."""
         if self._workers == 0:
             flags = ("--listen=127.0.0.1:0", "--http=off", "--state-dir=state")
             greeting = self.start("lockstep-coordinator", *flags).read_line()
@@ -163,15 +169,15 @@ class Sandbox:
             self._workers += 1
 
     def submit(self, spec: Spec) -> Job:
-        name = self.lockstep("submit", self._write(spec))
+        name = self.lockstep("submit", self._write_job_file(spec))
         self.start("lockstep", "logs", name, "--follow", unread=True)
-        return self._follow(name, "watch", name)
+        return self._start_job(name, "watch", name)
 
     def run(self, spec: Spec, device: str | None = None) -> Job:
         """Starts the job on one trainer, without the cluster."""
-        file = self._write(spec)
+        file = self._write_job_file(spec)
         flags = ("--workers", 1, "--device", device or self.machine.device)
-        return self._follow(file.stem, "run", file, *flags)
+        return self._start_job(file.stem, "run", file, *flags)
 
     def nccl_log(self, pid: int) -> str:
         path = self.folder / f"nccl-{pid}.log"
@@ -182,7 +188,7 @@ class Sandbox:
         return processes.with_descendants(running)
 
     def logs(self) -> dict[str, str]:
-        """The jobs' events but for the steps, the programs' logs and NCCL's, by title."""
+        """Returns the programs' and NCCL's logs, and the jobs' events without steps, by title."""
         logs = {
             f"events of {job.name}": "\n".join(
                 json.dumps(e) for e in job.events if e["event"] != "step" or e is job.events[-1]
@@ -198,7 +204,7 @@ class Sandbox:
             program.process.poll()
             program.output.close()
 
-    def _write(self, spec: Spec) -> Path:
+    def _write_job_file(self, spec: Spec) -> Path:
         path = self.folder / f"job{len(self._jobs)}.yaml"
         # By default a trainer's failure is the job's, so that no replacement can hide it.
         spec = {"checkpoint": {"dir": path.stem, "every_steps": 0}} | spec
@@ -208,6 +214,6 @@ class Sandbox:
         path.write_text(json.dumps(spec))
         return path
 
-    def _follow(self, name: str, *arguments: object) -> Job:
+    def _start_job(self, name: str, *arguments: object) -> Job:
         self._jobs.append(Job(name, self.start("lockstep", *arguments, "--json")))
         return self._jobs[-1]

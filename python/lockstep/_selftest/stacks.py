@@ -1,4 +1,4 @@
-"""Shows where each thread of a hung process stands."""
+"""Collects the kernel's, Python's and a debugger's stacks of hung processes."""
 
 import contextlib
 import faulthandler
@@ -33,7 +33,7 @@ def enable() -> None:
 
 
 def dump(pids: list[int], folder: Path) -> dict[str, str]:
-    """All that can be learnt of these processes' threads, by title. It leaves them stopped."""
+    """Returns each process's stacks, by a title for the report. It leaves the processes stopped."""
     kernel = {pid: _from_kernel(pid) for pid in pids}
     files = {pid: path for pid in pids if (path := folder / _file_name(pid)).exists()}
     processes.send(files, signal.SIGUSR1)

@@ -1,4 +1,4 @@
-"""Each kind of job trains to plain PyTorch's result."""
+"""The part `works`: each kind of job must train to plain PyTorch's result."""
 
 import torch
 
@@ -7,12 +7,12 @@ from .check import Findings, Skipped, require
 from .sandbox import Job, Sandbox, Spec, module_command
 
 _ON_TWO = {"workers": {"min": 2}}
-# float32 stays well below this, and bfloat16 cannot.
+# The loss's relative error stays well below this in float32, and exceeds it in bfloat16.
 _BF16_ERROR = 2e-5
 
 
 def builtin(sandbox: Sandbox) -> Findings:
-    """It needs no collective, so it tells a fault of the installation from one of NCCL."""
+    """This check needs no collective, so it tells a faulty installation from a fault of NCCL."""
     expected = reference.compute(sandbox)
     yield reference.compare(_trained(sandbox, sandbox.run(cnn.builtin_job())), expected)
 
@@ -55,7 +55,7 @@ def checkpoint(sandbox: Sandbox) -> Findings:
         spec = cnn.python_job(cnn.STEPS * third // 3)
         job = sandbox.run(spec | {"name": "moving", "checkpoint": {"dir": "moving"}}, device)
         end = job.finish()
-        losses += [step["loss"] for step in job.of("step")]
+        losses += [step["loss"] for step in job.events_of("step")]
     yield "it moved from " + " to ".join(devices)
     weights = _export(sandbox, end["checkpoint"])
     yield reference.compare({"losses": losses, "weights": weights}, expected)
@@ -69,7 +69,7 @@ def _train_on_two(sandbox: Sandbox, spec: Spec) -> cnn.Trained:
 def _trained(sandbox: Sandbox, job: Job) -> cnn.Trained:
     weights = _export(sandbox, job.finish()["checkpoint"])
     job.require_undisturbed()
-    return {"losses": [step["loss"] for step in job.of("step")], "weights": weights}
+    return {"losses": [step["loss"] for step in job.events_of("step")], "weights": weights}
 
 
 def _export(sandbox: Sandbox, checkpoint: str) -> cnn.Weights:

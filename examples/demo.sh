@@ -24,7 +24,7 @@ descendants() {
 kill_a_trainer() {
   local pid
   until compgen -G "$checkpoints/*/COMMITTED" >/dev/null; do sleep 0.2; done
-  sleep 3 # So that there is work to lose.
+  sleep 3 # The job gets ahead of its checkpoint, so that there is work to lose.
   for pid in $(descendants $$); do
     if [[ $(readlink "/proc/$pid/exe") == */lockstep-trainer ]]; then
       if [[ -t 2 ]]; then printf '\r\e[K' >&2; fi

@@ -27,7 +27,7 @@ def main() -> None:
     parser.add_argument("--reproducible", action="store_true")
     arguments = parser.parse_args()
 
-    # The first call downloads the model, and the others find it in the cache.
+    # One trainer on each node downloads the model, and the others find it in the cache.
     lockstep.once_per_node(
         lambda: transformers.AutoModelForCausalLM.from_pretrained(arguments.model)
     )
@@ -64,7 +64,8 @@ def main() -> None:
     run.register("scheduler", scheduler)
 
     def loss(batch: dict[str, Tensor]) -> lockstep.Loss:
-        # The model's loss is a mean over these, so each token counts the same in a step.
+        # The model's loss is a mean over the predicted tokens. With their number as the weight,
+        # every token counts the same in a step.
         predicted_tokens = (batch["labels"][:, 1:] != IGNORED).sum()
         return lockstep.Loss(model(**batch).loss, weight=predicted_tokens)
 

@@ -32,7 +32,7 @@ def tokenize(text: Path, tokens: Path) -> None:
 
 
 class Windows(Dataset[tuple[Tensor, Tensor]]):
-    """Sample i begins at token i."""
+    """All windows of CONTEXT tokens, each with its targets. Sample i begins at token i."""
 
     def __init__(self, tokens: np.ndarray) -> None:
         self.tokens = tokens
@@ -45,6 +45,7 @@ class Windows(Dataset[tuple[Tensor, Tensor]]):
         return window[:-1], window[1:]
 
     def spread(self, count: int) -> Dataset[tuple[Tensor, Tensor]]:
+        """Returns at most `count` windows, evenly spaced."""
         return Subset(self, range(0, len(self), len(self) // count + 1))
 
 
@@ -113,7 +114,7 @@ def main() -> None:
         train,
         global_batch=GLOBAL_BATCH,
         micro_batch=4,
-        # No permutation is held, however many offsets there are.
+        # Sampling with replacement needs no permutation in memory, however long the text is.
         order=lambda epoch, positions: torch.randint(len(train), positions.shape),
         epoch_size=arguments.steps * GLOBAL_BATCH,
         reproducible=arguments.reproducible,

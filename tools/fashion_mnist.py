@@ -17,9 +17,9 @@ from pathlib import Path
 
 DEBIAN_PACKAGE = "dataset-fashion-mnist"
 DEBIAN_FOLDER = "usr/share/datasets/fashion-mnist"
-MAKERS_URL = "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com"
+UPSTREAM_URL = "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com"
 
-# Of the contents, since Debian compresses the files anew.
+# These are the hashes of the decompressed contents, since Debian compresses the files anew.
 SHA256 = {
     "t10k-images-idx3-ubyte.gz": (
         "5b4141f0afbad91edebe8549f8fcffe087ea10ca49f1dbef5c9a5cd8815ce37b"
@@ -36,7 +36,7 @@ SHA256 = {
 }
 
 
-def is_whole(folder: Path) -> bool:
+def has_valid_files(folder: Path) -> bool:
     try:
         return all(
             hashlib.sha256(gzip.decompress((folder / name).read_bytes())).hexdigest() == expected
@@ -47,7 +47,7 @@ def is_whole(folder: Path) -> bool:
 
 
 def unpack_debian_package(scratch: Path) -> Path:
-    """Needs no root. The package lists are fetched into `scratch`, as a bare machine has none."""
+    """Unpacks without root. apt's lists are fetched into `scratch`, as a bare machine has none."""
     (scratch / "lists/partial").mkdir(parents=True)
     apt = ["apt-get", "-qq", "-o", f"Dir::State::lists={scratch}/lists"]
     apt += ["-o", f"Dir::Cache={scratch}"]
@@ -59,21 +59,21 @@ def unpack_debian_package(scratch: Path) -> Path:
     return scratch / DEBIAN_FOLDER
 
 
-def download_from_makers(scratch: Path) -> Path:
+def download_from_upstream(scratch: Path) -> Path:
     for name in SHA256:
-        with urllib.request.urlopen(f"{MAKERS_URL}/{name}", timeout=60) as response:
+        with urllib.request.urlopen(f"{UPSTREAM_URL}/{name}", timeout=60) as response:
             (scratch / name).write_bytes(response.read())
     return scratch
 
 
 def find(cache: Path) -> Path:
     for folder in (Path("/", DEBIAN_FOLDER), cache):
-        if is_whole(folder):
+        if has_valid_files(folder):
             return folder
     print(f"dev: fetching Fashion-MNIST into {cache}", file=sys.stderr)
     cache.mkdir(parents=True, exist_ok=True)
     failures = []
-    sources = {"Debian's package": unpack_debian_package, MAKERS_URL: download_from_makers}
+    sources = {"Debian's package": unpack_debian_package, UPSTREAM_URL: download_from_upstream}
     for source, fetch in sources.items():
         with tempfile.TemporaryDirectory(dir=cache) as scratch:
             try:
@@ -81,7 +81,7 @@ def find(cache: Path) -> Path:
             except (OSError, subprocess.CalledProcessError) as error:
                 failures.append(f"{source}: {error}")
                 continue
-            if is_whole(folder):
+            if has_valid_files(folder):
                 for name in SHA256:
                     shutil.move(folder / name, cache / name)
                 return cache

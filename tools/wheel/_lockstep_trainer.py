@@ -32,7 +32,7 @@ def find_package() -> Path:
 
 
 def main() -> None:
-    # Importing these would import the package, and so torch, which takes seconds.
+    # Importing these two files would import the package, and so torch, which takes seconds.
     package = find_package()
     built_for = runpy.run_path(str(package / "_build.py"))["TORCH_VERSION"]
     builds = runpy.run_path(str(package / "_torch_builds.py"))
@@ -43,10 +43,11 @@ def main() -> None:
 
     library = Path(torch.folder, "lib/libtorch_cpu.so")
     if not torch.from_pip:
-        library = library.resolve()  # conda's is a link, and what it needs lies beside the target.
+        # In conda's package this is a link, and the libraries that it needs lie beside its target.
+        library = library.resolve()
     folders = filter(None, [str(library.parent), os.environ.get("LD_LIBRARY_PATH")])
     os.environ["LD_LIBRARY_PATH"] = ":".join(folders)
-    # Python ignores these, and the program would inherit that.
+    # Python ignores these signals, and the trainer would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     program = str(package / "lib/lockstep-trainer")

@@ -1,7 +1,14 @@
 """The backend with which pip builds Lockstep: scikit-build-core, with the tools that ./dev uses.
 
-It builds for the PyTorch that the user has, and never installs one. Beside scikit-build-core's
-settings it takes two of its own, as in `pip install -C tools=own`:
+scikit-build-core does the build itself. This wrapper adds three things that no setting of it can:
+
+- It builds for the PyTorch that the user has, and never installs one. libtorch keeps no binary
+  interface between versions, so a `torch` among the build requirements would be the wrong one.
+- It fetches the compiler, gRPC and Abseil from conda-forge. Build requirements can name only
+  packages on PyPI.
+- It puts that PyTorch into the wheel's version, so that wheels for two of them differ in name.
+
+Beside scikit-build-core's settings it takes two of its own, as in `pip install -C tools=own`:
 
     python=PATH  the interpreter that has PyTorch, if the installer builds with another
     tools=own    fetch nothing, and build with the compiler and libraries that CMake finds
@@ -35,21 +42,21 @@ __all__ = [
 Settings = dict[str, Any]
 
 ROOT = Path(__file__).resolve().parents[2]
-# The files need glibc 2.28 and the libstdc++ of GCC 11, which manylinux promises from this on.
+# The wheel needs glibc 2.28 and the libstdc++ of GCC 11. manylinux has both from this glibc on.
 GLIBC = (2, 34)
 
 
-def say(*messages: str) -> None:
+def tell_user(*messages: str) -> None:
     """pip hides what a backend prints, so this writes to pip's own standard error where it can."""
     text = "".join(f"lockstep: {message}\n" for message in messages)
     with contextlib.suppress(OSError):
-        installers = Path(f"/proc/{os.getppid()}/fd/2")
-        mode = installers.stat().st_mode
-        # In a file, the installer would write over it.
+        installer_stderr = Path(f"/proc/{os.getppid()}/fd/2")
+        mode = installer_stderr.stat().st_mode
+        # If its standard error is a file, the installer would write over the text.
         if stat.S_ISCHR(mode) or stat.S_ISFIFO(mode):
-            descriptor = os.open(installers, os.O_WRONLY | os.O_NONBLOCK | os.O_NOCTTY)
+            descriptor = os.open(installer_stderr, os.O_WRONLY | os.O_NONBLOCK | os.O_NOCTTY)
             with os.fdopen(descriptor, "w") as stream:
-                stream.write(f"\n{text}" if stream.isatty() else text)  # It ends a spinner's line.
+                stream.write(f"\n{text}" if stream.isatty() else text)  # Ends pip's spinner line.
             return
     sys.stderr.write(text)
 
@@ -91,7 +98,7 @@ def check_system() -> None:
 
 
 def enter_toolchain() -> None:
-    """Gives this process the environment `package`, which the first call creates."""
+    """Activates the conda environment `package` in this process. The first call creates it."""
     script = """
         set -euo pipefail
         source "$0"
@@ -107,13 +114,13 @@ def enter_toolchain() -> None:
     for entry in result.stdout.split(b"\0")[:-1]:
         name, _, value = entry.partition(b"=")
         os.environb[name] = value
-    # pip clones into a new folder each time, and what was compiled before must not depend on that.
+    # pip clones into a new folder each time, so the compiler cache must ignore the folder.
     os.environ["CCACHE_BASEDIR"] = str(ROOT)
     os.environ["CCACHE_SLOPPINESS"] = "pch_defines,time_macros"
 
 
 class Build:
-    """What a hook has to know. Each runs in a new process, and so works it out again."""
+    """The decisions about one build. pip runs each hook in a new process, so each makes its own."""
 
     def __init__(self, settings: Settings | None) -> None:
         self.settings = dict(settings or {})
@@ -140,14 +147,14 @@ class Build:
 
 
 def dynamic_metadata(settings: Mapping[str, str], _project: Mapping[str, Any]) -> dict[str, str]:
-    """Gives scikit-build-core the version. That of a source archive names no PyTorch."""
+    """Gives scikit-build-core the version. A source archive's version names no PyTorch."""
     label = os.environ.get("LOCKSTEP_WHEEL_LABEL")
     return {"version": f"{settings['version']}+{label}" if label else settings["version"]}
 
 
 def get_requires_for_build_wheel(config_settings: Settings | None = None) -> list[str]:
     build = Build(config_settings)
-    say(
+    tell_user(
         f"building for PyTorch {build.torch.build} in {build.torch.folder}, which stays as it is",
         "getting a compiler, gRPC and the rest from conda-forge; 1 GB, kept for the next time"
         if build.fetches_tools
@@ -173,8 +180,10 @@ def build_wheel(
 ) -> str:
     build = Build(config_settings)
     if caution := torch_builds.caution(build.torch.build):
-        say(f"warning: {caution}")
-    say("compiling, which first takes about ten minutes on two cores; `pip -v` shows each file")
+        tell_user(f"warning: {caution}")
+    tell_user(
+        "compiling, which first takes about ten minutes on two cores; `pip -v` shows each file"
+    )
     # The compiler cache sees the same relative paths only if the folder is always in this place.
     parent = ROOT if os.access(ROOT, os.W_OK) else None
     with tempfile.TemporaryDirectory(prefix="build-wheel-", dir=parent) as folder:

@@ -2,9 +2,16 @@
 
 usage: bundle_libraries.py PACKAGE SCRIPTS TORCH
 
-It copies the libraries that they need into PACKAGE/lib, under names that nothing else has. Their
-symbols are renamed too, which auditwheel does not do: libtorch exports an old Protobuf's, and any
-other package may bring its own gRPC or Abseil into the process.
+It copies the libraries that those files need into PACKAGE/lib, under names that nothing else has.
+`auditwheel repair` does that much too, but is not enough, for two reasons:
+
+- It renames files, and not symbols. libtorch exports the symbols of an old Protobuf, and any other
+  package may bring its own gRPC or Abseil into the process, so ours must have other names.
+- It cannot lower the version of libstdc++ that a library needs. conda-forge's libraries need a
+  newer one than many systems have, so `use_additions` binds them to libstdcxx_additions.cc.
+
+patchelf makes every change but one, which `use_additions` explains. The tests of the packages run
+`auditwheel show` on the result.
 """
 
 import json
@@ -18,11 +25,13 @@ from pathlib import Path
 
 SUFFIX = "_lockstep"
 ADDITIONS = "liblockstep_additions.so"
+# The libstdc++ of GCC 11 lacks these symbol versions.
 NEWER_VERSIONS = ("GLIBCXX_3.4.30", "GLIBCXX_3.4.31", "GLIBCXX_3.4.32", "CXXABI_1.3.15")
-OF_EVERY_SYSTEM = re.compile(r"ld-linux|lib(c|m|dl|rt|pthread|resolv|gcc_s|stdc\+\+)\.so")
-# Inline functions of these are also compiled into our own files.
+# Every Linux system has these libraries, so they are not bundled.
+SYSTEM_LIBRARIES = re.compile(r"ld-linux|lib(c|m|dl|rt|pthread|resolv|gcc_s|stdc\+\+)\.so")
+# These are mangled names. Inline functions of these namespaces are compiled into our own files too.
 PRIVATE_NAMESPACES = re.compile(r"6google8protobuf|4absl|4grpc")
-# Those of the C++ library and of the linker are meant to be shared.
+# The symbols of the C++ library and of the linker are meant to be shared, so they keep their names.
 SHARED_SYMBOLS = re.compile(
     r"_Z(T[ISV]|GVZ?|Z)?N?K?(S[tsaiod]|9__gnu_cxx)|_(init|fini|end|edata|_bss_start)$"
 )
@@ -33,7 +42,7 @@ def output(*command: object) -> str:
 
 
 def needed(file: Path) -> dict[str, Path | None]:
-    """The libraries that it names, and where each is found now."""
+    """Returns the libraries that the file names directly, and where the loader finds each."""
     found = dict(re.findall(r"(\S+) => (/.*) \(0x", output("ldd", file)))
     names = output("patchelf", "--print-needed", file).split()
     return {name: Path(found[name]).resolve() if name in found else None for name in names}
@@ -49,7 +58,7 @@ def private_name(name: str) -> str:
 
 
 def use_additions(file: Path, additions: set[str]) -> None:
-    """Drops each version of libstdc++ that it needs only for symbols among `additions`."""
+    """Drops each version of libstdc++ that the file needs only for symbols among `additions`."""
     by_version: dict[str, set[str]] = {}
     for symbol, version in re.findall(
         r"(\S+)@(\S+)", output("nm", "--dynamic", "--undefined-only", file)
@@ -62,7 +71,8 @@ def use_additions(file: Path, additions: set[str]) -> None:
             output("patchelf", "--clear-symbol-version", symbol, file)
         if ADDITIONS not in output("patchelf", "--print-needed", file).split():
             output("patchelf", "--add-needed", ADDITIONS, file)
-        # patchelf leaves the requirement itself, so it becomes a second for the oldest version.
+        # patchelf cannot remove the version's entry in .gnu.version_r, which the loader would still
+        # check. So the entry is overwritten with the hash and the name of the oldest version.
         table = output("readelf", "--version-info", "--wide", file).partition("Version needs")[2]
         start = int(re.findall(r"Offset: (\w+)", table)[0], 16)
         entries = {
@@ -78,7 +88,7 @@ def use_additions(file: Path, additions: set[str]) -> None:
 
 
 def copy_licences(libraries: set[Path], target: Path) -> None:
-    """Of those that came from conda packages, whose licences are in the package cache."""
+    """Copies the licences of the libraries that came from conda, out of its package cache."""
     for prefix in {library.parents[1] for library in libraries}:
         for path in prefix.glob("conda-meta/*.json"):
             record = json.loads(path.read_text())
@@ -107,7 +117,7 @@ def bundle(package: Path, scripts: Path, torch: Path) -> None:
         file = queue.pop()
         renamed[file] = []
         for name, source in needed(sources[file]).items():
-            if OF_EVERY_SYSTEM.match(name) or package / "lib" / name in own:
+            if SYSTEM_LIBRARIES.match(name) or package / "lib" / name in own:
                 continue
             # `import torch` loads these, and the trainer's launcher says where they are.
             if (torch / "lib" / name).exists():
@@ -136,7 +146,7 @@ def bundle(package: Path, scripts: Path, torch: Path) -> None:
         table.flush()
         for file, names in renamed.items():
             rpath = output("patchelf", "--print-rpath", file).strip().split(":")
-            homes = (
+            search_path = (
                 [path for path in rpath if path.startswith("$ORIGIN")]
                 if file in own
                 else ["$ORIGIN"]
@@ -148,7 +158,7 @@ def bundle(package: Path, scripts: Path, torch: Path) -> None:
             output("patchelf", "--rename-dynamic-symbols", table.name, file)
             output("patchelf", *replacements, file)
             # Unlike a RUNPATH, an RPATH comes before LD_LIBRARY_PATH.
-            output("patchelf", "--force-rpath", "--set-rpath", ":".join(homes), file)
+            output("patchelf", "--force-rpath", "--set-rpath", ":".join(search_path), file)
             if file not in own:
                 output("patchelf", "--set-soname", file.name, file)
 

@@ -1,6 +1,12 @@
-// What GCC 12 to 14 have added to libstdc++ and a wheel's files call. With this they run on the
-// system's own library from GCC 11 on. A second libstdc++ would not do: each has its own error
-// categories, so that equal error codes compare unequal.
+// Defines the symbols that GCC 12 to 14 have added to libstdc++ and that a wheel's files call, so
+// that the wheel runs on the system's own libstdc++ from GCC 11 on. bundle_libraries.py binds the
+// files to these definitions.
+//
+// The usual ways out do not work here:
+// - A second libstdc++, bundled or linked statically, would run beside the one that PyTorch has
+//   loaded. Each has its own error categories, so equal error codes would compare unequal.
+// - An older compiler, or manylinux's, would help only the code that it compiles. gRPC, Protobuf
+//   and Abseil come prebuilt from conda-forge.
 
 #include <cxxabi.h>
 #include <pthread.h>
@@ -22,7 +28,7 @@ namespace std {
 
 void ios_base_library_init() {}
 
-// GCC 12 gave this a new version, which a thread's cancellation can pass through.
+// GCC 12 gave this function a new symbol version, through which a cancelled thread can unwind.
 void condition_variable::wait(unique_lock<mutex>& lock) {
   pthread_cond_wait(native_handle(), lock.mutex()->native_handle());
 }

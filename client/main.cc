@@ -3,10 +3,10 @@
 
 #include <absl/log/initialize.h>
 
-#include "client/commands.h"
-#include "client/completion.h"
-#include "client/job_file.h"
-#include "client/torchrun_flags.h"
+#include "client/commands/commands.h"
+#include "client/commands/completion.h"
+#include "client/job/job_file.h"
+#include "client/job/torchrun_flags.h"
 #include "common/base/command_line.h"
 #include "common/base/logging.h"
 #include "common/net/protocol.h"

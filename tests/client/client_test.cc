@@ -2,8 +2,8 @@
 
 #include <absl/strings/str_replace.h>
 
-#include "client/job_file.h"
-#include "client/json.h"
+#include "client/job/job_file.h"
+#include "client/output/json.h"
 #include "common/base/messages.h"
 #include "common/job/event_text.h"
 #include "common/job/job_spec.h"

@@ -1,4 +1,4 @@
-#include "client/profile.h"
+#include "client/output/profile.h"
 
 #include "tests/support/matchers.h"
 

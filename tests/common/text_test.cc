@@ -3,7 +3,7 @@
 
 #include <absl/strings/str_cat.h>
 
-#include "client/job_file.h"
+#include "client/job/job_file.h"
 #include "common/job/event_text.h"
 #include "common/net/credentials.h"
 #include "common/net/tokens.h"

@@ -7,7 +7,7 @@
 #include <absl/strings/match.h>
 
 #include "checkpoint/store.h"
-#include "client/job_file.h"
+#include "client/job/job_file.h"
 #include "common/base/hash.h"
 #include "common/base/messages.h"
 #include "common/job/job_spec.h"

@@ -1,0 +1,226 @@
+#include "client/cluster/client.h"
+
+#include <iostream>
+#include <utility>
+
+#include <absl/strings/cord.h>
+#include <absl/strings/numbers.h>
+#include <absl/time/clock.h>
+
+#include "common/base/status.h"
+#include "common/base/text.h"
+#include "common/net/protocol.h"
+#include "common/net/rpc.h"
+#include "lockstep/v1/job_service.grpc.pb.h"
+#include "lockstep/v1/worker_service.grpc.pb.h"
+
+namespace lockstep::client {
+namespace {
+
+using Stub = v1::JobService::Stub;
+
+// Longer than the coordinator holds back an answer to a read that waits.
+constexpr absl::Duration kCallTimeout = absl::Seconds(20);
+constexpr absl::Duration kRetryDelay = absl::Milliseconds(100);
+constexpr absl::Duration kSubmitPatience = absl::Seconds(30);
+constexpr size_t kSlowBytesPerSecond = 100'000;
+constexpr char kExitPayload[] = "lockstep/exit";
+
+}  // namespace
+
+absl::Status WithExitStatus(absl::Status error, int exit_status) {
+  error.SetPayload(kExitPayload, absl::Cord(absl::StrCat(exit_status)));
+  return error;
+}
+
+std::optional<int> ExitStatusOf(const absl::Status& error) {
+  const auto payload = error.GetPayload(kExitPayload);
+  if (int exit_status = 0; payload && absl::SimpleAtoi(std::string(*payload), &exit_status))
+    return exit_status;
+  return std::nullopt;
+}
+
+class Client::Connection {
+ public:
+  Connection(Address address, const Credentials& credentials)
+      : address_(std::move(address)), channel_(OpenChannel(address_, credentials)) {}
+
+  template <typename Service, typename Request, typename Response>
+  absl::StatusOr<Response> Call(grpc::Status (Service::*method)(grpc::ClientContext*,
+                                                                const Request&, Response*),
+                                const Request& request) {
+    grpc::ClientContext context;
+    const absl::Duration sending = absl::Seconds(request.ByteSizeLong() / kSlowBytesPerSecond);
+    context.set_deadline(absl::ToChronoTime(absl::Now() + timeout_ + sending));
+    Response response;
+    const absl::Status status = FromGrpc((Service(channel_).*method)(&context, request, &response));
+    if (status.ok()) {
+      reached_ = true;
+      return response;
+    }
+    if (absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status) ||
+        absl::IsCancelled(status) || absl::IsUnimplemented(status)) {
+      return WithExitStatus(absl::UnavailableError(DescribeUnreachable(address_, status)),
+                            kExitUnreachable);
+    }
+    return IsDenial(status) ? WithExitStatus(status, kExitDenied) : status;
+  }
+
+  bool reached() const { return reached_; }
+  void SetTimeout(absl::Duration timeout) { timeout_ = std::min(timeout, kCallTimeout); }
+
+ private:
+  const Address address_;
+  const std::shared_ptr<grpc::Channel> channel_;
+  absl::Duration timeout_ = kCallTimeout;
+  std::atomic<bool> reached_ = false;
+};
+
+absl::StatusOr<std::unique_ptr<Client>> Client::Open(const Arguments& arguments) {
+  ASSIGN_OR_RETURN(Address address, Address::Parse(arguments.coordinator));
+  ASSIGN_OR_RETURN(const Credentials credentials,
+                   Credentials::Find(address, arguments.credentials));
+  return std::make_unique<Client>(std::move(address), credentials);
+}
+
+Client::Client(Address coordinator, const Credentials& credentials)
+    : connection_(std::make_unique<Connection>(std::move(coordinator), credentials)) {}
+
+Client::~Client() = default;
+
+void Client::SetTimeout(absl::Duration timeout) { connection_->SetTimeout(timeout); }
+
+absl::StatusOr<std::string> Client::Submit(v1::SubmitJobRequest request) {
+  if (request.request_id().empty()) request.set_request_id(RandomToken() + RandomToken());
+  for (absl::Time give_up_at = absl::InfiniteFuture();; absl::SleepFor(kRetryDelay)) {
+    const auto response = connection_->Call(&Stub::SubmitJob, request);
+    if (response.ok()) return response->job();
+    if (!absl::IsUnavailable(response.status()) || !connection_->reached() || !patient_)
+      return response.status();
+    give_up_at = std::min(give_up_at, absl::Now() + kSubmitPatience);
+    if (absl::Now() < give_up_at) continue;
+    return WithExitStatus(
+        absl::UnavailableError(absl::StrCat("the coordinator went away, and may have taken the "
+                                            "job; submit it again with --request-id ",
+                                            request.request_id(), " to get one job at most")),
+        kExitUnreachable);
+  }
+}
+
+absl::StatusOr<std::string> Client::Pause(const std::string& job) {
+  v1::PauseJobRequest request;
+  request.set_job(ValidUtf8(job));
+  ASSIGN_OR_RETURN(const auto response, connection_->Call(&Stub::PauseJob, request));
+  return response.job();
+}
+
+absl::StatusOr<std::string> Client::Resume(const std::string& job) {
+  v1::ResumeJobRequest request;
+  request.set_job(ValidUtf8(job));
+  ASSIGN_OR_RETURN(const auto response, connection_->Call(&Stub::ResumeJob, request));
+  return response.job();
+}
+
+absl::Status Client::DialBack(const Address& own) {
+  v1::DialBackRequest request;
+  request.set_address(own.ToString());
+  return connection_->Call(&v1::WorkerService::Stub::DialBack, request).status();
+}
+
+absl::StatusOr<std::string> Client::Cancel(const std::string& job, bool now, int signal) {
+  v1::CancelJobRequest request;
+  request.set_job(ValidUtf8(job));
+  request.set_now(now);
+  request.set_signal(signal);
+  ASSIGN_OR_RETURN(const auto response, connection_->Call(&Stub::CancelJob, request));
+  return response.job();
+}
+
+absl::StatusOr<v1::ScaleJobResponse> Client::Scale(const std::string& job, std::optional<int> min,
+                                                   std::optional<int> max) {
+  v1::ScaleJobRequest request;
+  request.set_job(ValidUtf8(job));
+  if (min) request.set_min(*min);
+  if (max) request.set_max(*max);
+  return connection_->Call(&Stub::ScaleJob, request);
+}
+
+absl::Status Client::Drain(const std::string& node, bool undo) {
+  v1::DrainNodeRequest request;
+  request.set_node(ValidUtf8(node));
+  request.set_undo(undo);
+  return connection_->Call(&Stub::DrainNode, request).status();
+}
+
+absl::StatusOr<v1::GetStatusResponse> Client::Status(const std::string& job, bool brief) {
+  v1::GetStatusRequest request;
+  request.set_brief(brief);
+  request.set_job(ValidUtf8(job));
+  return connection_->Call(&Stub::GetStatus, request);
+}
+
+absl::StatusOr<v1::ProfileJobResponse> Client::Profile(const std::string& job) {
+  v1::ProfileJobRequest request;
+  request.set_job(ValidUtf8(job));
+  return connection_->Call(&Stub::ProfileJob, request);
+}
+
+// `take` moves the request on past a page, and returns whether to go on.
+template <typename Method, typename Request, typename Take>
+absl::Status Client::ReadPages(Method method, Request request, Take take) {
+  request.set_job(ValidUtf8(request.job()));
+  bool reached = false;
+  bool away = false;
+  while (true) {
+    const absl::Time began = absl::Now();
+    auto page = connection_->Call(method, request);
+    // It may be this process that stood still, as after Ctrl-Z.
+    if (!page.ok() && absl::Now() - began >= kCallTimeout)
+      page = connection_->Call(method, request);
+    if (page.ok()) {
+      reached = true;
+      away = false;
+      request.set_job(page->job());  // A name could come to mean a newer job.
+      if (!take(*page, request)) return absl::OkStatus();
+    } else if (reached && patient_ && absl::IsUnavailable(page.status())) {
+      if (!std::exchange(away, true)) {
+        std::cerr << "lockstep: waiting for the coordinator to come back\n";
+      }
+      absl::SleepFor(kRetryDelay);
+    } else {
+      return page.status();
+    }
+  }
+}
+
+absl::Status Client::ReadEvents(const std::string& job, int64_t since, bool follow,
+                                absl::FunctionRef<void(const v1::ReadEventsResponse&)> take) {
+  v1::ReadEventsRequest first;
+  first.set_job(job);
+  first.set_since(since);
+  return ReadPages(&Stub::ReadEvents, first,
+                   [&](const v1::ReadEventsResponse& page, v1::ReadEventsRequest& next) {
+                     take(page);
+                     if (!page.events().empty()) next.set_since(page.events().rbegin()->seq());
+                     next.set_wait(follow);
+                     return page.final_state() == v1::JOB_STATE_UNSPECIFIED &&
+                            (follow || !page.events().empty());
+                   });
+}
+
+absl::Status Client::ReadLogs(const std::string& job, int64_t since, bool follow,
+                              absl::FunctionRef<void(const v1::ReadLogsResponse&)> take) {
+  v1::ReadLogsRequest first;
+  first.set_since(since);
+  first.set_job(job);
+  return ReadPages(&Stub::ReadLogs, first,
+                   [&](const v1::ReadLogsResponse& page, v1::ReadLogsRequest& next) {
+                     take(page);
+                     next.set_since(page.lines().empty() ? std::max<int64_t>(0, next.since())
+                                                         : page.lines().rbegin()->seq());
+                     next.set_wait(follow);
+                     return !page.complete() && (follow || !page.lines().empty());
+                   });
+}
+
+}  // namespace lockstep::client

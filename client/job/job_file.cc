@@ -1,0 +1,201 @@
+#include "client/job/job_file.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+
+#include <absl/strings/numbers.h>
+#include <absl/strings/str_split.h>
+
+#include "client/job/yaml_reader.h"
+#include "common/base/status.h"
+#include "common/base/text.h"
+#include "common/job/job_spec.h"
+#include "common/os/files.h"
+#include "common/os/process.h"
+
+namespace lockstep::client {
+namespace {
+
+namespace fs = std::filesystem;
+
+void MakeAbsolute(std::string& path, const fs::path& folder) {
+  if (path.empty()) return;
+  const char* home = std::getenv("HOME");
+  const bool in_home = home != nullptr && path.starts_with("~/");
+  // Each ".." stays, because removing it would change the meaning of a path through a link.
+  fs::path absolute;
+  for (const fs::path& part : in_home ? fs::path(home) / path.substr(2) : folder / path) {
+    if (part != "." && !part.empty()) absolute /= part;
+  }
+  path = absolute;
+}
+
+void ResolvePaths(v1::JobSpec& spec, const fs::path& folder) {
+  if (spec.working_dir().empty() && !spec.command().empty() && spec.code().dir().empty()) {
+    spec.mutable_code()->set_dir(".");
+  }
+  if (spec.has_code()) MakeAbsolute(*spec.mutable_code()->mutable_dir(), folder);
+  if (spec.checkpoint().dir().empty()) {
+    spec.mutable_checkpoint()->set_dir("checkpoints/" + spec.name());
+  }
+  MakeAbsolute(*spec.mutable_working_dir(), folder);
+  for (std::string* location :
+       {spec.mutable_checkpoint()->mutable_dir(), spec.mutable_init_from()}) {
+    // Another scheme is refused as no absolute path, and does not become a folder called "gs:".
+    if (location->find("://") == std::string::npos) MakeAbsolute(*location, folder);
+  }
+  const auto resolve_split = [&](v1::SplitSpec& split) {
+    for (std::string* path :
+         {split.mutable_inputs(), split.mutable_targets(), split.mutable_text()}) {
+      MakeAbsolute(*path, folder);
+    }
+  };
+  if (spec.data().has_train()) resolve_split(*spec.mutable_data()->mutable_train());
+  if (spec.data().has_eval()) resolve_split(*spec.mutable_data()->mutable_eval());
+}
+
+// Relative paths start at `home`, and `name` is the job's unless it has one.
+absl::Status Complete(v1::JobSpec& spec, YamlReader& reader,
+                      const std::vector<std::string>& overrides, const fs::path& home,
+                      const std::string& name) {
+  for (const std::string& assignment : overrides) RETURN_IF_ERROR(reader.Override(assignment));
+  std::error_code error;
+  const fs::path folder = fs::canonical(home, error);
+  if (error) return absl::ErrnoToStatus(error.value(), "cannot find the folder " + home.string());
+  if (folder.string() != ValidUtf8(folder.string())) {
+    return BadInput("the name of the folder ", ValidUtf8(folder.string()),
+                    " is not UTF-8; rename it");
+  }
+  if (spec.name().empty()) spec.set_name(ValidUtf8(name));
+  if (spec.has_code() && !spec.working_dir().empty()) {
+    return BadInput(reader.Origin("code"),
+                    ": a job with a working_dir ships no code; remove one of the two");
+  }
+  ResolvePaths(spec, folder);
+  if (const auto fault = CompleteJobSpec(spec)) {
+    return BadInput(reader.Origin(fault->key), ": ", fault->message);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status AddWords(v1::JobSpec& spec, const std::vector<std::string>& words) {
+  for (const std::string& word : words) {
+    if (word != ValidUtf8(word)) return BadInput("the argument ", ValidUtf8(word), " is not UTF-8");
+    spec.add_command(word);
+  }
+  return absl::OkStatus();
+}
+
+// As for torchrun, it is the one of the environment that the launcher is installed in. On a cluster
+// that is each worker's.
+std::string Interpreter(Destination destination) {
+  if (const char* chosen = std::getenv("PYTHON_EXEC"); chosen != nullptr && *chosen != '\0')
+    return chosen;
+  return destination == Destination::kHere ? SiblingProgram("python3") : "python3";
+}
+
+absl::StatusOr<v1::JobSpec> LoadScript(const Arguments& arguments,
+                                       const std::vector<std::string>& overrides,
+                                       Destination destination) {
+  fs::path script = arguments.job;
+  if (!script.has_filename()) script = script.parent_path();  // A shell ends a folder in a slash.
+  std::vector<std::string> words;
+  if (arguments.entry != Entry::kProgram) words.push_back(Interpreter(destination));
+  if (arguments.entry == Entry::kModule) words.emplace_back("-m");
+  if (arguments.entry == Entry::kFile && access(script.c_str(), R_OK) != 0)
+    return FileError("read", script);
+  if (destination == Destination::kCluster && arguments.entry != Entry::kModule &&
+      script.has_parent_path()) {
+    // Within the current folder it is shipped, and anywhere else the workers must have it.
+    std::error_code ignored;
+    script = fs::absolute(script, ignored).lexically_normal();
+    const fs::path inner = script.lexically_relative(fs::current_path(ignored));
+    if (IsInnerPath(inner.string())) script = "." / inner;
+  }
+  words.push_back(script);
+  v1::JobSpec spec;
+  RETURN_IF_ERROR(AddWords(spec, words));
+  YamlReader reader(spec, arguments.job);
+  RETURN_IF_ERROR(Complete(spec, reader, overrides, ".",
+                           arguments.entry == Entry::kModule ? script : script.stem()));
+  return spec;
+}
+
+// What --nnodes and --nproc-per-node say, as overrides. `run` counts its own machine's devices.
+absl::StatusOr<std::vector<std::string>> SizeOverrides(const Arguments& arguments,
+                                                       Destination destination) {
+  std::vector<std::string> overrides;
+  if (arguments.nnodes.empty() && arguments.nproc_per_node.empty()) return overrides;
+  const std::vector<std::string> range =
+      absl::StrSplit(arguments.nnodes.empty() ? "1" : arguments.nnodes, ':');
+  int least = 0;
+  int most = 0;
+  if (range.size() > 2 || !absl::SimpleAtoi(range.front(), &least) ||
+      !absl::SimpleAtoi(range.back(), &most) || least < 1 || most < least) {
+    return BadInput("--nnodes is '", ValidUtf8(arguments.nnodes),
+                    "'; give N or MIN:MAX, from 1 up");
+  }
+  if (destination == Destination::kHere) {
+    if (most == 1) return overrides;
+    return BadInput("--nnodes is ", arguments.nnodes,
+                    ", but 'run' uses this machine alone; start a lockstep-worker on each node, "
+                    "and give the same flags to 'lockstep submit'");
+  }
+  int64_t each = 1;
+  if (!arguments.nproc_per_node.empty() && !absl::SimpleAtoi(arguments.nproc_per_node, &each)) {
+    return BadInput("--nproc-per-node is ", arguments.nproc_per_node,
+                    ", but 'submit' needs a number, as nodes may differ");
+  }
+  return std::vector{absl::StrCat("workers.per_node=", each),
+                     absl::StrCat("workers.min=", least * each),
+                     absl::StrCat("workers.max=", most * each)};
+}
+
+}  // namespace
+
+bool IsScript(const fs::path& word) {
+  std::error_code ignored;
+  if (fs::exists(word / "__main__.py", ignored)) return true;
+  if (const fs::path kind = word.extension(); !kind.empty())
+    return kind == ".py" || kind == ".pyc" || kind == ".pyz";
+  // An installed tool has no extension.
+  if (!fs::is_regular_file(word, ignored)) return false;
+  const absl::StatusOr<MappedFile> file = MappedFile::Open(word);
+  return file.ok() && file->bytes().starts_with("#!");
+}
+
+absl::StatusOr<v1::JobSpec> LoadJobFile(const fs::path& path,
+                                        const std::vector<std::string>& overrides) {
+  absl::StatusOr<std::string> read = ReadFile(path, YamlReader::kMaxBytes);
+  if (absl::IsOutOfRange(read.status()))
+    return BadInput(read.status().message(), "; give a job file, which is YAML, or a script");
+  ASSIGN_OR_RETURN(std::string text, std::move(read));
+  // YAML allows a lone carriage return to end a line, but the parser does not.
+  if (text.find('\n') == std::string::npos) std::ranges::replace(text, '\r', '\n');
+  v1::JobSpec spec;
+  YamlReader reader(spec, path);
+  RETURN_IF_ERROR(reader.ReadDocument(text));
+  RETURN_IF_ERROR(Complete(spec, reader, overrides, ("." / path).parent_path(), path.stem()));
+  return spec;
+}
+
+absl::StatusOr<v1::JobSpec> LoadJob(const Arguments& arguments, Destination destination) {
+  ASSIGN_OR_RETURN(std::vector<std::string> overrides, SizeOverrides(arguments, destination));
+  overrides.insert(overrides.end(), arguments.overrides.begin(), arguments.overrides.end());
+  ASSIGN_OR_RETURN(v1::JobSpec spec, arguments.entry != Entry::kFile || IsScript(arguments.job)
+                                         ? LoadScript(arguments, overrides, destination)
+                                         : LoadJobFile(arguments.job, overrides));
+  if (destination == Destination::kHere && spec.has_code()) {
+    spec.set_working_dir(spec.code().dir());
+    spec.clear_code();
+  }
+  if (spec.command().empty() && !arguments.rest.empty()) {
+    return BadInput("the job has no command to pass ", ValidUtf8(arguments.rest[0]), " to");
+  }
+  RETURN_IF_ERROR(AddWords(spec, arguments.rest));
+  return spec;
+}
+
+}  // namespace lockstep::client

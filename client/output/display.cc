@@ -1,0 +1,119 @@
+#include "client/output/display.h"
+
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <iostream>
+
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_join.h>
+
+#include "client/output/json.h"
+#include "client/output/tables.h"
+
+namespace lockstep::client {
+namespace {
+
+bool IsCapableTerminal() {
+  const char* terminal = std::getenv("TERM");
+  return isatty(STDOUT_FILENO) != 0 &&
+         (terminal == nullptr || std::string_view(terminal) != "dumb");
+}
+
+winsize TerminalSize() {
+  winsize size{};
+  return ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size : winsize{24, 80};
+}
+
+}  // namespace
+
+std::string FormatLogLine(const v1::LogLine& line) {
+  return absl::StrCat("[", line.node(), " rank ", line.rank(), "] ", line.text());
+}
+
+Display::Display(bool json, bool with_logs)
+    : json_(json), with_logs_(with_logs), live_(!json && IsCapableTerminal()), narrator_(!live_) {}
+
+Display::~Display() {
+  const absl::MutexLock lock(mutex_);
+  HideBar();
+}
+
+void Display::Show(const v1::ReadEventsResponse& page) {
+  if (page.events().empty()) return;  // Drawing the bar anew would erase what the user is typing.
+  const absl::MutexLock lock(mutex_);
+  HideBar();
+  for (const v1::Event& event : page.events()) {
+    if (live_) dashboard_.Follow(event);
+    if (event.has_finished()) outcome_ = event.finished();
+    if (json_) {
+      std::cout << EventToJson(event) << '\n';
+    } else if (event.finished().has_error()) {
+      // The caller reports that as its own error.
+    } else if (const std::optional<std::string> line = narrator_.Tell(event)) {
+      std::cout << *line << '\n';
+      // The indentation keeps the lines of an exception's message from passing for events.
+      if (event.warning().has_traceback() && !with_logs_)
+        std::cout << PrintableLines(event.warning().traceback(), /*indent=*/"  ") << '\n';
+    }
+  }
+  DrawBar();
+}
+
+void Display::Show(const v1::ReadLogsResponse& page) {
+  if (page.lines().empty()) return;
+  const absl::MutexLock lock(mutex_);
+  HideBar();
+  for (const v1::LogLine& line : page.lines()) {
+    // Standard output is the events' alone if those are for a program to read.
+    (json_ || line.stream() == "stderr" ? std::cerr : std::cout) << FormatLogLine(line) + "\n"
+                                                                 << std::flush;
+  }
+  DrawBar();
+}
+
+void Display::Note(const std::string& line) {
+  const absl::MutexLock lock(mutex_);
+  HideBar();
+  std::cerr << PrintableLines(line) + "\n";
+  DrawBar();
+}
+
+std::optional<v1::FinishedEvent> Display::outcome() const {
+  const absl::MutexLock lock(mutex_);
+  return outcome_;
+}
+
+absl::Status Display::Blame(const std::string& otherwise) {
+  const v1::FinishedEvent end = outcome().value_or(v1::FinishedEvent());
+  if (end.has_traceback()) Note(end.traceback());
+  return absl::AbortedError(end.has_error() ? end.error() : otherwise);
+}
+
+bool Display::reader_gone() const {
+  const absl::MutexLock lock(mutex_);
+  return std::cout.fail();
+}
+
+void Display::HideBar() {
+  if (lines_shown_ == 0) return;
+  for (std::cout << "\r\x1b[K"; --lines_shown_ > 0;) std::cout << "\x1b[A\x1b[K";
+  std::cout << std::flush;
+}
+
+void Display::DrawBar() {
+  if (live_ && !outcome_) {
+    const winsize size = TerminalSize();
+    std::vector<std::string> lines =
+        with_logs_ ? std::vector<std::string>() : dashboard_.Lines(size.ws_col);
+    // What has scrolled away could not be drawn over.
+    if (lines.size() >= size.ws_row) lines.clear();
+    lines.push_back(narrator_.progress().Line(size.ws_col));
+    std::cout << absl::StrJoin(lines, "\n");
+    lines_shown_ = static_cast<int>(lines.size());
+  }
+  std::cout << std::flush;
+}
+
+}  // namespace lockstep::client

@@ -1,0 +1,144 @@
+#include "client/output/tables.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <map>
+#include <numeric>
+#include <vector>
+
+#include <absl/strings/ascii.h>
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_format.h>
+#include <absl/strings/str_join.h>
+#include <absl/strings/str_split.h>
+
+#include "common/base/text.h"
+#include "common/job/event_text.h"
+
+namespace lockstep::client {
+namespace {
+
+// Counts code points, which is right for all but wide and combining ones.
+size_t Width(const std::string& text) {
+  return std::ranges::count_if(
+      text, [](char byte) { return (static_cast<uint8_t>(byte) & 0xC0U) != 0x80; });
+}
+
+std::string Steps(const v1::JobStatus& job) {
+  return job.total_steps() > 0 ? absl::StrCat(job.step(), "/", job.total_steps())
+                               : absl::StrCat(job.step());
+}
+
+std::string LossOf(const v1::JobStatus& job) {
+  return job.has_loss() ? absl::StrFormat("%.4f", job.loss()) : "-";
+}
+
+std::string Age(double seconds) {
+  const auto whole = static_cast<int64_t>(std::clamp(seconds, 0.0, 1e12));
+  if (whole < 120) return absl::StrCat(whole, "s");
+  if (whole < 120 * 60L) return absl::StrCat(whole / 60, "m");
+  return whole < 48 * 3600L ? absl::StrCat(whole / 3600, "h")
+                            : absl::StrCat(whole / (24 * 3600L), "d");
+}
+
+}  // namespace
+
+std::string Align(Table table) {
+  for (auto& row : table) std::ranges::transform(row, row.begin(), Printable);
+  std::vector<size_t> widths(table.front().size());
+  for (const auto& row : table) {
+    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], Width(row[i]));
+  }
+  std::string text;
+  for (const auto& row : table) {
+    std::string line;
+    for (size_t i = 0; i < row.size(); ++i) {
+      absl::StrAppend(&line, row[i], std::string(widths[i] + 3 - Width(row[i]), ' '));
+    }
+    absl::StrAppend(&text, absl::StripTrailingAsciiWhitespace(line), "\n");
+  }
+  return text;
+}
+
+std::string PrintableLines(std::string_view text, std::string_view indent) {
+  return absl::StrJoin(absl::StrSplit(text, '\n'), "\n",
+                       [&](std::string* lines, std::string_view line) {
+                         absl::StrAppend(lines, indent, Printable(line));
+                       });
+}
+
+std::string FormatJobs(const v1::GetStatusResponse& status) {
+  if (status.jobs().empty()) return "No jobs.\n";
+  Table jobs{
+      {"JOB", "NAME", "STATE", "PRIORITY", "STEP", "LOSS", "TRAINERS", "AGE", "WAITING FOR"}};
+  for (const v1::JobStatus& job : status.jobs()) {
+    jobs.push_back({job.id(), job.name(), StateName(job.state()), absl::StrCat(job.priority()),
+                    Steps(job), LossOf(job), absl::StrCat(job.world_size()),
+                    Age(status.time() - job.submit_time()), job.waiting_for()});
+  }
+  return Align(jobs);
+}
+
+std::string FormatNodes(const v1::GetStatusResponse& status) {
+  if (status.nodes().empty()) return "No workers.\n";
+  Table nodes{{"NODE", "STATE", "DEVICE", "SLOTS IN USE", "LABELS"}};
+  for (const v1::NodeStatus& node : status.nodes()) {
+    nodes.push_back({node.name(), node.state(), node.device(),
+                     absl::StrCat(node.used_slots(), "/", node.slots()),
+                     absl::StrJoin(std::map(node.labels().begin(), node.labels().end()), ",",
+                                   absl::PairFormatter("="))});
+  }
+  return Align(nodes);
+}
+
+std::string FormatJob(const v1::JobStatus& job) {
+  Table facts{{"Job:", job.id()},
+              {"Name:", job.name()},
+              {"State:", StateName(job.state())},
+              {"Step:", Steps(job)},
+              {"Epoch:", absl::StrCat(job.epoch())},
+              {"Loss:", LossOf(job)},
+              {"Generation:", absl::StrCat(job.generation())}};
+  if (job.has_goodput()) {
+    facts.push_back({"Goodput:", absl::StrFormat("%.1f%%", 100 * job.goodput())});
+  }
+  if (!job.waiting_for().empty()) facts.push_back({"Waiting for:", job.waiting_for()});
+  if (job.has_idle_slots()) facts.push_back({"Idle slots:", job.idle_slots()});
+  if (job.has_checkpoint()) facts.push_back({"Checkpoint:", job.checkpoint()});
+  if (job.has_checkpoint_error()) facts.push_back({"Last save failed:", job.checkpoint_error()});
+  if (job.priority() != 0) facts.push_back({"Priority:", absl::StrCat(job.priority())});
+  if (job.has_error()) facts.push_back({"Error:", job.error()});
+  const v1::Failure& failure = job.last_failure();
+  if (!job.error().starts_with(failure.cause()))
+    facts.push_back({"Last failure:", failure.cause()});
+  std::string text = Align(facts);
+  if (failure.has_traceback())
+    absl::StrAppend(&text, "\n", PrintableLines(failure.traceback()), "\n");
+  if (job.trainers().empty()) return text;
+
+  Table trainers{{"RANK", "NODE", "SLOT", "PID", "MICRO-BATCHES", "ACTIVITY"}};
+  for (const v1::TrainerSummary& trainer : job.trainers()) {
+    trainers.push_back({trainer.has_rank() ? absl::StrCat(trainer.rank()) : "-", trainer.node(),
+                        absl::StrCat(trainer.slot()),
+                        trainer.pid() > 0 ? absl::StrCat(trainer.pid()) : "-",
+                        trainer.has_micro_batches() ? absl::StrCat(trainer.micro_batches()) : "-",
+                        trainer.activity()});
+  }
+  return absl::StrCat(text, "\n", Align(trainers));
+}
+
+std::string FormatProfile(const Profile& profile) {
+  Table table{{"RANK", "NODE"}};
+  for (const std::string_view use : Profile::kUses) table[0].push_back(absl::AsciiStrToUpper(use));
+  table[0].emplace_back("STEP");
+  for (const Profile::Member& member : profile.members) {
+    auto& row = table.emplace_back(std::vector{absl::StrCat(member.rank), member.node});
+    const auto times = member.MillisecondsPerStep(profile.steps());
+    for (const double time : times) row.push_back(absl::StrFormat("%.2f", time));
+    row.push_back(absl::StrFormat("%.2f", std::reduce(times.begin(), times.end())));
+  }
+  return absl::StrCat("Milliseconds per step, over steps ", profile.first_step, " to ",
+                      profile.last_step, ":\n\n", Align(table));
+}
+
+}  // namespace lockstep::client

@@ -1,4 +1,5 @@
-// Each target on seeded changes to its good inputs. LOCKSTEP_SEED=N gives other changes.
+// Runs each fuzz target on repeatable mutations of its seeds. LOCKSTEP_SEED=N gives other
+// mutations.
 
 #include <algorithm>
 #include <array>
@@ -13,6 +14,7 @@
 namespace lockstep::fuzz {
 namespace {
 
+// Mutations insert these words, which tend to upset parsers.
 constexpr std::array kWords{"-1",    "0",         "99999999999999999999",
                             "1e308", "nan",       "null",
                             "[",     "]",         "{",

@@ -21,7 +21,7 @@ namespace fs = std::filesystem;
 using std::string_literals::operator""s;
 
 // Writes a file into a folder that lasts as long as the process.
-fs::path Put(const std::string& name, std::string_view bytes) {
+fs::path WriteInput(const std::string& name, std::string_view bytes) {
   struct Folder {
     ~Folder() { fs::remove_all(path); }
     fs::path path = MakeTemporaryFolder("lockstep-fuzz-").value();
@@ -31,9 +31,10 @@ fs::path Put(const std::string& name, std::string_view bytes) {
   return folder.path / name;
 }
 
-// An error is one line that names the file. A job that is accepted can be sent, and is complete.
+// Checks that an error is one line that names the file, and that an accepted job is complete and
+// survives serialization.
 bool ReadJobFile(std::string_view bytes) {
-  const fs::path file = Put("job.yaml", bytes);
+  const fs::path file = WriteInput("job.yaml", bytes);
   const absl::StatusOr<v1::JobSpec> spec = client::LoadJobFile(file, {});
   if (!spec.ok()) {
     const std::string_view message = spec.status().message();
@@ -46,9 +47,9 @@ bool ReadJobFile(std::string_view bytes) {
   return true;
 }
 
-// An array's shape accounts for its bytes exactly, and those can all be read.
+// Checks that an array's shape accounts for its bytes exactly, and that all of them can be read.
 bool ReadData(std::string_view bytes) {
-  const fs::path file = Put("data", bytes);
+  const fs::path file = WriteInput("data", bytes);
   const absl::StatusOr<builtin::Array> array = builtin::ReadArray(file);
   if (!array.ok()) {
     CHECK(absl::StrContains(array.status().message(), file.string())) << array.status();
@@ -59,14 +60,16 @@ bool ReadData(std::string_view bytes) {
   return true;
 }
 
-// The bytes stand for a manifest, and for a tensor file whose checksum is right.
+// Uses the bytes as a manifest, or else as a tensor file whose checksum is right. Checks that any
+// error counts as damage, and that every tensor lies within its file.
 bool ReadCheckpoint(std::string_view bytes) {
   const absl::StatusOr<checkpoint::Manifest> given = checkpoint::DecodeManifest(bytes);
   checkpoint::Manifest manifest = given.value_or(checkpoint::Manifest());
   if (!given.ok())
     manifest.files[checkpoint::kModelFile] = {bytes.size(), Hasher().Add(bytes).Hex()};
-  Put(checkpoint::kModelFile, bytes);
-  const auto read = checkpoint::Read(Put("manifest.json", EncodeManifest(manifest)).parent_path());
+  WriteInput(checkpoint::kModelFile, bytes);
+  const auto read =
+      checkpoint::Read(WriteInput("manifest.json", EncodeManifest(manifest)).parent_path());
   if (!read.ok()) {
     CHECK(checkpoint::IsDamage(read.status())) << read.status();
     return given.ok();

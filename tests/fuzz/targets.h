@@ -6,19 +6,21 @@
 #include <string_view>
 #include <vector>
 
-// What libFuzzer and the property tests feed with bytes. A broken property is a failed CHECK.
+// The fuzz targets, which libFuzzer (fuzzer.cc) and the property tests (property_test.cc) feed with
+// bytes. A target fails a CHECK when a property is broken.
 namespace lockstep::fuzz {
 
 struct Target {
-  // Returns whether the input was accepted, or got far.
+  // Runs one input, and returns whether the code under test accepted it or got far with it.
   std::function<bool(std::string_view)> run;
-  // Good inputs to begin from.
+  // Mutation begins from these valid inputs.
   std::vector<std::string> seeds;
 };
 
-// job_file, data, checkpoint and rpc.
+// Returns the targets by name: job_file, data, checkpoint and rpc.
 const std::map<std::string, Target>& Targets();
 
+// Returns the target that sends requests to a coordinator. It is defined in rpc_target.cc.
 Target RpcTarget();
 
 }  // namespace lockstep::fuzz

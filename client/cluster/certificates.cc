@@ -25,21 +25,22 @@ template <typename T, auto Free>
 using Owned = std::unique_ptr<T, Freer<Free>>;
 using Extensions = std::vector<std::pair<int, std::string>>;
 
-constexpr long kDay = 24L * 60 * 60;
+constexpr long kDaySeconds = 24L * 60 * 60;
 
 struct Identity {
   Owned<EVP_PKEY, EVP_PKEY_free> key;
   Owned<X509, X509_free> certificate;
 };
 
-absl::Status Check(bool done) {
+// Returns OpenSSL's latest error unless `done`.
+absl::Status OpenSslStatus(bool done) {
   if (done) return absl::OkStatus();
   const char* reason = ERR_reason_error_string(ERR_get_error());
   return absl::InternalError(
       absl::StrCat("cannot make a certificate: ", reason == nullptr ? "OpenSSL failed" : reason));
 }
 
-// Without an `authority`, it signs itself.
+// Makes a key and its certificate. Without an `authority`, the result is a self-signed authority.
 absl::StatusOr<Identity> Issue(const std::string& name, const Identity* authority,
                                Extensions extensions) {
   Identity made;
@@ -48,14 +49,15 @@ absl::StatusOr<Identity> Issue(const std::string& name, const Identity* authorit
   const Identity& issuer = authority == nullptr ? made : *authority;
   X509* certificate = made.certificate.get();
   const Owned<BIGNUM, BN_free> serial(BN_new());
-  RETURN_IF_ERROR(Check(
+  RETURN_IF_ERROR(OpenSslStatus(
       made.key && certificate != nullptr && serial &&
       BN_rand(serial.get(), 127, BN_RAND_TOP_ONE, BN_RAND_BOTTOM_ANY) == 1 &&
       BN_to_ASN1_INTEGER(serial.get(), X509_get_serialNumber(certificate)) != nullptr &&
       X509_set_version(certificate, X509_VERSION_3) == 1 &&
       // A node's clock may be behind.
-      X509_gmtime_adj(X509_getm_notBefore(certificate), -kDay) != nullptr &&
-      X509_gmtime_adj(X509_getm_notAfter(certificate), kDay * 365 * kCertificateYears) != nullptr &&
+      X509_gmtime_adj(X509_getm_notBefore(certificate), -kDaySeconds) != nullptr &&
+      X509_gmtime_adj(X509_getm_notAfter(certificate), kDaySeconds * 365 * kCertificateYears) !=
+          nullptr &&
       X509_NAME_add_entry_by_txt(X509_get_subject_name(certificate), "CN", MBSTRING_UTF8,
                                  reinterpret_cast<const unsigned char*>(name.c_str()), -1, -1,
                                  0) == 1 &&
@@ -74,38 +76,39 @@ absl::StatusOr<Identity> Issue(const std::string& name, const Identity* authorit
   for (const auto& [kind, value] : extensions) {
     const Owned<X509_EXTENSION, X509_EXTENSION_free> extension(
         X509V3_EXT_conf_nid(nullptr, &context, kind, value.c_str()));
-    RETURN_IF_ERROR(Check(extension && X509_add_ext(certificate, extension.get(), -1) == 1));
+    RETURN_IF_ERROR(
+        OpenSslStatus(extension && X509_add_ext(certificate, extension.get(), -1) == 1));
   }
-  RETURN_IF_ERROR(Check(X509_sign(certificate, issuer.key.get(), EVP_sha256()) > 0));
+  RETURN_IF_ERROR(OpenSslStatus(X509_sign(certificate, issuer.key.get(), EVP_sha256()) > 0));
   return made;
 }
 
-absl::StatusOr<std::string> Pem(absl::FunctionRef<int(BIO*)> write) {
+absl::StatusOr<std::string> ToPem(absl::FunctionRef<int(BIO*)> write) {
   const Owned<BIO, BIO_free> memory(BIO_new(BIO_s_mem()));
-  RETURN_IF_ERROR(Check(memory && write(memory.get()) == 1));
+  RETURN_IF_ERROR(OpenSslStatus(memory && write(memory.get()) == 1));
   std::string text(BIO_ctrl_pending(memory.get()), '\0');
   BIO_read(memory.get(), text.data(), static_cast<int>(text.size()));
   return text;
 }
 
-absl::StatusOr<TlsFiles> FilesFor(const std::string& name, const Identity& authority,
-                                  Extensions extensions) {
+absl::StatusOr<TlsFiles> IssueFiles(const std::string& name, const Identity& authority,
+                                    Extensions extensions) {
   ASSIGN_OR_RETURN(const Identity own,
                    Issue("Lockstep " + name, &authority, std::move(extensions)));
   TlsFiles files;
-  ASSIGN_OR_RETURN(files.authority, Pem([&](BIO* out) {
+  ASSIGN_OR_RETURN(files.authority, ToPem([&](BIO* out) {
                      return PEM_write_bio_X509(out, authority.certificate.get());
                    }));
   ASSIGN_OR_RETURN(files.certificate,
-                   Pem([&](BIO* out) { return PEM_write_bio_X509(out, own.certificate.get()); }));
-  ASSIGN_OR_RETURN(files.key, Pem([&](BIO* out) {
+                   ToPem([&](BIO* out) { return PEM_write_bio_X509(out, own.certificate.get()); }));
+  ASSIGN_OR_RETURN(files.key, ToPem([&](BIO* out) {
                      return PEM_write_bio_PrivateKey(out, own.key.get(), nullptr, nullptr, 0,
                                                      nullptr, nullptr);
                    }));
   return files;
 }
 
-absl::StatusOr<std::string> AlternativeName(const std::string& host) {
+absl::StatusOr<std::string> SubjectAltName(const std::string& host) {
   if (in6_addr ignored{}; inet_pton(AF_INET, host.c_str(), &ignored) == 1 ||
                           inet_pton(AF_INET6, host.c_str(), &ignored) == 1)
     return "IP:" + host;
@@ -123,17 +126,17 @@ absl::StatusOr<std::vector<TlsFiles>> MakeCertificates(const std::vector<std::st
                                                        const std::vector<std::string>& clients) {
   std::vector<std::string> names;
   for (const std::string& host : hosts) {
-    ASSIGN_OR_RETURN(names.emplace_back(), AlternativeName(host));
+    ASSIGN_OR_RETURN(names.emplace_back(), SubjectAltName(host));
   }
   ASSIGN_OR_RETURN(const Identity authority, Issue("Lockstep authority", nullptr, {}));
   std::vector<TlsFiles> files;
   ASSIGN_OR_RETURN(files.emplace_back(),
-                   FilesFor("coordinator", authority,
-                            {{NID_ext_key_usage, "serverAuth"},
-                             {NID_subject_alt_name, absl::StrJoin(names, ",")}}));
+                   IssueFiles("coordinator", authority,
+                              {{NID_ext_key_usage, "serverAuth"},
+                               {NID_subject_alt_name, absl::StrJoin(names, ",")}}));
   for (const std::string& client : clients) {
     ASSIGN_OR_RETURN(files.emplace_back(),
-                     FilesFor(client, authority, {{NID_ext_key_usage, "clientAuth"}}));
+                     IssueFiles(client, authority, {{NID_ext_key_usage, "clientAuth"}}));
   }
   return files;
 }

@@ -7,12 +7,14 @@
 
 #include "common/net/credentials.h"
 
+// The TLS certificates that `lockstep credentials` makes for a cluster.
 namespace lockstep::client {
 
 inline constexpr int kCertificateYears = 5;
 
-// Makes an authority, and returns a server's files for `hosts` followed by those of each client.
-// The authority's key is never stored, so nobody can add to the set.
+// Makes a certificate authority. Returns the coordinator's files, which are valid for `hosts`,
+// followed by those of each client. The authority's key is never stored, so nobody can sign further
+// certificates.
 absl::StatusOr<std::vector<TlsFiles>> MakeCertificates(const std::vector<std::string>& hosts,
                                                        const std::vector<std::string>& clients);
 

@@ -3,10 +3,10 @@
 #include <iostream>
 #include <utility>
 
-#include <absl/strings/cord.h>
-#include <absl/strings/numbers.h>
+#include <absl/log/log.h>
 #include <absl/time/clock.h>
 
+#include "client/exit_status.h"
 #include "common/base/status.h"
 #include "common/base/text.h"
 #include "common/net/protocol.h"
@@ -19,27 +19,16 @@ namespace {
 
 using Stub = v1::JobService::Stub;
 
-// Longer than the coordinator holds back an answer to a read that waits.
+// This is longer than the coordinator holds back its answer to a read that waits.
 constexpr absl::Duration kCallTimeout = absl::Seconds(20);
 constexpr absl::Duration kRetryDelay = absl::Milliseconds(100);
-constexpr absl::Duration kSubmitPatience = absl::Seconds(30);
+constexpr absl::Duration kSubmitRetryPeriod = absl::Seconds(30);
+// A large request, such as one with a job's code, gets the extra time that it needs at this speed.
 constexpr size_t kSlowBytesPerSecond = 100'000;
-constexpr char kExitPayload[] = "lockstep/exit";
 
 }  // namespace
 
-absl::Status WithExitStatus(absl::Status error, int exit_status) {
-  error.SetPayload(kExitPayload, absl::Cord(absl::StrCat(exit_status)));
-  return error;
-}
-
-std::optional<int> ExitStatusOf(const absl::Status& error) {
-  const auto payload = error.GetPayload(kExitPayload);
-  if (int exit_status = 0; payload && absl::SimpleAtoi(std::string(*payload), &exit_status))
-    return exit_status;
-  return std::nullopt;
-}
-
+// Makes single calls and translates their errors. It keeps gRPC's headers out of client.h.
 class Client::Connection {
  public:
   Connection(Address address, const Credentials& credentials)
@@ -54,6 +43,7 @@ class Client::Connection {
     context.set_deadline(absl::ToChronoTime(absl::Now() + timeout_ + sending));
     Response response;
     const absl::Status status = FromGrpc((Service(channel_).*method)(&context, request, &response));
+    VLOG(2) << request.GetTypeName() << " to " << address_.ToString() << ": " << status;
     if (status.ok()) {
       reached_ = true;
       return response;
@@ -66,6 +56,7 @@ class Client::Connection {
     return IsDenial(status) ? WithExitStatus(status, kExitDenied) : status;
   }
 
+  // Returns whether any call has succeeded.
   bool reached() const { return reached_; }
   void SetTimeout(absl::Duration timeout) { timeout_ = std::min(timeout, kCallTimeout); }
 
@@ -76,10 +67,9 @@ class Client::Connection {
   std::atomic<bool> reached_ = false;
 };
 
-absl::StatusOr<std::unique_ptr<Client>> Client::Open(const Arguments& arguments) {
-  ASSIGN_OR_RETURN(Address address, Address::Parse(arguments.coordinator));
-  ASSIGN_OR_RETURN(const Credentials credentials,
-                   Credentials::Find(address, arguments.credentials));
+absl::StatusOr<std::unique_ptr<Client>> Client::Open(const ConnectionOptions& options) {
+  ASSIGN_OR_RETURN(Address address, Address::Parse(options.coordinator));
+  ASSIGN_OR_RETURN(const Credentials credentials, Credentials::Find(address, options.credentials));
   return std::make_unique<Client>(std::move(address), credentials);
 }
 
@@ -95,9 +85,9 @@ absl::StatusOr<std::string> Client::Submit(v1::SubmitJobRequest request) {
   for (absl::Time give_up_at = absl::InfiniteFuture();; absl::SleepFor(kRetryDelay)) {
     const auto response = connection_->Call(&Stub::SubmitJob, request);
     if (response.ok()) return response->job();
-    if (!absl::IsUnavailable(response.status()) || !connection_->reached() || !patient_)
+    if (!absl::IsUnavailable(response.status()) || !connection_->reached() || !retries_)
       return response.status();
-    give_up_at = std::min(give_up_at, absl::Now() + kSubmitPatience);
+    give_up_at = std::min(give_up_at, absl::Now() + kSubmitRetryPeriod);
     if (absl::Now() < give_up_at) continue;
     return WithExitStatus(
         absl::UnavailableError(absl::StrCat("the coordinator went away, and may have taken the "
@@ -152,7 +142,7 @@ absl::Status Client::Drain(const std::string& node, bool undo) {
   return connection_->Call(&Stub::DrainNode, request).status();
 }
 
-absl::StatusOr<v1::GetStatusResponse> Client::Status(const std::string& job, bool brief) {
+absl::StatusOr<v1::GetStatusResponse> Client::GetStatus(const std::string& job, bool brief) {
   v1::GetStatusRequest request;
   request.set_brief(brief);
   request.set_job(ValidUtf8(job));
@@ -165,24 +155,24 @@ absl::StatusOr<v1::ProfileJobResponse> Client::Profile(const std::string& job) {
   return connection_->Call(&Stub::ProfileJob, request);
 }
 
-// `take` moves the request on past a page, and returns whether to go on.
-template <typename Method, typename Request, typename Take>
-absl::Status Client::ReadPages(Method method, Request request, Take take) {
+template <typename Method, typename Request, typename Advance>
+absl::Status Client::ReadPages(Method method, Request request, Advance advance) {
   request.set_job(ValidUtf8(request.job()));
   bool reached = false;
   bool away = false;
   while (true) {
     const absl::Time began = absl::Now();
     auto page = connection_->Call(method, request);
-    // It may be this process that stood still, as after Ctrl-Z.
+    // The deadline may have passed because this process was stopped, as by Ctrl-Z, so the call gets
+    // a second try.
     if (!page.ok() && absl::Now() - began >= kCallTimeout)
       page = connection_->Call(method, request);
     if (page.ok()) {
       reached = true;
       away = false;
       request.set_job(page->job());  // A name could come to mean a newer job.
-      if (!take(*page, request)) return absl::OkStatus();
-    } else if (reached && patient_ && absl::IsUnavailable(page.status())) {
+      if (!advance(*page, request)) return absl::OkStatus();
+    } else if (reached && retries_ && absl::IsUnavailable(page.status())) {
       if (!std::exchange(away, true)) {
         std::cerr << "lockstep: waiting for the coordinator to come back\n";
       }
@@ -194,13 +184,13 @@ absl::Status Client::ReadPages(Method method, Request request, Take take) {
 }
 
 absl::Status Client::ReadEvents(const std::string& job, int64_t since, bool follow,
-                                absl::FunctionRef<void(const v1::ReadEventsResponse&)> take) {
+                                absl::FunctionRef<void(const v1::ReadEventsResponse&)> on_page) {
   v1::ReadEventsRequest first;
   first.set_job(job);
   first.set_since(since);
   return ReadPages(&Stub::ReadEvents, first,
                    [&](const v1::ReadEventsResponse& page, v1::ReadEventsRequest& next) {
-                     take(page);
+                     on_page(page);
                      if (!page.events().empty()) next.set_since(page.events().rbegin()->seq());
                      next.set_wait(follow);
                      return page.final_state() == v1::JOB_STATE_UNSPECIFIED &&
@@ -209,13 +199,13 @@ absl::Status Client::ReadEvents(const std::string& job, int64_t since, bool foll
 }
 
 absl::Status Client::ReadLogs(const std::string& job, int64_t since, bool follow,
-                              absl::FunctionRef<void(const v1::ReadLogsResponse&)> take) {
+                              absl::FunctionRef<void(const v1::ReadLogsResponse&)> on_page) {
   v1::ReadLogsRequest first;
   first.set_since(since);
   first.set_job(job);
   return ReadPages(&Stub::ReadLogs, first,
                    [&](const v1::ReadLogsResponse& page, v1::ReadLogsRequest& next) {
-                     take(page);
+                     on_page(page);
                      next.set_since(page.lines().empty() ? std::max<int64_t>(0, next.since())
                                                          : page.lines().rbegin()->seq());
                      next.set_wait(follow);

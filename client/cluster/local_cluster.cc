@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <absl/log/log.h>
 #include <absl/strings/strip.h>
 
 #include "common/base/status.h"
@@ -16,6 +17,7 @@ namespace fs = std::filesystem;
 constexpr absl::Duration kStartTimeout = absl::Seconds(60);
 constexpr absl::Duration kStopTimeout = absl::Seconds(5);
 
+// Reads the line in which the coordinator announces the port that it was given.
 absl::StatusOr<Address> ReadAddress(int pipe) {
   std::string line;
   for (char byte = 0; AwaitReadable(pipe, kStartTimeout) && read(pipe, &byte, 1) == 1;
@@ -59,12 +61,14 @@ absl::StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Start(int slots,
                                    .environment = environment,
                                    .share_stdin = true}));
   cluster->worker_.emplace(std::move(worker));
+  VLOG(1) << "started a local cluster of " << slots << " slots at " << cluster->address_.ToString();
   return cluster;
 }
 
 LocalCluster::~LocalCluster() {
   for (std::optional<Process>* process : {&worker_, &coordinator_}) {
-    // Without a coordinator, the worker's trainers could not hand over anyway.
+    // Without a coordinator the trainers cannot hand over their state, so the worker gets no time
+    // to stop.
     if (*process && CheckRunning(coordinator_, "").ok()) {
       (*process)->Signal(SIGTERM);
       (*process)->Wait(kStopTimeout);
@@ -75,7 +79,7 @@ LocalCluster::~LocalCluster() {
   if (!state_dir_.empty()) fs::remove_all(state_dir_, ignored);
 }
 
-absl::Status LocalCluster::Check() {
+absl::Status LocalCluster::CheckAlive() {
   RETURN_IF_ERROR(CheckRunning(coordinator_, "coordinator"));
   return CheckRunning(worker_, "worker");
 }

@@ -10,10 +10,12 @@
 #include "common/net/address.h"
 #include "common/os/process.h"
 
+// The private cluster on which `lockstep run` trains.
 namespace lockstep::client {
 
-// A real coordinator and a real worker on loopback, as children of the calling thread. The
-// destructor stops them and removes the coordinator's state.
+// Owns a real coordinator and a real worker, which run on loopback as children of the thread that
+// calls Start(). The destructor stops them and removes the coordinator's state. It is not
+// thread-safe.
 class LocalCluster {
  public:
   static absl::StatusOr<std::unique_ptr<LocalCluster>> Start(int slots, const std::string& device);
@@ -21,8 +23,8 @@ class LocalCluster {
 
   const Address& address() const { return address_; }
   const std::string& token() const { return token_; }
-  // An error if either program has ended.
-  absl::Status Check();
+  // Returns an error if either program has ended.
+  absl::Status CheckAlive();
 
  private:
   LocalCluster() = default;

@@ -3,22 +3,37 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
+#include <CLI/CLI.hpp>
 #include <absl/status/statusor.h>
 
-#include "client/commands/commands.h"
+#include "client/cluster/client.h"
 
+// How `lockstep checkpoints` and `lockstep export` find the checkpoints that the user means.
 namespace lockstep::client {
 
+struct CheckpointSourceOptions {
+  // The name is a folder, a job file, a script, or a job's id or name.
+  std::string name;
+  // These are the values of --set, which apply to a job file or a script.
+  std::vector<std::string> overrides;
+};
+
+// `source` must outlive `app`.
+void AddCheckpointSourceFlags(CLI::App& app, CheckpointSourceOptions& source);
+
 struct CheckpointSource {
-  // A job's checkpoint folder.
+  // This folder holds all of a job's checkpoints.
   std::string folder;
-  // If one checkpoint in it is meant: its own folder, and its run unless it has been renamed.
+  // If the user means one of them, these are its own folder and its run. A checkpoint whose folder
+  // was renamed has no run.
   std::string checkpoint;
   std::optional<int64_t> run;
 };
 
-// What the command line names: a folder, a job file, a script, or a job by its id or name.
-absl::StatusOr<CheckpointSource> FindCheckpoints(const Arguments& arguments);
+// Resolves the name. The coordinator is asked only if no file or folder has that name.
+absl::StatusOr<CheckpointSource> FindCheckpoints(const CheckpointSourceOptions& options,
+                                                 const ConnectionOptions& connection);
 
 }  // namespace lockstep::client

@@ -1,4 +1,4 @@
-#include <iostream>
+// `lockstep checkpoints` lists the checkpoints in a job's folder, and verifies their checksums.
 
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>
@@ -6,14 +6,25 @@
 
 #include "checkpoint/store.h"
 #include "client/commands/checkpoint_source.h"
+#include "client/commands/commands.h"
 #include "client/output/json.h"
 #include "client/output/tables.h"
 #include "common/base/status.h"
+#include "common/base/text.h"
 
 namespace lockstep::client {
+namespace {
 
-absl::StatusOr<int> CheckpointsCommand(const Arguments& arguments) {
-  ASSIGN_OR_RETURN(const CheckpointSource source, FindCheckpoints(arguments));
+struct CheckpointsOptions {
+  CheckpointSourceOptions source;
+  bool no_verify = false;
+  bool json = false;
+};
+
+absl::StatusOr<int> CheckpointsCommand(const CheckpointsOptions& options,
+                                       const GlobalOptions& global) {
+  ASSIGN_OR_RETURN(const CheckpointSource source,
+                   FindCheckpoints(options.source, global.connection));
   const checkpoint::Store store(source.folder);
   ASSIGN_OR_RETURN(const auto entries, store.List());
   if (entries.empty()) return absl::NotFoundError(source.folder + " holds no committed checkpoint");
@@ -23,12 +34,11 @@ absl::StatusOr<int> CheckpointsCommand(const Arguments& arguments) {
   std::vector<std::string> faults;
   for (const auto& [name, read] : entries) {
     const std::string path = store.PathOf(name);
-    const absl::Status status =
-        arguments.unverified ? read.status() : checkpoint::Read(path).status();
+    const absl::Status status = options.no_verify ? read.status() : checkpoint::Read(path).status();
     if (absl::IsUnavailable(status)) return status;
-    // The job may have pruned it meanwhile.
+    // The job may have pruned this checkpoint since it was listed.
     if (!status.ok() && !checkpoint::IsMarked(path).value_or(true)) continue;
-    std::string state = arguments.unverified ? "unverified" : "whole";
+    std::string state = options.no_verify ? "unverified" : "whole";
     if (!status.ok()) {
       state = checkpoint::IsDamage(status) ? "damaged" : "unreadable";
       faults.push_back(absl::StrCat(name.ToString(), " is ", state, ": ", status.message()));
@@ -48,9 +58,19 @@ absl::StatusOr<int> CheckpointsCommand(const Arguments& arguments) {
                     {"path", path}});
     if (!status.ok()) rows.back()["error"] = status.message();
   }
-  std::cout << (arguments.json ? Dump({{"checkpoints", rows}}) + "\n" : Align(table));
+  std::cout << (options.json ? DumpJson({{"checkpoints", rows}}) + "\n" : FormatTable(table));
   if (faults.empty()) return 0;
   return absl::DataLossError(Printable(absl::StrJoin(faults, "; ")));
+}
+
+}  // namespace
+
+void AddCheckpointsCommand(CommandSet& commands) {
+  const auto [app, options] =
+      commands.Add("checkpoints", "List a job's checkpoints, and verify them", CheckpointsCommand);
+  AddCheckpointSourceFlags(app, options.source);
+  AddJsonFlag(app, options.json);
+  app.add_flag("--no-verify", options.no_verify, "Read the manifests alone");
 }
 
 }  // namespace lockstep::client

@@ -1,9 +1,7 @@
-// Makes a folder of credentials for the coordinator and one for each role, and rotates their
-// tokens.
+// `lockstep credentials` makes a folder of credentials for the coordinator and one for each role,
+// and rotates their tokens.
 
 #include <sys/stat.h>
-
-#include <iostream>
 
 #include <absl/algorithm/container.h>
 #include <absl/strings/ascii.h>
@@ -14,27 +12,36 @@
 
 #include "client/cluster/certificates.h"
 #include "client/commands/commands.h"
-#include "client/output/json.h"
+#include "client/output/report.h"
 #include "common/base/status.h"
-#include "common/base/text.h"
 #include "common/net/tokens.h"
+#include "common/os/files.h"
 
 namespace lockstep::client {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr char kCoordinator[] = "coordinator";
+constexpr char kCoordinatorFolder[] = "coordinator";
 
-// Ends the line of a token that a rotation has replaced. Lines that were added by hand are left
-// alone.
+// --rotate appends this mark to the line of each token that it replaces, and --retire removes the
+// marked lines. Lines that were added by hand are left alone.
 constexpr char kSuperseded[] = " # superseded";
 
-// The coordinator learns each new token before anyone can show it.
+struct CredentialsOptions {
+  std::string folder;
+  std::vector<std::string> hosts;
+  bool rotate = false;
+  bool retire = false;
+  bool json = false;
+};
+
+// Makes a new token for each role. The coordinator's file is written first, so that it accepts each
+// token before any program presents it.
 absl::Status AddTokens(const fs::path& root, const std::string& old_lines) {
   const std::vector<Grant> made = MakeGrants();
   RETURN_IF_ERROR(
-      WritePrivateFile(root / kCoordinator / kTokensFile, FormatGrants(made) + old_lines));
+      WritePrivateFile(root / kCoordinatorFolder / kTokensFile, FormatGrants(made) + old_lines));
   for (const Grant& grant : made) {
     RETURN_IF_ERROR(CreateFolders(root / NameOf(grant.role)));
     RETURN_IF_ERROR(WritePrivateFile(root / NameOf(grant.role) / kTokenFile, grant.token));
@@ -42,16 +49,19 @@ absl::Status AddTokens(const fs::path& root, const std::string& old_lines) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<std::string>> ReadLines(const fs::path& root) {
-  RETURN_IF_ERROR(ReadGrants(root / kCoordinator / kTokensFile).status());
+// Returns the lines of the coordinator's tokens file, or an error if the file is malformed.
+absl::StatusOr<std::vector<std::string>> ReadTokenLines(const fs::path& root) {
+  RETURN_IF_ERROR(ReadGrants(root / kCoordinatorFolder / kTokensFile).status());
   ASSIGN_OR_RETURN(const std::string text,
-                   ReadFile(root / kCoordinator / kTokensFile, kMaxSettingsBytes));
+                   ReadFile(root / kCoordinatorFolder / kTokensFile, kMaxSettingsBytes));
   std::vector<std::string> lines = absl::StrSplit(absl::StripPrefix(text, "\xEF\xBB\xBF"), '\n');
   for (std::string& line : lines) absl::StripTrailingAsciiWhitespace(&line);
   return lines;
 }
 
-absl::StatusOr<std::string> Create(const fs::path& root, std::vector<std::string> hosts) {
+// This function and the next two return the line that tells the user what was done.
+absl::StatusOr<std::string> CreateCredentials(const fs::path& root,
+                                              std::vector<std::string> hosts) {
   if (std::error_code ignored; fs::exists(root, ignored) && !fs::is_empty(root, ignored)) {
     return absl::AlreadyExistsError(
         root.string() + " is not empty; choose another folder, or pass --rotate for new tokens");
@@ -63,7 +73,7 @@ absl::StatusOr<std::string> Create(const fs::path& root, std::vector<std::string
   names.reserve(kListedRoles.size() + 1);
   for (const Role role : kListedRoles) names.emplace_back(NameOf(role));
   ASSIGN_OR_RETURN(const std::vector<TlsFiles> files, MakeCertificates(hosts, names));
-  names.insert(names.begin(), kCoordinator);
+  names.insert(names.begin(), kCoordinatorFolder);
   for (size_t i = 0; i < names.size(); ++i) {
     RETURN_IF_ERROR(CreateFolders(root / names[i]));
     RETURN_IF_ERROR(files[i].Write(root / names[i]));
@@ -74,8 +84,8 @@ absl::StatusOr<std::string> Create(const fs::path& root, std::vector<std::string
                       " years; give each program its own folder with --credentials");
 }
 
-absl::StatusOr<std::string> Rotate(const fs::path& root) {
-  ASSIGN_OR_RETURN(std::vector<std::string> lines, ReadLines(root));
+absl::StatusOr<std::string> RotateTokens(const fs::path& root) {
+  ASSIGN_OR_RETURN(std::vector<std::string> lines, ReadTokenLines(root));
   for (const Role role : kListedRoles) {
     ASSIGN_OR_RETURN(const std::string text,
                      ReadFile(root / NameOf(role) / kTokenFile, kMaxSettingsBytes));
@@ -91,30 +101,48 @@ absl::StatusOr<std::string> Rotate(const fs::path& root) {
          "and then pass --retire";
 }
 
-absl::StatusOr<std::string> Retire(const fs::path& root) {
-  ASSIGN_OR_RETURN(std::vector<std::string> lines, ReadLines(root));
+absl::StatusOr<std::string> RetireTokens(const fs::path& root) {
+  ASSIGN_OR_RETURN(std::vector<std::string> lines, ReadTokenLines(root));
   const size_t retired =
       std::erase_if(lines, [](const std::string& line) { return line.ends_with(kSuperseded); });
-  RETURN_IF_ERROR(WritePrivateFile(root / kCoordinator / kTokensFile, absl::StrJoin(lines, "\n")));
+  RETURN_IF_ERROR(
+      WritePrivateFile(root / kCoordinatorFolder / kTokensFile, absl::StrJoin(lines, "\n")));
   return absl::StrCat("retired ", retired, " tokens; hand out the coordinator's folder");
+}
+
+absl::StatusOr<int> CredentialsCommand(const CredentialsOptions& options,
+                                       const GlobalOptions& /*global*/) {
+  const fs::path root = options.folder;
+  if (root.empty()) return BadInput("the folder's name is empty");
+  umask(077);
+  const auto act = [&] {
+    if (options.rotate) return RotateTokens(root);
+    return options.retire ? RetireTokens(root) : CreateCredentials(root, options.hosts);
+  };
+  ASSIGN_OR_RETURN(const std::string done, act());
+  nlohmann::ordered_json folders;
+  for (const char* name : {kCoordinatorFolder, "worker", "operator", "viewer"})
+    folders[name] = (root / name).string();
+  PrintResult(options.json, folders, done);
+  return 0;
 }
 
 }  // namespace
 
-absl::StatusOr<int> CredentialsCommand(const Arguments& arguments) {
-  const fs::path root = arguments.output;
-  if (root.empty()) return BadInput("the folder's name is empty");
-  umask(077);
-  const auto act = [&] {
-    if (arguments.rotate) return Rotate(root);
-    return arguments.retire ? Retire(root) : Create(root, arguments.hosts);
-  };
-  ASSIGN_OR_RETURN(const std::string done, act());
-  nlohmann::ordered_json folders;
-  for (const char* name : {kCoordinator, "worker", "operator", "viewer"})
-    folders[name] = (root / name).string();
-  std::cout << (arguments.json ? Dump(folders) : Printable(done)) << '\n';
-  return 0;
+void AddCredentialsCommand(CommandSet& commands) {
+  const auto [app, options] =
+      commands.Add("credentials", "Make a cluster's certificates and tokens, or rotate its tokens",
+                   CredentialsCommand);
+  app.add_option("folder", options.folder, "Where they are kept")->required();
+  CLI::Option* host =
+      app.add_option("--host", options.hosts,
+                     "A name or address by which the coordinator is reached; may be repeated")
+          ->allow_extra_args(false);
+  CLI::Option* rotate =
+      app.add_flag("--rotate", options.rotate, "Add a new token for each role")->excludes(host);
+  app.add_flag("--retire", options.retire, "Remove the tokens that --rotate has replaced")
+      ->excludes(host, rotate);
+  AddJsonFlag(app, options.json);
 }
 
 }  // namespace lockstep::client

@@ -1,15 +1,14 @@
-// Checks whether this machine is fit to be a worker.
+// `lockstep doctor` checks whether this machine is fit to be a worker.
 
 #include <unistd.h>
 
 #include <filesystem>
-#include <iostream>
 
 #include <absl/strings/ascii.h>
 #include <absl/strings/str_split.h>
 #include <nlohmann/json.hpp>
 
-#include "client/cluster/client.h"
+#include "client/commands/commands.h"
 #include "client/output/json.h"
 #include "client/output/tables.h"
 #include "common/base/status.h"
@@ -20,13 +19,19 @@
 namespace lockstep::client {
 namespace {
 
-// Below this, trainers on one node may fall back to the network, and NCCL or a data loader may
-// fail.
-constexpr uintmax_t kRoomyShm = 1U << 30U;
+// With less free shared memory, trainers on one node may fall back to the network, and NCCL or a
+// data loader may fail.
+constexpr uintmax_t kRecommendedShmBytes = 1U << 30U;
+
+struct DoctorOptions {
+  std::string device = "auto";
+  std::string advertise;
+  bool json = false;
+};
 
 struct Finding {
   std::string check;
-  // "ok", "warning", "failed" or "skipped".
+  // The state is "ok", "warning", "failed" or "skipped".
   std::string state;
   std::string detail;
 };
@@ -54,6 +59,8 @@ void CheckDevices(const std::string& device, Findings& findings) {
          absl::StrCat("none in use; a worker would offer ", devices->usable_cores, " cpu slots")});
   }
 
+  // The answer is PyTorch's version, 1 if NCCL loads, the number of GPUs that PyTorch sees, and
+  // NCCL's version or why it does not load.
   const absl::StatusOr<std::string> described =
       RunToEnd({SiblingProgram(kBuiltinTrainer), "describe"});
   const std::string text = described.value_or("");
@@ -66,10 +73,11 @@ void CheckDevices(const std::string& device, Findings& findings) {
     findings.push_back({"nccl", "skipped", "it is part of PyTorch"});
     return;
   }
-  const bool blind = gpus > 0 && words[2] == "0";
+  const bool torch_lacks_gpu = gpus > 0 && words[2] == "0";
   findings.push_back(
-      {"pytorch", blind ? "failed" : "ok",
-       words[0] + (blind ? " sees no GPU; install a CUDA build that this driver supports" : "")});
+      {"pytorch", torch_lacks_gpu ? "failed" : "ok",
+       words[0] + (torch_lacks_gpu ? " sees no GPU; install a CUDA build that this driver supports"
+                                   : "")});
   if (words[1] == "1") {
     findings.push_back({"nccl", "ok", words[3]});
   } else {
@@ -83,20 +91,21 @@ Finding CheckSharedMemory() {
   if (error || access("/dev/shm", W_OK) != 0)
     return {"/dev/shm", "failed", "it is missing or cannot be written; mount a tmpfs there"};
   const std::string free = absl::StrCat(space.available >> 20U, " MiB free");
-  if (space.available >= kRoomyShm) return {"/dev/shm", "ok", free};
+  if (space.available >= kRecommendedShmBytes) return {"/dev/shm", "ok", free};
   return {"/dev/shm", "warning", free + "; give it 1 GiB or more, as with --shm-size"};
 }
 
-// One call shows both that the coordinator takes the token, and that it gets through to this node.
-void CheckNetwork(const Arguments& arguments, Findings& findings) {
+// One call shows both that the coordinator takes the token, and that the coordinator can connect to
+// this node.
+void CheckNetwork(const ConnectionOptions& connection, const std::string& advertise,
+                  Findings& findings) {
   const auto fail = [&](const char* check, const absl::Status& status) {
     findings.push_back({check, "failed", std::string(status.message())});
   };
-  const absl::StatusOr<std::unique_ptr<Client>> client = Client::Open(arguments);
+  const absl::StatusOr<std::unique_ptr<Client>> client = Client::Open(connection);
   if (!client.ok()) return fail("coordinator", client.status());
   const absl::StatusOr<std::string> host =
-      arguments.advertise.empty() ? LocalAddressToward(*Address::Parse(arguments.coordinator))
-                                  : arguments.advertise;
+      advertise.empty() ? LocalAddressToward(*Address::Parse(connection.coordinator)) : advertise;
   if (!host.ok()) return fail("coordinator", host.status());
   Address own{*host};
   const absl::StatusOr<Descriptor> listener = Listen(own);
@@ -107,8 +116,9 @@ void CheckNetwork(const Arguments& arguments, Findings& findings) {
   const absl::Status dialled = (*client)->DialBack(own);
   if (!dialled.ok() && !dialled.message().starts_with("cannot connect to"))
     return fail("coordinator", dialled);
-  findings.push_back({"coordinator", "ok", arguments.coordinator + " accepts the token"});
-  // From elsewhere, such an address leads to another machine.
+  findings.push_back({"coordinator", "ok", connection.coordinator + " accepts the token"});
+  // The connection must arrive here: from the coordinator, an address such as 127.0.0.1 may lead to
+  // another machine.
   if (dialled.ok() && AwaitReadable(listener->get(), absl::Seconds(1))) {
     findings.push_back({"address", "ok", "the coordinator reaches this node at " + own.host});
   } else {
@@ -120,13 +130,11 @@ void CheckNetwork(const Arguments& arguments, Findings& findings) {
   }
 }
 
-}  // namespace
-
-absl::StatusOr<int> DoctorCommand(const Arguments& arguments) {
+absl::StatusOr<int> DoctorCommand(const DoctorOptions& options, const GlobalOptions& global) {
   Findings findings;
-  CheckDevices(arguments.device, findings);
+  CheckDevices(options.device, findings);
   findings.push_back(CheckSharedMemory());
-  CheckNetwork(arguments, findings);
+  CheckNetwork(global.connection, options.advertise, findings);
 
   Table table{{"CHECK", "STATE", "DETAIL"}};
   nlohmann::ordered_json report;
@@ -134,8 +142,20 @@ absl::StatusOr<int> DoctorCommand(const Arguments& arguments) {
     table.push_back({check, state, detail});
     report["checks"].push_back({{"check", check}, {"state", state}, {"detail", detail}});
   }
-  std::cout << (arguments.json ? Dump(report) + "\n" : Align(table));
+  std::cout << (options.json ? DumpJson(report) + "\n" : FormatTable(table));
   return std::ranges::count(findings, "failed", &Finding::state) > 0 ? 1 : 0;
+}
+
+}  // namespace
+
+void AddDoctorCommand(CommandSet& commands) {
+  const auto [app, options] =
+      commands.Add("doctor", "Check whether this machine is fit to be a worker", DoctorCommand);
+  app.add_option("--device", options.device, "With cuda, it fails without a GPU")
+      ->check(CLI::IsMember({"auto", "cpu", "cuda"}))
+      ->capture_default_str();
+  app.add_option("--advertise", options.advertise, "As for lockstep-worker");
+  AddJsonFlag(app, options.json);
 }
 
 }  // namespace lockstep::client

@@ -1,6 +1,7 @@
+// `lockstep export` writes a checkpoint's model as a .safetensors or .pt file.
+
 #include <unistd.h>
 
-#include <iostream>
 #include <ranges>
 #include <set>
 
@@ -22,16 +23,28 @@ namespace {
 
 namespace fs = std::filesystem;
 
-absl::StatusOr<checkpoint::Checkpoint> ReadNamed(const std::string& folder) {
+struct ExportOptions {
+  CheckpointSourceOptions source;
+  std::string output;
+  std::optional<int64_t> step;
+  std::string tag;
+  bool force = false;
+  bool json = false;
+};
+
+absl::StatusOr<checkpoint::Checkpoint> ReadCheckpoint(const std::string& folder) {
   absl::StatusOr<checkpoint::Checkpoint> read = checkpoint::Read(folder);
   RETURN_IF_ERROR(WithContext(read.status(), "cannot read the checkpoint " + folder));
   return read;
 }
 
+// Reads the checkpoint that --step or --tag selects within the source's run, or by default within
+// the latest run. Without those flags, it reads the one that the source names, or else the newest.
 absl::StatusOr<checkpoint::Checkpoint> ReadChosen(const CheckpointSource& source,
-                                                  const Arguments& arguments) {
-  const bool chosen = arguments.step || !arguments.tag.empty();
-  if (!source.checkpoint.empty() && (!chosen || !source.run)) return ReadNamed(source.checkpoint);
+                                                  const ExportOptions& options) {
+  const bool chosen = options.step || !options.tag.empty();
+  if (!source.checkpoint.empty() && (!chosen || !source.run))
+    return ReadCheckpoint(source.checkpoint);
   std::optional<int64_t> run = source.run;
   const std::string& folder = source.folder;
   const checkpoint::Store store(folder);
@@ -53,25 +66,26 @@ absl::StatusOr<checkpoint::Checkpoint> ReadChosen(const CheckpointSource& source
     if (entry.name.run != *run) continue;
     if (entry.manifest.ok()) {
       tags.insert(entry.manifest->tags.begin(), entry.manifest->tags.end());
-    } else if (!arguments.step) {
+    } else if (!options.step) {
       std::cerr << "lockstep: warning: the tags of " << entry.name.ToString()
                 << " cannot be read: " << entry.manifest.status().message() << '\n';
     }
-    if (entry.name.step == arguments.step || tags.contains(arguments.tag)) {
-      return ReadNamed(store.PathOf(entry.name));
+    if (entry.name.step == options.step || tags.contains(options.tag)) {
+      return ReadCheckpoint(store.PathOf(entry.name));
     }
     steps.push_back(entry.name.step);
   }
-  if (arguments.step) {
-    return absl::NotFoundError(absl::StrCat(folder, " has no checkpoint of step ", *arguments.step,
+  if (options.step) {
+    return absl::NotFoundError(absl::StrCat(folder, " has no checkpoint of step ", *options.step,
                                             "; choose from ", absl::StrJoin(steps, ", ")));
   }
   return absl::NotFoundError(
-      absl::StrCat(folder, " has no checkpoint tagged '", arguments.tag, "'; ",
+      absl::StrCat(folder, " has no checkpoint tagged '", options.tag, "'; ",
                    tags.empty() ? "none has a tag" : "choose from " + absl::StrJoin(tags, ", ")));
 }
 
-// Only the trainer links libtorch, which knows that format.
+// Has the built-in trainer convert the model, as only libtorch writes .pt files and this program
+// does not link it.
 absl::Status WritePt(const checkpoint::Checkpoint& saved, const std::string& part,
                      const fs::path& output) {
   std::string safetensors = checkpoint::Within(saved.path, checkpoint::FileOf(part));
@@ -102,8 +116,10 @@ absl::Status WriteSafetensors(const checkpoint::Checkpoint& saved, const std::st
 
 bool IsPt(const fs::path& file) { return file.extension() == ".pt" || file.extension() == ".pth"; }
 
-// The file appears whole or not at all.
-absl::Status Publish(const fs::path& file, absl::FunctionRef<absl::Status(const fs::path&)> write) {
+// Has `write` fill a temporary file and then renames it, so that `file` appears whole or not at
+// all.
+absl::Status WriteAtomically(const fs::path& file,
+                             absl::FunctionRef<absl::Status(const fs::path&)> write) {
   RETURN_IF_ERROR(CreateFolders(file.parent_path()));
   const fs::path partial = absl::StrCat(file.string(), ".", RandomToken(), ".part");
   const absl::Cleanup tidy_up = [&] { unlink(partial.c_str()); };
@@ -111,23 +127,22 @@ absl::Status Publish(const fs::path& file, absl::FunctionRef<absl::Status(const 
   return rename(partial.c_str(), file.c_str()) == 0 ? absl::OkStatus() : FileError("create", file);
 }
 
-}  // namespace
-
-absl::StatusOr<int> ExportCommand(const Arguments& arguments) {
-  fs::path output = arguments.output;
+absl::StatusOr<int> ExportCommand(const ExportOptions& options, const GlobalOptions& global) {
+  fs::path output = options.output;
   std::error_code ignored;
   const bool to_folder = !output.has_extension() || fs::is_directory(output, ignored);
   if (!to_folder && !IsPt(output) && output.extension() != ".safetensors") {
-    return BadInput("cannot tell the format of ", arguments.output,
+    return BadInput("cannot tell the format of ", options.output,
                     "; end its name in .safetensors or .pt, or in a slash for a folder");
   }
-  ASSIGN_OR_RETURN(const CheckpointSource source, FindCheckpoints(arguments));
-  ASSIGN_OR_RETURN(const checkpoint::Checkpoint saved, ReadChosen(source, arguments));
+  ASSIGN_OR_RETURN(const CheckpointSource source,
+                   FindCheckpoints(options.source, global.connection));
+  ASSIGN_OR_RETURN(const checkpoint::Checkpoint saved, ReadChosen(source, options));
   if (output.empty()) {
-    output = "model-" + (arguments.tag.empty() ? absl::StrCat(saved.manifest.step) : arguments.tag);
+    output = "model-" + (options.tag.empty() ? absl::StrCat(saved.manifest.step) : options.tag);
   }
 
-  const std::string tagged = checkpoint::TaggedModelPart(arguments.tag);
+  const std::string tagged = checkpoint::TaggedModelPart(options.tag);
   const std::string part = saved.parts.contains(tagged) ? tagged : checkpoint::kModelPart;
   const fs::path model = to_folder ? output / checkpoint::kModelFile : output;
   std::map<fs::path, std::string_view> files{
@@ -136,22 +151,22 @@ absl::StatusOr<int> ExportCommand(const Arguments& arguments) {
     for (const auto& [name, bytes] : saved.extras) files.emplace(output / name, bytes);
   }
   for (const auto& [file, bytes] : files) {
-    if (!arguments.force && fs::exists(file, ignored)) {
+    if (!options.force && fs::exists(file, ignored)) {
       return absl::AlreadyExistsError(
           file.string() + " exists; choose another name, or pass --force to replace it");
     }
   }
   for (const auto& [file, bytes] : files) {
-    RETURN_IF_ERROR(Publish(file, [&](const fs::path& partial) {
+    RETURN_IF_ERROR(WriteAtomically(file, [&](const fs::path& partial) {
       if (file != model) return WriteFile(partial, bytes);
       return IsPt(file) ? WritePt(saved, part, partial) : WriteSafetensors(saved, part, partial);
     }));
   }
-  if (arguments.json) {
+  if (options.json) {
     nlohmann::ordered_json report{
         {"step", saved.manifest.step}, {"checkpoint", saved.path}, {"model", model.string()}};
     for (const auto& [file, bytes] : files) report["files"].push_back(file.string());
-    std::cout << Dump(report) << '\n';
+    std::cout << DumpJson(report) << '\n';
     return 0;
   }
   std::cout << "wrote the model of step " << saved.manifest.step << " to " << model.string()
@@ -161,6 +176,22 @@ absl::StatusOr<int> ExportCommand(const Arguments& arguments) {
               << absl::StrJoin(std::views::keys(saved.extras), ", ") << '\n';
   }
   return 0;
+}
+
+}  // namespace
+
+void AddExportCommand(CommandSet& commands) {
+  const auto [app, options] =
+      commands.Add("export", "Write out a checkpoint's model", ExportCommand);
+  AddCheckpointSourceFlags(app, options.source);
+  AddJsonFlag(app, options.json);
+  app.add_option("output,-o,--output", options.output,
+                 "A .safetensors or .pt file; or a folder, which also gets the checkpoint's "
+                 "extra files. Default: a folder named after the tag or step");
+  CLI::Option* step =
+      app.add_option("--step", options.step, "The checkpoint of this step; default: the newest");
+  app.add_option("--tag", options.tag, "The newest checkpoint with this tag")->excludes(step);
+  app.add_flag("--force", options.force, "Replace the output if it exists");
 }
 
 }  // namespace lockstep::client

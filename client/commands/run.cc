@@ -1,12 +1,13 @@
+// `lockstep run` starts a coordinator and a worker on this machine, and trains one job on them.
+
 #include <algorithm>
 #include <future>
 
 #include <absl/strings/numbers.h>
 
-#include "client/cluster/client.h"
 #include "client/cluster/local_cluster.h"
 #include "client/commands/commands.h"
-#include "client/job/job_file.h"
+#include "client/job/job_flags.h"
 #include "client/output/display.h"
 #include "client/output/tensorboard.h"
 #include "common/base/status.h"
@@ -18,14 +19,24 @@ namespace {
 
 constexpr absl::Duration kCheckInterval = absl::Milliseconds(20);
 
-// Sets the job's size to what it will get here, and returns the slots for that and its spares.
-absl::StatusOr<int> FitToMachine(v1::WorkersSpec& workers, const Arguments& arguments,
+struct RunOptions {
+  JobOptions job;
+  bool fresh = false;
+  std::optional<int> workers;
+  std::string device = "auto";
+  std::string tensorboard_folder;
+  bool json = false;
+};
+
+// Sets the job's size to what this machine gives it. Returns how many slots the local worker needs
+// for those trainers and the job's spares.
+absl::StatusOr<int> FitToMachine(v1::WorkersSpec& workers, const RunOptions& options,
                                  const std::string& device) {
   ASSIGN_OR_RETURN(const Devices devices, FindDevices(device));
-  int slots = arguments.workers.value_or(
+  int slots = options.workers.value_or(
       LargestSize(workers, std::max(devices.DefaultSlots(), workers.min())));
   if (slots == 0) slots = LargestSize(workers, workers.max());
-  if (const std::string& count = arguments.nproc_per_node; !count.empty()) {
+  if (const std::string& count = options.job.nproc_per_node; !count.empty()) {
     if (!absl::SimpleAtoi(count, &slots))
       slots = count == "cpu" ? devices.usable_cores : devices.DefaultSlots();
     if (count == "gpu" && devices.gpus.empty())
@@ -37,8 +48,8 @@ absl::StatusOr<int> FitToMachine(v1::WorkersSpec& workers, const Arguments& argu
   }
   workers.set_min(std::min(workers.min(), slots));
   workers.set_max(slots);
-  if (arguments.workers || !arguments.nproc_per_node.empty()) workers.set_take_all(true);
-  // There is one node.
+  if (options.workers || !options.job.nproc_per_node.empty()) workers.set_take_all(true);
+  // All trainers run on this one node.
   if (workers.has_per_node()) workers.set_per_node(slots);
   const int with_spares = slots + workers.spares();
   return devices.gpus.empty() ? with_spares : std::min(with_spares, devices.DefaultSlots());
@@ -48,35 +59,34 @@ bool IsReady(const std::shared_future<absl::Status>& future) {
   return future.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
 }
 
-}  // namespace
-
-absl::StatusOr<int> RunCommand(const Arguments& arguments) {
-  ASSIGN_OR_RETURN(v1::JobSpec spec, LoadJob(arguments, Destination::kHere));
+absl::StatusOr<int> RunCommand(const RunOptions& options, const GlobalOptions& global) {
+  ASSIGN_OR_RETURN(v1::JobSpec spec,
+                   LoadJob(options.job, global.job_arguments, Destination::kHere));
   SignalReader signals({SIGHUP, SIGINT, SIGQUIT, SIGTERM});
   // Ctrl-C also ends the rest of a pipeline, and the job must still be saved.
   (void)signal(SIGPIPE, SIG_IGN);
   // Labels choose among a cluster's nodes, and here there is one.
   spec.clear_labels();
   const std::string device =
-      arguments.device == "auto" && !spec.device().empty() ? spec.device() : arguments.device;
+      options.device == "auto" && !spec.device().empty() ? spec.device() : options.device;
   spec.clear_device();
-  ASSIGN_OR_RETURN(const int slots, FitToMachine(*spec.mutable_workers(), arguments, device));
-  ASSIGN_OR_RETURN(TensorBoard board, TensorBoard::Open(arguments.tensorboard));
+  ASSIGN_OR_RETURN(const int slots, FitToMachine(*spec.mutable_workers(), options, device));
+  ASSIGN_OR_RETURN(TensorBoardWriter board, TensorBoardWriter::Open(options.tensorboard_folder));
   ASSIGN_OR_RETURN(std::unique_ptr<LocalCluster> cluster, LocalCluster::Start(slots, device));
   Client client(cluster->address(), {.token = cluster->token()});
-  client.StopWaiting();
+  client.DisableRetries();
   v1::SubmitJobRequest request;
   *request.mutable_spec() = std::move(spec);
-  request.set_fresh(arguments.fresh);
+  request.set_fresh(options.fresh);
   ASSIGN_OR_RETURN(const std::string job, client.Submit(std::move(request)));
 
-  Display display(arguments.json, /*with_logs=*/true);
+  Display display(options.json, /*with_logs=*/true);
   const std::shared_future<absl::Status> logs = std::async(std::launch::async, [&] {
     return client.ReadLogs(job, 0, /*follow=*/true, [&](const auto& page) { display.Show(page); });
   });
   const std::shared_future<absl::Status> events = std::async(std::launch::async, [&, logs] {
     return client.ReadEvents(job, 0, /*follow=*/true, [&](const auto& page) {
-      // The outcome is the last word.
+      // The job's outcome is shown last, after all of its trainers' output.
       if (page.final_state() != v1::JOB_STATE_UNSPECIFIED) logs.wait();
       display.Show(page);
       if (const absl::Status written = board.Write(page); !written.ok())
@@ -84,30 +94,47 @@ absl::StatusOr<int> RunCommand(const Arguments& arguments) {
     });
   });
 
-  std::optional<int> stopped_by;
+  std::optional<int> stop_signal;
   absl::Status health;
   while (health.ok() && !(IsReady(events) && IsReady(logs))) {
     std::optional<int> received = signals.Next(kCheckInterval);
-    if (!received && !stopped_by && display.reader_gone()) received = SIGPIPE;
+    if (!received && !stop_signal && display.stdout_closed()) received = SIGPIPE;
     // Only a second Ctrl-C gives up the save: supervisors often send the other signals twice.
-    if (received && (!stopped_by || *received == SIGINT)) {
-      if (!stopped_by) {
+    if (received && (!stop_signal || *received == SIGINT)) {
+      if (!stop_signal) {
         display.Note("lockstep: saving and stopping; Ctrl-C again stops without saving");
       }
-      health = client.Cancel(job, /*now=*/stopped_by.has_value(), *received).status();
-      stopped_by = received;
+      health = client.Cancel(job, /*now=*/stop_signal.has_value(), *received).status();
+      stop_signal = received;
     }
-    health.Update(cluster->Check());
+    health.Update(cluster->CheckAlive());
   }
-  health.Update(cluster->Check());
+  health.Update(cluster->CheckAlive());
   cluster.reset();  // This ends the two readers if they are still at work.
   RETURN_IF_ERROR(health);
   RETURN_IF_ERROR(events.get());
 
   const v1::FinishedEvent outcome = display.outcome().value_or(v1::FinishedEvent());
   if (outcome.state() == v1::JOB_STATE_SUCCEEDED) return 0;
-  if (outcome.state() == v1::JOB_STATE_CANCELLED && stopped_by) return 128 + *stopped_by;
-  return display.Blame("the job was cancelled");
+  if (outcome.state() == v1::JOB_STATE_CANCELLED && stop_signal) return 128 + *stop_signal;
+  return display.ReportFailure("the job was cancelled");
+}
+
+}  // namespace
+
+void AddRunCommand(CommandSet& commands) {
+  const auto [app, options] = commands.Add(
+      "run", "Train a job on this machine, resuming it if it has a checkpoint", RunCommand);
+  AddJobFlags(app, options.job, options.fresh);
+  app.add_option("-w,--workers", options.workers,
+                 "Trainers; default: one per GPU or core, within the job's range")
+      ->check(CLI::Range(1, 4096))
+      ->excludes("--nproc-per-node");
+  app.add_option("--device", options.device, "auto takes GPUs if there are any")
+      ->check(CLI::IsMember({"auto", "cpu", "cuda"}))
+      ->capture_default_str();
+  AddTensorBoardFlag(app, options.tensorboard_folder);
+  AddJsonFlag(app, options.json, "Print one event per line");
 }
 
 }  // namespace lockstep::client

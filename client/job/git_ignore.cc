@@ -15,7 +15,7 @@ namespace fs = std::filesystem;
 constexpr char kGitRulesFile[] = ".gitignore";
 constexpr char kGitExcludeFile[] = ".git/info/exclude";
 
-// A submodule or a work tree has a file in place of the folder.
+// A submodule or a work tree has a .git file in place of the .git folder.
 bool IsRepository(const fs::path& folder) {
   std::error_code ignored;
   return fs::is_regular_file(folder / ".git", ignored) ||
@@ -28,7 +28,7 @@ absl::Status GitIgnore::Enter(const fs::path& folder) {
   if (folder.empty()) {
     RETURN_IF_ERROR(EnterRoot());
   } else if (IsRepository(root_ / folder)) {
-    if (!Ask(folder, ""))
+    if (!AskGit(folder, ""))
       RETURN_IF_ERROR(rules_.AddFile(root_ / folder / kGitExcludeFile, prefix_ + folder.string()));
   } else if (answered_.contains(folder.parent_path()) && !ignored_.contains(folder)) {
     answered_.insert(folder);
@@ -44,7 +44,7 @@ absl::Status GitIgnore::EnterRoot() {
   while (!IsRepository(top) && top.has_relative_path()) top = top.parent_path();
   if (error || !IsRepository(top)) return absl::OkStatus();
   const std::string prefix = top == real ? "" : real.lexically_relative(top).string() + "/";
-  if (Ask("", prefix)) return absl::OkStatus();
+  if (AskGit("", prefix)) return absl::OkStatus();
 
   RETURN_IF_ERROR(rules_.AddFile(top / kGitExcludeFile, ""));
   fs::path above;
@@ -60,8 +60,9 @@ absl::Status GitIgnore::EnterRoot() {
   return absl::OkStatus();
 }
 
-bool GitIgnore::Ask(const fs::path& folder, const std::string& prefix) {
-  // Unlike ls-files, status lists a folder only if a rule names it, and not if all its files go.
+bool GitIgnore::AskGit(const fs::path& folder, const std::string& prefix) {
+  // Unlike ls-files, status lists a folder only if a rule names it, and not just because all its
+  // files are ignored.
   const absl::StatusOr<std::string> answer =
       RunToEnd({"git", "-C", root_ / folder, "--no-optional-locks", "status", "--porcelain", "-z",
                 "--ignored=matching", "--untracked-files=normal", "--ignore-submodules=all",

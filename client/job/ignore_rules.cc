@@ -48,7 +48,7 @@ void IgnoreRules::Add(std::string_view text, std::string_view folder) {
 absl::Status IgnoreRules::AddFile(const std::filesystem::path& file, std::string_view folder) {
   if (std::error_code ignored; !exists(file, ignored)) return absl::OkStatus();
   ASSIGN_OR_RETURN(const std::string text, ReadFile(file, kMaxSettingsBytes));
-  // Each line of UTF-16 would end at its first character.
+  // UTF-16 has zero bytes, at which fnmatch would cut each pattern short.
   if (absl::StrContains(text, '\0')) return BadInput(file.string(), " is not UTF-8; save it so");
   Add(text, folder);
   return absl::OkStatus();

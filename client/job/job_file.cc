@@ -43,7 +43,8 @@ void ResolvePaths(v1::JobSpec& spec, const fs::path& folder) {
   MakeAbsolute(*spec.mutable_working_dir(), folder);
   for (std::string* location :
        {spec.mutable_checkpoint()->mutable_dir(), spec.mutable_init_from()}) {
-    // Another scheme is refused as no absolute path, and does not become a folder called "gs:".
+    // A URL stays as it is, so that an unknown scheme is refused and does not become a folder
+    // called "gs:".
     if (location->find("://") == std::string::npos) MakeAbsolute(*location, folder);
   }
   const auto resolve_split = [&](v1::SplitSpec& split) {
@@ -56,14 +57,15 @@ void ResolvePaths(v1::JobSpec& spec, const fs::path& folder) {
   if (spec.data().has_eval()) resolve_split(*spec.mutable_data()->mutable_eval());
 }
 
-// Relative paths start at `home`, and `name` is the job's unless it has one.
-absl::Status Complete(v1::JobSpec& spec, YamlReader& reader,
-                      const std::vector<std::string>& overrides, const fs::path& home,
-                      const std::string& name) {
+// Applies the overrides, makes paths absolute from the folder `base`, fills in defaults and
+// validates the job. A job without a name gets `name`.
+absl::Status FinishSpec(v1::JobSpec& spec, YamlReader& reader,
+                        const std::vector<std::string>& overrides, const fs::path& base,
+                        const std::string& name) {
   for (const std::string& assignment : overrides) RETURN_IF_ERROR(reader.Override(assignment));
   std::error_code error;
-  const fs::path folder = fs::canonical(home, error);
-  if (error) return absl::ErrnoToStatus(error.value(), "cannot find the folder " + home.string());
+  const fs::path folder = fs::canonical(base, error);
+  if (error) return absl::ErrnoToStatus(error.value(), "cannot find the folder " + base.string());
   if (folder.string() != ValidUtf8(folder.string())) {
     return BadInput("the name of the folder ", ValidUtf8(folder.string()),
                     " is not UTF-8; rename it");
@@ -80,7 +82,7 @@ absl::Status Complete(v1::JobSpec& spec, YamlReader& reader,
   return absl::OkStatus();
 }
 
-absl::Status AddWords(v1::JobSpec& spec, const std::vector<std::string>& words) {
+absl::Status AppendToCommand(v1::JobSpec& spec, const std::vector<std::string>& words) {
   for (const std::string& word : words) {
     if (word != ValidUtf8(word)) return BadInput("the argument ", ValidUtf8(word), " is not UTF-8");
     spec.add_command(word);
@@ -88,27 +90,27 @@ absl::Status AddWords(v1::JobSpec& spec, const std::vector<std::string>& words) 
   return absl::OkStatus();
 }
 
-// As for torchrun, it is the one of the environment that the launcher is installed in. On a cluster
-// that is each worker's.
+// Returns the Python that runs a script. As with torchrun, it belongs to the environment that the
+// launcher is installed in, which on a cluster is each worker's.
 std::string Interpreter(Destination destination) {
   if (const char* chosen = std::getenv("PYTHON_EXEC"); chosen != nullptr && *chosen != '\0')
     return chosen;
   return destination == Destination::kHere ? SiblingProgram("python3") : "python3";
 }
 
-absl::StatusOr<v1::JobSpec> LoadScript(const Arguments& arguments,
+absl::StatusOr<v1::JobSpec> LoadScript(const JobOptions& options,
                                        const std::vector<std::string>& overrides,
                                        Destination destination) {
-  fs::path script = arguments.job;
+  fs::path script = options.target;
   if (!script.has_filename()) script = script.parent_path();  // A shell ends a folder in a slash.
   std::vector<std::string> words;
-  if (arguments.entry != Entry::kProgram) words.push_back(Interpreter(destination));
-  if (arguments.entry == Entry::kModule) words.emplace_back("-m");
-  if (arguments.entry == Entry::kFile && access(script.c_str(), R_OK) != 0)
+  if (options.kind != JobKind::kProgram) words.push_back(Interpreter(destination));
+  if (options.kind == JobKind::kModule) words.emplace_back("-m");
+  if (options.kind == JobKind::kFile && access(script.c_str(), R_OK) != 0)
     return FileError("read", script);
-  if (destination == Destination::kCluster && arguments.entry != Entry::kModule &&
+  if (destination == Destination::kCluster && options.kind != JobKind::kModule &&
       script.has_parent_path()) {
-    // Within the current folder it is shipped, and anywhere else the workers must have it.
+    // A script within the current folder is shipped. The workers must already have any other.
     std::error_code ignored;
     script = fs::absolute(script, ignored).lexically_normal();
     const fs::path inner = script.lexically_relative(fs::current_path(ignored));
@@ -116,36 +118,36 @@ absl::StatusOr<v1::JobSpec> LoadScript(const Arguments& arguments,
   }
   words.push_back(script);
   v1::JobSpec spec;
-  RETURN_IF_ERROR(AddWords(spec, words));
-  YamlReader reader(spec, arguments.job);
-  RETURN_IF_ERROR(Complete(spec, reader, overrides, ".",
-                           arguments.entry == Entry::kModule ? script : script.stem()));
+  RETURN_IF_ERROR(AppendToCommand(spec, words));
+  YamlReader reader(spec, options.target);
+  RETURN_IF_ERROR(FinishSpec(spec, reader, overrides, ".",
+                             options.kind == JobKind::kModule ? script : script.stem()));
   return spec;
 }
 
-// What --nnodes and --nproc-per-node say, as overrides. `run` counts its own machine's devices.
-absl::StatusOr<std::vector<std::string>> SizeOverrides(const Arguments& arguments,
+// Translates --nnodes and --nproc-per-node into overrides. `run` gets none, as it sizes the job
+// from its own machine's devices.
+absl::StatusOr<std::vector<std::string>> SizeOverrides(const JobOptions& options,
                                                        Destination destination) {
   std::vector<std::string> overrides;
-  if (arguments.nnodes.empty() && arguments.nproc_per_node.empty()) return overrides;
+  if (options.nnodes.empty() && options.nproc_per_node.empty()) return overrides;
   const std::vector<std::string> range =
-      absl::StrSplit(arguments.nnodes.empty() ? "1" : arguments.nnodes, ':');
+      absl::StrSplit(options.nnodes.empty() ? "1" : options.nnodes, ':');
   int least = 0;
   int most = 0;
   if (range.size() > 2 || !absl::SimpleAtoi(range.front(), &least) ||
       !absl::SimpleAtoi(range.back(), &most) || least < 1 || most < least) {
-    return BadInput("--nnodes is '", ValidUtf8(arguments.nnodes),
-                    "'; give N or MIN:MAX, from 1 up");
+    return BadInput("--nnodes is '", ValidUtf8(options.nnodes), "'; give N or MIN:MAX, from 1 up");
   }
   if (destination == Destination::kHere) {
     if (most == 1) return overrides;
-    return BadInput("--nnodes is ", arguments.nnodes,
+    return BadInput("--nnodes is ", options.nnodes,
                     ", but 'run' uses this machine alone; start a lockstep-worker on each node, "
                     "and give the same flags to 'lockstep submit'");
   }
   int64_t each = 1;
-  if (!arguments.nproc_per_node.empty() && !absl::SimpleAtoi(arguments.nproc_per_node, &each)) {
-    return BadInput("--nproc-per-node is ", arguments.nproc_per_node,
+  if (!options.nproc_per_node.empty() && !absl::SimpleAtoi(options.nproc_per_node, &each)) {
+    return BadInput("--nproc-per-node is ", options.nproc_per_node,
                     ", but 'submit' needs a number, as nodes may differ");
   }
   return std::vector{absl::StrCat("workers.per_node=", each),
@@ -160,7 +162,7 @@ bool IsScript(const fs::path& word) {
   if (fs::exists(word / "__main__.py", ignored)) return true;
   if (const fs::path kind = word.extension(); !kind.empty())
     return kind == ".py" || kind == ".pyc" || kind == ".pyz";
-  // An installed tool has no extension.
+  // A script that pip has installed has no extension, but begins with "#!".
   if (!fs::is_regular_file(word, ignored)) return false;
   const absl::StatusOr<MappedFile> file = MappedFile::Open(word);
   return file.ok() && file->bytes().starts_with("#!");
@@ -172,29 +174,32 @@ absl::StatusOr<v1::JobSpec> LoadJobFile(const fs::path& path,
   if (absl::IsOutOfRange(read.status()))
     return BadInput(read.status().message(), "; give a job file, which is YAML, or a script");
   ASSIGN_OR_RETURN(std::string text, std::move(read));
-  // YAML allows a lone carriage return to end a line, but the parser does not.
+  // YAML allows a lone carriage return to end a line, but yaml-cpp does not. It does the rest of
+  // the decoding, such as of a byte order mark.
   if (text.find('\n') == std::string::npos) std::ranges::replace(text, '\r', '\n');
   v1::JobSpec spec;
   YamlReader reader(spec, path);
   RETURN_IF_ERROR(reader.ReadDocument(text));
-  RETURN_IF_ERROR(Complete(spec, reader, overrides, ("." / path).parent_path(), path.stem()));
+  RETURN_IF_ERROR(FinishSpec(spec, reader, overrides, ("." / path).parent_path(), path.stem()));
   return spec;
 }
 
-absl::StatusOr<v1::JobSpec> LoadJob(const Arguments& arguments, Destination destination) {
-  ASSIGN_OR_RETURN(std::vector<std::string> overrides, SizeOverrides(arguments, destination));
-  overrides.insert(overrides.end(), arguments.overrides.begin(), arguments.overrides.end());
-  ASSIGN_OR_RETURN(v1::JobSpec spec, arguments.entry != Entry::kFile || IsScript(arguments.job)
-                                         ? LoadScript(arguments, overrides, destination)
-                                         : LoadJobFile(arguments.job, overrides));
+absl::StatusOr<v1::JobSpec> LoadJob(const JobOptions& options,
+                                    const std::vector<std::string>& arguments,
+                                    Destination destination) {
+  ASSIGN_OR_RETURN(std::vector<std::string> overrides, SizeOverrides(options, destination));
+  overrides.insert(overrides.end(), options.overrides.begin(), options.overrides.end());
+  ASSIGN_OR_RETURN(v1::JobSpec spec, options.kind != JobKind::kFile || IsScript(options.target)
+                                         ? LoadScript(options, overrides, destination)
+                                         : LoadJobFile(options.target, overrides));
   if (destination == Destination::kHere && spec.has_code()) {
     spec.set_working_dir(spec.code().dir());
     spec.clear_code();
   }
-  if (spec.command().empty() && !arguments.rest.empty()) {
-    return BadInput("the job has no command to pass ", ValidUtf8(arguments.rest[0]), " to");
+  if (spec.command().empty() && !arguments.empty()) {
+    return BadInput("the job has no command to pass ", ValidUtf8(arguments[0]), " to");
   }
-  RETURN_IF_ERROR(AddWords(spec, arguments.rest));
+  RETURN_IF_ERROR(AppendToCommand(spec, arguments));
   return spec;
 }
 

@@ -20,9 +20,9 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::string_view kOwnFile = ".lockstepignore";
-constexpr char kUsualRules[] = ".git\n__pycache__/\n/checkpoints/";
-constexpr char kWayOut[] =
+constexpr std::string_view kLockstepIgnoreFile = ".lockstepignore";
+constexpr char kDefaultRules[] = ".git\n__pycache__/\n/checkpoints/";
+constexpr char kTooLargeAdvice[] =
     "; leave things out with .lockstepignore or code.ignore, or give a working_dir that the "
     "workers have";
 
@@ -30,13 +30,14 @@ absl::Status ReadError(const std::error_code& error, const fs::path& path) {
   return absl::ErrnoToStatus(error.value(), "cannot read " + ValidUtf8(path.string()));
 }
 
-absl::Status NamesSecret(const fs::path& path) {
+absl::Status NamedSecretError(const fs::path& path) {
   return BadInput("the command names ", path.string(),
                   ", which holds one of Lockstep's tokens or keys and is never shipped; take that "
                   "out of the file, or give an absolute path that the workers have");
 }
 
-// Finds what to ship, and only reads it once it is known to fit.
+// Lists the files to ship, and reads them only once they are known to fit. Paths are relative to
+// code.dir.
 class Packer {
  public:
   Packer(const v1::JobSpec& spec, const Credentials& own)
@@ -44,13 +45,14 @@ class Packer {
         checkpoints_(spec.checkpoint().dir()),
         git_(root_),
         secrets_(own) {
-    usual_rules_.Add(kUsualRules);
+    default_rules_.Add(kDefaultRules);
     job_rules_.Add(absl::StrJoin(spec.code().ignore(), "\n"));
   }
 
+  // Lists what is not ignored in `folder` and below it.
   absl::Status Walk(const fs::path& folder) {
     RETURN_IF_ERROR(git_.Enter(folder));
-    RETURN_IF_ERROR(file_rules_.AddFile(root_ / folder / kOwnFile, folder.string()));
+    RETURN_IF_ERROR(file_rules_.AddFile(root_ / folder / kLockstepIgnoreFile, folder.string()));
     const size_t paths_before = paths_.size();
     const int secrets_before = secrets_found_;
     std::error_code error;
@@ -61,7 +63,7 @@ class Packer {
       const bool is_folder = fs::is_directory(status);
       if (error) return ReadError(error, entry->path());
       if (fs::is_other(status) || Ignores(path, is_folder) ||
-          (is_folder && IsNoCode(entry->path())))
+          (is_folder && IsCheckpointsOrEnvironment(entry->path())))
         continue;
       if (fs::is_regular_file(status) && secrets_.IsSecretFile(entry->path())) {
         ++secrets_found_;
@@ -70,17 +72,18 @@ class Packer {
       paths_.insert(path);
       if (paths_.size() > kMaxCodeEntries) {
         return BadInput(ValidUtf8(root_.string()), " has more than ", kMaxCodeEntries,
-                        " files to ship", kWayOut);
+                        " files to ship", kTooLargeAdvice);
       }
       if (is_folder) RETURN_IF_ERROR(Walk(path));
     }
-    // A folder that holds nothing but secrets goes with them.
+    // A folder that holds nothing but secrets is left out too.
     if (secrets_found_ > secrets_before && paths_.size() == paths_before) paths_.erase(folder);
     return error ? ReadError(error, root_ / folder) : absl::OkStatus();
   }
 
-  // A command needs a file that it names, such as a program in a build folder that git ignores.
-  absl::Status AddNamed(const std::string& word) {
+  // Lists the file that a word of the command names, if any, even if git ignores it: the command
+  // needs it, as it does a program in a build folder. Only the user's own rules leave it out.
+  absl::Status AddNamedFile(const std::string& word) {
     const fs::path path = fs::path(word).lexically_normal();
     std::error_code error;
     if (!IsInnerPath(path.string()) || !fs::is_regular_file(root_ / path, error) ||
@@ -92,7 +95,7 @@ class Packer {
       if (UserIgnores(parts.emplace_back(part), part != path).value_or(false))
         return absl::OkStatus();
     }
-    if (secrets_.IsSecretFile(root_ / path)) return NamesSecret(path);
+    if (secrets_.IsSecretFile(root_ / path)) return NamedSecretError(path);
     named_.insert(path);
     paths_.insert(parts.begin(), parts.end());
     return absl::OkStatus();
@@ -114,7 +117,7 @@ class Packer {
         std::ranges::max_element(by_top, {}, [](const auto& top) { return top.second; });
     return BadInput(ValidUtf8(root_.string()), " has ", total >> 20, " MiB to ship, ",
                     largest->second >> 20, " of them in ", ValidUtf8(largest->first.string()),
-                    ", but the limit is ", kMaxCodeBytes >> 20, kWayOut);
+                    ", but the limit is ", kMaxCodeBytes >> 20, kTooLargeAdvice);
   }
 
   absl::StatusOr<PackedCode> Read() const {
@@ -138,10 +141,10 @@ class Packer {
         entry.set_executable((status.permissions() & fs::perms::owner_exec) != fs::perms::none);
       }
       if (error) return ReadError(error, source);
-      if (!secrets_.AppearIn(entry.contents())) {
+      if (!secrets_.ContainsSecret(entry.contents())) {
         *packed.code.add_entries() = std::move(entry);
       } else if (named_.contains(path)) {
-        return NamesSecret(path);
+        return NamedSecretError(path);
       } else {
         packed.warnings.push_back(path.string() +
                                   " holds one of Lockstep's tokens or keys, so it is not shipped");
@@ -151,7 +154,8 @@ class Packer {
   }
 
  private:
-  // The job's rules come first, and then those of the .lockstepignore files.
+  // Returns the verdict of the job's code.ignore, or else of the .lockstepignore files, if either
+  // has one.
   std::optional<bool> UserIgnores(const fs::path& path, bool is_folder) const {
     const std::optional<bool> by_job = job_rules_.Ignores(path.string(), is_folder);
     return by_job.has_value() ? by_job : file_rules_.Ignores(path.string(), is_folder);
@@ -159,11 +163,11 @@ class Packer {
 
   bool Ignores(const fs::path& path, bool is_folder) const {
     return UserIgnores(path, is_folder)
-        .value_or(usual_rules_.Ignores(path.string(), is_folder).value_or(false) ||
+        .value_or(default_rules_.Ignores(path.string(), is_folder).value_or(false) ||
                   git_.Ignores(path, is_folder));
   }
 
-  bool IsNoCode(const fs::path& folder) const {
+  bool IsCheckpointsOrEnvironment(const fs::path& folder) const {
     std::error_code ignored;
     return fs::equivalent(folder, checkpoints_, ignored) ||
            fs::exists(folder / "pyvenv.cfg", ignored) || fs::exists(folder / "conda-meta", ignored);
@@ -171,14 +175,15 @@ class Packer {
 
   const fs::path root_;
   const fs::path checkpoints_;
-  IgnoreRules usual_rules_;
+  IgnoreRules default_rules_;
   GitIgnore git_;
   IgnoreRules file_rules_;
   IgnoreRules job_rules_;
-  Secrets secrets_;
+  SecretDetector secrets_;
   int secrets_found_ = 0;
+  // The command names these files.
   std::set<fs::path> named_;
-  // A folder sorts before its contents.
+  // These paths will be shipped. A folder sorts before its contents.
   std::set<fs::path> paths_;
 };
 
@@ -189,8 +194,8 @@ absl::StatusOr<PackedCode> PackCode(const v1::JobSpec& spec, const Credentials& 
   RETURN_IF_ERROR(packer.Walk(""));
   for (const auto* words : {&spec.command(), &spec.restart_args()}) {
     for (const std::string& word : *words) {
-      RETURN_IF_ERROR(packer.AddNamed(word));
-      RETURN_IF_ERROR(packer.AddNamed(word.substr(word.find('=') + 1)));
+      RETURN_IF_ERROR(packer.AddNamedFile(word));
+      RETURN_IF_ERROR(packer.AddNamedFile(word.substr(word.find('=') + 1)));
     }
   }
   RETURN_IF_ERROR(packer.CheckSize());

@@ -25,20 +25,19 @@ bool IsCoordinatorDatabase(const fs::path& file) {
 }
 
 bool LooksGenerated(std::string_view token) {
-  static const size_t length = MakeSecret().size();
-  return token.size() == length && std::ranges::all_of(token, absl::ascii_isxdigit);
+  return token.size() == MakeSecret().size() && std::ranges::all_of(token, absl::ascii_isxdigit);
 }
 
 }  // namespace
 
-Secrets::Secrets(const Credentials& own) {
+SecretDetector::SecretDetector(const Credentials& own) {
   for (const std::string& secret : {own.Token(), own.tls.key}) {
     if (secret.size() >= kShortestToken) known_.insert(secret);
   }
 }
 
 // Other programs have files of these names too, so the contents decide.
-bool Secrets::HoldsTokens(const fs::path& file) {
+bool SecretDetector::HoldsTokens(const fs::path& file) {
   std::error_code ignored;
   const std::string name = file.filename();
   if (name != kTokensFile && !name.ends_with(kTokenFile)) return false;
@@ -56,7 +55,7 @@ bool Secrets::HoldsTokens(const fs::path& file) {
   return true;
 }
 
-bool Secrets::IsSecretFile(const fs::path& file) {
+bool SecretDetector::IsSecretFile(const fs::path& file) {
   const std::string name = file.filename();
   if (name == kKeyFile || name == kCertificateFile || name == kAuthorityFile) {
     return HoldsTokens(file.parent_path() / kTokenFile) ||
@@ -66,7 +65,7 @@ bool Secrets::IsSecretFile(const fs::path& file) {
   return name.starts_with("lockstep.db") || HoldsTokens(file) || IsCoordinatorDatabase(file);
 }
 
-bool Secrets::AppearIn(std::string_view contents) const {
+bool SecretDetector::ContainsSecret(std::string_view contents) const {
   return std::ranges::any_of(known_, [&](const std::string& secret) {
     return memmem(contents.data(), contents.size(), secret.data(), secret.size()) != nullptr;
   });

@@ -26,14 +26,14 @@ namespace {
 namespace pb = google::protobuf;
 using Field = pb::FieldDescriptor;
 
-// Keeps an error on one short line, whatever the file holds.
+// Quotes `text` so that an error stays on one short line, whatever the file holds.
 std::string Quote(std::string_view text) {
   constexpr size_t kShown = 60;
   return absl::StrCat("'", absl::Utf8SafeCHexEscape(ValidUtf8(text.substr(0, kShown))),
                       text.size() > kShown ? "...'" : "'");
 }
 
-std::string Join(std::string_view parent, std::string_view name) {
+std::string JoinKey(std::string_view parent, std::string_view name) {
   return parent.empty() ? std::string(name) : absl::StrCat(parent, ".", name);
 }
 
@@ -41,17 +41,17 @@ void ListKeys(const pb::Descriptor& type, std::string_view parent, bool nested,
               std::vector<std::string>& keys) {
   for (int i = 0; i < type.field_count(); ++i) {
     const Field& field = *type.field(i);
-    const std::string key = keys.emplace_back(Join(parent, field.name()));
+    const std::string key = keys.emplace_back(JoinKey(parent, field.name()));
     if (nested && field.message_type() != nullptr && !field.is_map()) {
       ListKeys(*field.message_type(), key, nested, keys);
     }
   }
 }
 
-// The key that `name` under `parent` was probably meant to be: one of that name at another level,
-// or else the sibling that is spelt most like it.
-std::string Suggest(const pb::Descriptor& root, const pb::Descriptor& type, std::string_view parent,
-                    const std::string& name) {
+// Returns the key that `name` under `parent` was probably meant to be: one of that name at another
+// level, or else the sibling that is spelt most like it.
+std::string SuggestKey(const pb::Descriptor& root, const pb::Descriptor& type,
+                       std::string_view parent, const std::string& name) {
   std::vector<std::string> keys;
   ListKeys(root, "", /*nested=*/true, keys);
   for (const std::string& key : keys) {
@@ -59,7 +59,7 @@ std::string Suggest(const pb::Descriptor& root, const pb::Descriptor& type, std:
   }
   keys.clear();
   ListKeys(type, "", /*nested=*/false, keys);
-  return Join(parent, Nearest(name, keys));
+  return JoinKey(parent, Nearest(name, keys));
 }
 
 std::optional<double> ParseReal(const std::string& text) {
@@ -68,7 +68,7 @@ std::optional<double> ParseReal(const std::string& text) {
   return value;
 }
 
-// Takes 600_000 and 6e5 too.
+// Parses a whole number, which may also be written as 600_000 or 6e5.
 std::optional<int64_t> ParseWhole(const std::string& text) {
   if (int64_t value = 0; absl::SimpleAtoi(absl::StrReplaceAll(text, {{"_", ""}}), &value)) {
     return value;
@@ -82,8 +82,9 @@ std::optional<int64_t> ParseWhole(const std::string& text) {
   return static_cast<int64_t>(*real);
 }
 
-// Sets or appends one value. Returns what was expected instead, or nothing.
-std::string_view Store(pb::Message& message, const Field& field, const YAML::Node& node) {
+// Sets or appends one value. Returns an empty string, or what the field expects if the value does
+// not fit.
+std::string_view StoreValue(pb::Message& message, const Field& field, const YAML::Node& node) {
   const pb::Reflection& reflection = *message.GetReflection();
   const auto put = [&](auto set, auto add, auto value) {
     (reflection.*(field.is_repeated() ? add : set))(&message, &field, value);
@@ -124,7 +125,8 @@ std::string_view Store(pb::Message& message, const Field& field, const YAML::Nod
   }
 }
 
-// YAML::LoadAll never returns from a comma outside any brackets, so this parses a bounded amount.
+// Returns where a second document begins, if there is one. YAML::LoadAll never returns from a comma
+// outside any brackets, so this parses a bounded number of documents instead.
 std::optional<YAML::Mark> FindSecondDocument(const std::string& text) {
   struct Listener final : YAML::EventHandler {
     using Mark = YAML::Mark;
@@ -172,29 +174,30 @@ class YamlReader::Visitor {
   Visitor(YamlReader& reader, std::string source, bool has_lines)
       : reader_(reader), source_(std::move(source)), has_lines_(has_lines) {}
 
-  std::string At(const YAML::Mark& mark) const {
+  std::string Location(const YAML::Mark& mark) const {
     return has_lines_ && !mark.is_null() ? absl::StrCat(source_, ":", mark.line + 1) : source_;
   }
 
-  absl::StatusOr<const Field*> Find(const pb::Message& message, std::string_view parent,
-                                    const std::string& name, const std::string& where) const {
+  absl::StatusOr<const Field*> FindField(const pb::Message& message, std::string_view parent,
+                                         const std::string& name, const std::string& where) const {
     if (const Field* field = message.GetDescriptor()->FindFieldByName(name)) return field;
     return BadInput(
-        where, ": unknown key ", Quote(Join(parent, name)), "; did you mean '",
-        Suggest(*reader_.message_.GetDescriptor(), *message.GetDescriptor(), parent, name), "'?");
+        where, ": unknown key ", Quote(JoinKey(parent, name)), "; did you mean '",
+        SuggestKey(*reader_.message_.GetDescriptor(), *message.GetDescriptor(), parent, name),
+        "'?");
   }
 
   absl::Status ReadMapping(pb::Message& message, const std::string& parent,
                            const YAML::Node& mapping) {
     std::set<std::string> seen;
     for (const auto& entry : mapping) {
-      const std::string where = At(entry.first.Mark());
+      const std::string where = Location(entry.first.Mark());
       const std::string& name = entry.first.Scalar();
-      ASSIGN_OR_RETURN(const Field* field, Find(message, parent, name, where));
+      ASSIGN_OR_RETURN(const Field* field, FindField(message, parent, name, where));
       if (!seen.insert(name).second) {
-        return BadInput(where, ": ", Join(parent, name), " is given twice; remove one");
+        return BadInput(where, ": ", JoinKey(parent, name), " is given twice; remove one");
       }
-      RETURN_IF_ERROR(ReadField(message, *field, Join(parent, name), entry.second, where));
+      RETURN_IF_ERROR(ReadField(message, *field, JoinKey(parent, name), entry.second, where));
     }
     return absl::OkStatus();
   }
@@ -206,7 +209,7 @@ class YamlReader::Visitor {
     std::erase_if(reader_.origins_,
                   [&](const auto& origin) { return origin.first.starts_with(key + "."); });
     reader_.origins_[key] = where;
-    if (node.IsNull()) return absl::OkStatus();  // The same as leaving the key out.
+    if (node.IsNull()) return absl::OkStatus();  // This is like leaving the key out.
 
     if (field.is_map()) return ReadEntries(message, field, key, node, where);
     if (field.message_type() != nullptr) {
@@ -221,8 +224,8 @@ class YamlReader::Visitor {
     std::vector<YAML::Node> items{node};
     if (field.is_repeated()) items = std::vector<YAML::Node>(node.begin(), node.end());
     for (const YAML::Node& item : items) {
-      RETURN_IF_ERROR(Count(item, where));
-      if (const std::string_view expected = Store(message, field, item); !expected.empty()) {
+      RETURN_IF_ERROR(CountBytes(item, where));
+      if (const std::string_view expected = StoreValue(message, field, item); !expected.empty()) {
         return BadInput(where, ": ", key, field.is_repeated() ? " has an item that is " : " is ",
                         Describe(item), ", but must be ", expected);
       }
@@ -246,7 +249,8 @@ class YamlReader::Visitor {
   }
 
  private:
-  absl::Status Count(const YAML::Node& node, const std::string& where) {
+  // Enforces kMaxBytes on the values read, as aliases can make a small file expand without bound.
+  absl::Status CountBytes(const YAML::Node& node, const std::string& where) {
     bytes_read_ += node.Scalar().size();
     if (bytes_read_ <= kMaxBytes) return absl::OkStatus();
     return BadInput(where, ": with its aliases written out, the job has more than ",
@@ -257,12 +261,12 @@ class YamlReader::Visitor {
                         const YAML::Node& name, const YAML::Node& value, const std::string& where) {
     const pb::Reflection& reflection = *message.GetReflection();
     const pb::Descriptor& type = *field.message_type();
-    reader_.origins_[Join(key, name.Scalar())] = where;
+    reader_.origins_[JoinKey(key, name.Scalar())] = where;
     pb::Message& entry = *reflection.AddMessage(&message, &field);
     for (const auto& [part, node] :
          {std::pair(type.map_key(), name), std::pair(type.map_value(), value)}) {
-      RETURN_IF_ERROR(Count(node, where));
-      if (const std::string_view expected = Store(entry, *part, node); !expected.empty()) {
+      RETURN_IF_ERROR(CountBytes(node, where));
+      if (const std::string_view expected = StoreValue(entry, *part, node); !expected.empty()) {
         return BadInput(where, ": ", key, " has a ", part == type.map_key() ? "name" : "value",
                         " that is ", Describe(node), ", but must be ", expected);
       }
@@ -277,8 +281,8 @@ class YamlReader::Visitor {
                       key, ": {NAME: VALUE}'");
     std::set<std::string> seen;
     for (const auto& entry : node) {
-      const std::string at = At(entry.first.Mark());
-      const std::string name = Printable(Join(key, entry.first.Scalar()));
+      const std::string at = Location(entry.first.Mark());
+      const std::string name = Printable(JoinKey(key, entry.first.Scalar()));
       if (!seen.insert(entry.first.Scalar()).second)
         return BadInput(at, ": ", name, " is given twice; remove one");
       if (entry.second.IsNull())
@@ -300,7 +304,7 @@ absl::Status YamlReader::ReadDocument(const std::string& text) {
   try {
     const YAML::Node document = YAML::Load(text);
     if (const std::optional<YAML::Mark> extra = FindSecondDocument(text)) {
-      return BadInput(visitor.At(*extra),
+      return BadInput(visitor.Location(*extra),
                       ": more follows the end of the job; keep one job per file");
     }
     if (!document.IsMap()) {
@@ -311,7 +315,7 @@ absl::Status YamlReader::ReadDocument(const std::string& text) {
     return visitor.ReadMapping(message_, "", document);
   } catch (const YAML::Exception& error) {
     return BadInput(
-        visitor.At(error.mark), ": this is not valid YAML (", absl::CHexEscape(error.msg),
+        visitor.Location(error.mark), ": this is not valid YAML (", absl::CHexEscape(error.msg),
         absl::StrContains(text, '\t') ? "); indent with spaces, not tabs"
                                       : "); check the indentation, brackets and quotes");
   }
@@ -324,7 +328,7 @@ absl::Status YamlReader::Override(const std::string& assignment) {
     return BadInput(where, ": write KEY=VALUE, as in optimizer.lr=0.01");
   }
   const std::string value = assignment.substr(equals + 1);
-  // That is what an unset shell variable gives, and it must not bring back the default unnoticed.
+  // An unset shell variable gives an empty value, which must not bring back the default unnoticed.
   if (absl::StripAsciiWhitespace(value).empty()) {
     return BadInput(where, ": the value is empty; give one, or null to remove the key");
   }
@@ -346,8 +350,8 @@ absl::Status YamlReader::Override(const std::string& assignment) {
       }
       message = message->GetReflection()->MutableMessage(message, field);
     }
-    ASSIGN_OR_RETURN(field, visitor.Find(*message, key, name, where));
-    key = Join(key, name);
+    ASSIGN_OR_RETURN(field, visitor.FindField(*message, key, name, where));
+    key = JoinKey(key, name);
   }
   try {
     const bool is_text = field->cpp_type() == Field::CPPTYPE_STRING && !field->is_repeated();

@@ -8,16 +8,19 @@
 #include <absl/status/status.h>
 #include <google/protobuf/message.h>
 
+// The parser of job files. yaml-cpp does the syntax, and this maps its nodes to a message's fields.
+// Converting to JSON for Protobuf's own parser would lose the line numbers that errors give.
 namespace lockstep::client {
 
 // Fills a Protobuf message from YAML, with the message's fields as the schema. It is strict: an
-// unknown key, a repeated key or a value of the wrong type is an error that says where it stands.
+// unknown key, a repeated key or a value of the wrong type is an error that names its line. It is
+// not thread-safe.
 class YamlReader {
  public:
-  // The limit for a document, also with its aliases written out.
+  // A document may be this large, even with its aliases written out.
   static constexpr size_t kMaxBytes = 1U << 20U;
 
-  // `message` must outlive the reader. `source` names the file that it comes from.
+  // `message` must outlive the reader. `source` names the file in errors.
   YamlReader(google::protobuf::Message& message, std::string source)
       : message_(message), origins_{{"", std::move(source)}} {}
 
@@ -25,7 +28,8 @@ class YamlReader {
   // Replaces one key, given as "a.b=value". A string is taken as it is, and anything else as YAML.
   absl::Status Override(const std::string& assignment);
 
-  // Where the dotted `key`, or else the nearest key above it, got its value: "job.yaml:7".
+  // Returns where the dotted `key`, or else the nearest key above it, got its value, as in
+  // "job.yaml:7".
   std::string Origin(std::string_view key) const;
 
  private:

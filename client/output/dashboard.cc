@@ -20,7 +20,7 @@ constexpr std::array kEighths{" ", "▁", "▂", "▃", "▄", "▅", "▆", "�
 
 }  // namespace
 
-void Dashboard::Follow(const v1::Event& event) {
+void Dashboard::Update(const v1::Event& event) {
   if (event.has_generation()) generation_ = event.generation();
   if (event.has_step() && std::isfinite(event.step().loss())) AddStep(event.step());
   if (event.has_rollback())

@@ -6,17 +6,20 @@
 
 #include "lockstep/v1/event.pb.h"
 
+// What `lockstep watch` shows above its progress bar.
 namespace lockstep::client {
 
-// What `watch` shows above its progress bar: the whole loss curve, and which node has which ranks.
+// Draws a job's whole loss curve, in bounded memory, and says which node has which ranks. It is not
+// thread-safe.
 class Dashboard {
  public:
-  void Follow(const v1::Event& event);
-  // None is wider than `columns`.
+  // Call this with each of the job's events, in order.
+  void Update(const v1::Event& event);
+  // Returns the lines to draw, none of which is wider than `columns`.
   std::vector<std::string> Lines(int columns) const;
 
  private:
-  // A sum over consecutive steps.
+  // A point sums the loss of consecutive steps. Neighbours are merged as the job grows longer.
   struct Point {
     int64_t last_step;
     int64_t steps;

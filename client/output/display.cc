@@ -45,12 +45,12 @@ void Display::Show(const v1::ReadEventsResponse& page) {
   const absl::MutexLock lock(mutex_);
   HideBar();
   for (const v1::Event& event : page.events()) {
-    if (live_) dashboard_.Follow(event);
+    if (live_) dashboard_.Update(event);
     if (event.has_finished()) outcome_ = event.finished();
     if (json_) {
       std::cout << EventToJson(event) << '\n';
     } else if (event.finished().has_error()) {
-      // The caller reports that as its own error.
+      // The caller prints this error, which it gets from ReportFailure().
     } else if (const std::optional<std::string> line = narrator_.Tell(event)) {
       std::cout << *line << '\n';
       // The indentation keeps the lines of an exception's message from passing for events.
@@ -66,7 +66,7 @@ void Display::Show(const v1::ReadLogsResponse& page) {
   const absl::MutexLock lock(mutex_);
   HideBar();
   for (const v1::LogLine& line : page.lines()) {
-    // Standard output is the events' alone if those are for a program to read.
+    // With JSON, a program reads standard output, so only events may go there.
     (json_ || line.stream() == "stderr" ? std::cerr : std::cout) << FormatLogLine(line) + "\n"
                                                                  << std::flush;
   }
@@ -85,13 +85,13 @@ std::optional<v1::FinishedEvent> Display::outcome() const {
   return outcome_;
 }
 
-absl::Status Display::Blame(const std::string& otherwise) {
+absl::Status Display::ReportFailure(const std::string& fallback) {
   const v1::FinishedEvent end = outcome().value_or(v1::FinishedEvent());
   if (end.has_traceback()) Note(end.traceback());
-  return absl::AbortedError(end.has_error() ? end.error() : otherwise);
+  return absl::AbortedError(end.has_error() ? end.error() : fallback);
 }
 
-bool Display::reader_gone() const {
+bool Display::stdout_closed() const {
   const absl::MutexLock lock(mutex_);
   return std::cout.fail();
 }
@@ -107,7 +107,7 @@ void Display::DrawBar() {
     const winsize size = TerminalSize();
     std::vector<std::string> lines =
         with_logs_ ? std::vector<std::string>() : dashboard_.Lines(size.ws_col);
-    // What has scrolled away could not be drawn over.
+    // A dashboard taller than the terminal would scroll, and could not be redrawn.
     if (lines.size() >= size.ws_row) lines.clear();
     lines.push_back(narrator_.progress().Line(size.ws_col));
     std::cout << absl::StrJoin(lines, "\n");

@@ -10,32 +10,34 @@
 #include "common/job/event_text.h"
 #include "lockstep/v1/job_service.pb.h"
 
+// The live output of `lockstep run` and `lockstep watch`.
 namespace lockstep::client {
 
-// "[node rank 1] text"
+// Returns a trainer's line as "[node rank 1] text".
 std::string FormatLogLine(const v1::LogLine& line);
 
-// Shows a job as it runs: events on standard output, as JSON or for people, and its trainers' lines
-// on standard error. A terminal gets a live progress bar, and a pipe a line now and then.
-// Thread-safe.
+// Shows a job as it runs. Events go to standard output, as JSON or for people. A trainer's lines go
+// to the stream that it wrote them to, or with JSON all to standard error. A terminal gets a live
+// progress bar, and a pipe a line now and then. It is thread-safe.
 class Display {
  public:
-  // Unless the trainers' lines are shown too, a failure's warning comes with its traceback, and a
-  // terminal also gets the dashboard.
+  // `with_logs` says that the caller shows the trainers' lines too. Without them, a failure's
+  // warning comes with its traceback, and a terminal also gets the dashboard.
   Display(bool json, bool with_logs);
   ~Display();
 
   void Show(const v1::ReadEventsResponse& page);
   void Show(const v1::ReadLogsResponse& page);
-  // A line from the CLI itself, on standard error.
+  // Prints a line from the CLI itself on standard error.
   void Note(const std::string& line);
 
-  // The job's end, if it has been shown.
+  // Returns the job's final event, once it has been shown.
   std::optional<v1::FinishedEvent> outcome() const;
-  // The error with which to end for a job that did not succeed. Its traceback is printed first.
-  absl::Status Blame(const std::string& otherwise);
-  // Whether standard output can no longer be written, as when `head` has seen enough.
-  bool reader_gone() const;
+  // Prints the traceback of a job that did not succeed, and returns its error, or `fallback` if the
+  // job has none.
+  absl::Status ReportFailure(const std::string& fallback);
+  // Returns whether standard output can no longer be written, as when `head` has seen enough.
+  bool stdout_closed() const;
 
  private:
   void HideBar() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -43,6 +45,7 @@ class Display {
 
   const bool json_;
   const bool with_logs_;
+  // This is true if standard output is a terminal on which the bar can be redrawn.
   const bool live_;
   mutable absl::Mutex mutex_;
   Narrator narrator_ ABSL_GUARDED_BY(mutex_);

@@ -16,7 +16,7 @@ using Json = nlohmann::ordered_json;
 
 Json Convert(const pb::Message& message);
 
-// The field's value, or with an `index` that item of it.
+// Converts the field's value, or with an `index` that item of a repeated field.
 Json ConvertValue(const pb::Message& message, const Field& field, int index = -1) {
   const pb::Reflection& reflection = *message.GetReflection();
   const auto get = [&](auto single, auto repeated) {
@@ -32,7 +32,7 @@ Json ConvertValue(const pb::Message& message, const Field& field, int index = -1
       return get(&pb::Reflection::GetInt64, &pb::Reflection::GetRepeatedInt64);
     case Field::CPPTYPE_DOUBLE:
       return get(&pb::Reflection::GetDouble, &pb::Reflection::GetRepeatedDouble);
-    case Field::CPPTYPE_ENUM:  // The only one that the CLI prints.
+    case Field::CPPTYPE_ENUM:  // JobState is the only enum that the CLI prints.
       return StateName(static_cast<v1::JobState>(
           get(&pb::Reflection::GetEnumValue, &pb::Reflection::GetRepeatedEnumValue)));
     case Field::CPPTYPE_MESSAGE:
@@ -78,17 +78,17 @@ Json Convert(const pb::Message& message) {
 
 }  // namespace
 
-std::string Dump(const Json& json) {
+std::string DumpJson(const Json& json) {
   return json.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
-std::string ToJson(const pb::Message& message) { return Dump(Convert(message)); }
+std::string ToJson(const pb::Message& message) { return DumpJson(Convert(message)); }
 
 std::string EventToJson(const v1::Event& event) {
   const Field* kind = v1::Event::descriptor()->FindFieldByNumber(event.kind_case());
   Json json = {{"event", kind == nullptr ? "unknown" : kind->name()}};
   json.update(Convert(event));
-  return Dump(json);
+  return DumpJson(json);
 }
 
 }  // namespace lockstep::client

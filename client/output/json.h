@@ -1,24 +1,33 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_join.h>
 #include <google/protobuf/message.h>
 #include <nlohmann/json_fwd.hpp>
 
 #include "lockstep/v1/event.pb.h"
 
-// The JSON that the CLI prints. It differs from Protobuf's own mapping where that is awkward in a
-// script: 64-bit integers are numbers, non-finite numbers are null, zeros are not left out, and
-// JOB_STATE_FAILED is "failed".
+// The JSON that --json prints. Protobuf's own mapping is not used, because it is awkward in a
+// script. Here 64-bit integers are numbers, non-finite numbers are null, zeros are not left out,
+// and JOB_STATE_FAILED is "failed". Each function returns one line, without a newline.
 namespace lockstep::client {
 
-// On one line, and with invalid UTF-8 replaced.
-std::string Dump(const nlohmann::ordered_json& json);
+// Serializes `json`, with invalid UTF-8 replaced.
+std::string DumpJson(const nlohmann::ordered_json& json);
 
-// On one line.
 std::string ToJson(const google::protobuf::Message& message);
 
-// With the event's kind as "event", and that kind's fields beside it.
+// Returns an object whose one key, `name`, holds the list of `messages`.
+template <typename Messages>
+std::string ToJsonList(std::string_view name, const Messages& messages) {
+  const auto append = [](std::string* text, const auto& message) { *text += ToJson(message); };
+  return absl::StrCat("{\"", name, "\":[", absl::StrJoin(messages, ",", append), "]}");
+}
+
+// Returns a flat object that has the event's kind as "event", and that kind's fields beside it.
 std::string EventToJson(const v1::Event& event);
 
 }  // namespace lockstep::client

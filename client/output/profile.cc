@@ -16,7 +16,7 @@ namespace {
 
 using nlohmann::ordered_json;
 
-std::pair<Profile::Use, std::string_view> Classify(v1::Activity activity) {
+std::pair<Profile::Category, std::string_view> Classify(v1::Activity activity) {
   switch (activity) {
     case v1::ACTIVITY_LOADING:
       return {Profile::kData, "data"};
@@ -41,11 +41,12 @@ std::pair<Profile::Use, std::string_view> Classify(v1::Activity activity) {
   }
 }
 
+// Splits each reduction into waiting and reducing, as profile.h explains.
 void SplitOffWaiting(std::vector<Profile::Member>& members) {
   std::map<int64_t, double> shortest;
   for (const Profile::Member& member : members) {
     for (const Profile::Slice& slice : member.slices) {
-      if (slice.use != Profile::kReduce) continue;
+      if (slice.category != Profile::kReduce) continue;
       double& seconds = shortest.try_emplace(slice.step, slice.length).first->second;
       seconds = std::min(seconds, slice.length);
     }
@@ -53,7 +54,7 @@ void SplitOffWaiting(std::vector<Profile::Member>& members) {
   for (Profile::Member& member : members) {
     for (Profile::Slice slice : std::exchange(member.slices, {})) {
       const double waited =
-          slice.use == Profile::kReduce ? slice.length - shortest.at(slice.step) : 0;
+          slice.category == Profile::kReduce ? slice.length - shortest.at(slice.step) : 0;
       if (waited > 0)
         member.slices.push_back({slice.step, Profile::kWaiting, "waiting", slice.start, waited});
       slice.start += waited;
@@ -65,7 +66,8 @@ void SplitOffWaiting(std::vector<Profile::Member>& members) {
 
 }  // namespace
 
-absl::StatusOr<Profile> Profile::Of(const v1::ProfileJobResponse& timelines, int most_steps) {
+absl::StatusOr<Profile> Profile::FromTimelines(const v1::ProfileJobResponse& timelines,
+                                               int most_steps) {
   Profile profile;
   for (const v1::MemberTimeline& member : timelines.members()) {
     if (!member.has_timeline()) {
@@ -73,7 +75,7 @@ absl::StatusOr<Profile> Profile::Of(const v1::ProfileJobResponse& timelines, int
           absl::StrCat("rank ", member.rank(), " on ", member.node(),
                        " did not answer; see 'lockstep status', and try again"));
     }
-    // A timeline begins and ends within a step.
+    // A timeline begins and ends within a step, so its first and last steps are incomplete.
     const auto& spans = member.timeline().spans();
     profile.first_step =
         std::max(profile.first_step, spans.empty() ? 0 : spans.begin()->step() + 1);
@@ -93,8 +95,8 @@ absl::StatusOr<Profile> Profile::Of(const v1::ProfileJobResponse& timelines, int
     for (int i = 0; i + 1 < spans.size(); ++i) {
       const v1::Span& span = spans[i];
       if (span.step() < profile.first_step || span.step() > profile.last_step) continue;
-      const auto [use, name] = Classify(span.activity());
-      member.slices.push_back({span.step(), use, name, span.start(),
+      const auto [category, name] = Classify(span.activity());
+      member.slices.push_back({span.step(), category, name, span.start(),
                                std::max(0.0, spans[i + 1].start() - span.start())});
     }
   }
@@ -102,11 +104,11 @@ absl::StatusOr<Profile> Profile::Of(const v1::ProfileJobResponse& timelines, int
   return profile;
 }
 
-std::array<double, Profile::kUses.size()> Profile::Member::MillisecondsPerStep(
+std::array<double, Profile::kCategoryNames.size()> Profile::Member::MillisecondsPerStep(
     int64_t steps) const {
-  std::array<double, kUses.size()> times{};
+  std::array<double, kCategoryNames.size()> times{};
   for (const Slice& slice : slices)
-    times[slice.use] += 1e3 * slice.length / static_cast<double>(steps);
+    times[slice.category] += 1e3 * slice.length / static_cast<double>(steps);
   return times;
 }
 
@@ -116,19 +118,19 @@ std::string Profile::Json() const {
     ordered_json& row =
         ranks.emplace_back(ordered_json{{"rank", member.rank}, {"node", member.node}});
     const auto times = member.MillisecondsPerStep(steps());
-    for (size_t use = 0; use < times.size(); ++use)
-      row[absl::StrCat(kUses[use], "_ms")] = times[use];
+    for (size_t category = 0; category < times.size(); ++category)
+      row[absl::StrCat(kCategoryNames[category], "_ms")] = times[category];
     row["step_ms"] = std::reduce(times.begin(), times.end());
   }
-  return Dump({{"first_step", first_step}, {"last_step", last_step}, {"ranks", ranks}}) + "\n";
+  return DumpJson({{"first_step", first_step}, {"last_step", last_step}, {"ranks", ranks}}) + "\n";
 }
 
 std::string Profile::Trace() const {
-  // Whole numbers, since slices that overlap by a rounding error are dropped.
+  // Times are whole numbers, because viewers drop slices that overlap by a rounding error.
   const auto microseconds = [](double seconds) { return std::llround(seconds * 1e6); };
   ordered_json events = ordered_json::array();
   for (const Member& member : members) {
-    const int process = member.rank + 1;  // 0 is the kernel's idle task.
+    const int process = member.rank + 1;  // Viewers take 0 for the kernel's idle task.
     events.push_back(
         {{"ph", "M"},
          {"name", "process_name"},
@@ -140,7 +142,7 @@ std::string Profile::Trace() const {
       end = std::max<int64_t>(start, microseconds(slice.start + slice.length));
       events.push_back({{"ph", "X"},
                         {"name", slice.name},
-                        {"cat", kUses[slice.use]},
+                        {"cat", kCategoryNames[slice.category]},
                         {"pid", process},
                         {"tid", process},
                         {"ts", start},
@@ -148,7 +150,7 @@ std::string Profile::Trace() const {
                         {"args", {{"step", slice.step}}}});
     }
   }
-  return Dump({{"displayTimeUnit", "ms"}, {"traceEvents", events}}) + "\n";
+  return DumpJson({{"displayTimeUnit", "ms"}, {"traceEvents", events}}) + "\n";
 }
 
 }  // namespace lockstep::client

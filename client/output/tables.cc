@@ -6,6 +6,7 @@
 #include <numeric>
 #include <vector>
 
+#include <absl/log/check.h>
 #include <absl/strings/ascii.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
@@ -18,22 +19,23 @@
 namespace lockstep::client {
 namespace {
 
-// Counts code points, which is right for all but wide and combining ones.
+// Returns the columns that `text` takes. It counts code points, which is right for all but wide and
+// combining characters.
 size_t Width(const std::string& text) {
   return std::ranges::count_if(
       text, [](char byte) { return (static_cast<uint8_t>(byte) & 0xC0U) != 0x80; });
 }
 
-std::string Steps(const v1::JobStatus& job) {
+std::string FormatSteps(const v1::JobStatus& job) {
   return job.total_steps() > 0 ? absl::StrCat(job.step(), "/", job.total_steps())
                                : absl::StrCat(job.step());
 }
 
-std::string LossOf(const v1::JobStatus& job) {
+std::string FormatLoss(const v1::JobStatus& job) {
   return job.has_loss() ? absl::StrFormat("%.4f", job.loss()) : "-";
 }
 
-std::string Age(double seconds) {
+std::string FormatAge(double seconds) {
   const auto whole = static_cast<int64_t>(std::clamp(seconds, 0.0, 1e12));
   if (whole < 120) return absl::StrCat(whole, "s");
   if (whole < 120 * 60L) return absl::StrCat(whole / 60, "m");
@@ -43,8 +45,12 @@ std::string Age(double seconds) {
 
 }  // namespace
 
-std::string Align(Table table) {
-  for (auto& row : table) std::ranges::transform(row, row.begin(), Printable);
+std::string FormatTable(Table table) {
+  CHECK(!table.empty());
+  for (auto& row : table) {
+    CHECK_EQ(row.size(), table.front().size());
+    std::ranges::transform(row, row.begin(), Printable);
+  }
   std::vector<size_t> widths(table.front().size());
   for (const auto& row : table) {
     for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], Width(row[i]));
@@ -73,10 +79,10 @@ std::string FormatJobs(const v1::GetStatusResponse& status) {
       {"JOB", "NAME", "STATE", "PRIORITY", "STEP", "LOSS", "TRAINERS", "AGE", "WAITING FOR"}};
   for (const v1::JobStatus& job : status.jobs()) {
     jobs.push_back({job.id(), job.name(), StateName(job.state()), absl::StrCat(job.priority()),
-                    Steps(job), LossOf(job), absl::StrCat(job.world_size()),
-                    Age(status.time() - job.submit_time()), job.waiting_for()});
+                    FormatSteps(job), FormatLoss(job), absl::StrCat(job.world_size()),
+                    FormatAge(status.time() - job.submit_time()), job.waiting_for()});
   }
-  return Align(jobs);
+  return FormatTable(jobs);
 }
 
 std::string FormatNodes(const v1::GetStatusResponse& status) {
@@ -88,30 +94,30 @@ std::string FormatNodes(const v1::GetStatusResponse& status) {
                      absl::StrJoin(std::map(node.labels().begin(), node.labels().end()), ",",
                                    absl::PairFormatter("="))});
   }
-  return Align(nodes);
+  return FormatTable(nodes);
 }
 
 std::string FormatJob(const v1::JobStatus& job) {
-  Table facts{{"Job:", job.id()},
-              {"Name:", job.name()},
-              {"State:", StateName(job.state())},
-              {"Step:", Steps(job)},
-              {"Epoch:", absl::StrCat(job.epoch())},
-              {"Loss:", LossOf(job)},
-              {"Generation:", absl::StrCat(job.generation())}};
+  Table summary{{"Job:", job.id()},
+                {"Name:", job.name()},
+                {"State:", StateName(job.state())},
+                {"Step:", FormatSteps(job)},
+                {"Epoch:", absl::StrCat(job.epoch())},
+                {"Loss:", FormatLoss(job)},
+                {"Generation:", absl::StrCat(job.generation())}};
   if (job.has_goodput()) {
-    facts.push_back({"Goodput:", absl::StrFormat("%.1f%%", 100 * job.goodput())});
+    summary.push_back({"Goodput:", absl::StrFormat("%.1f%%", 100 * job.goodput())});
   }
-  if (!job.waiting_for().empty()) facts.push_back({"Waiting for:", job.waiting_for()});
-  if (job.has_idle_slots()) facts.push_back({"Idle slots:", job.idle_slots()});
-  if (job.has_checkpoint()) facts.push_back({"Checkpoint:", job.checkpoint()});
-  if (job.has_checkpoint_error()) facts.push_back({"Last save failed:", job.checkpoint_error()});
-  if (job.priority() != 0) facts.push_back({"Priority:", absl::StrCat(job.priority())});
-  if (job.has_error()) facts.push_back({"Error:", job.error()});
+  if (!job.waiting_for().empty()) summary.push_back({"Waiting for:", job.waiting_for()});
+  if (job.has_idle_slots()) summary.push_back({"Idle slots:", job.idle_slots()});
+  if (job.has_checkpoint()) summary.push_back({"Checkpoint:", job.checkpoint()});
+  if (job.has_checkpoint_error()) summary.push_back({"Last save failed:", job.checkpoint_error()});
+  if (job.priority() != 0) summary.push_back({"Priority:", absl::StrCat(job.priority())});
+  if (job.has_error()) summary.push_back({"Error:", job.error()});
   const v1::Failure& failure = job.last_failure();
   if (!job.error().starts_with(failure.cause()))
-    facts.push_back({"Last failure:", failure.cause()});
-  std::string text = Align(facts);
+    summary.push_back({"Last failure:", failure.cause()});
+  std::string text = FormatTable(summary);
   if (failure.has_traceback())
     absl::StrAppend(&text, "\n", PrintableLines(failure.traceback()), "\n");
   if (job.trainers().empty()) return text;
@@ -124,12 +130,13 @@ std::string FormatJob(const v1::JobStatus& job) {
                         trainer.has_micro_batches() ? absl::StrCat(trainer.micro_batches()) : "-",
                         trainer.activity()});
   }
-  return absl::StrCat(text, "\n", Align(trainers));
+  return absl::StrCat(text, "\n", FormatTable(trainers));
 }
 
 std::string FormatProfile(const Profile& profile) {
   Table table{{"RANK", "NODE"}};
-  for (const std::string_view use : Profile::kUses) table[0].push_back(absl::AsciiStrToUpper(use));
+  for (const std::string_view category : Profile::kCategoryNames)
+    table[0].push_back(absl::AsciiStrToUpper(category));
   table[0].emplace_back("STEP");
   for (const Profile::Member& member : profile.members) {
     auto& row = table.emplace_back(std::vector{absl::StrCat(member.rank), member.node});
@@ -138,7 +145,7 @@ std::string FormatProfile(const Profile& profile) {
     row.push_back(absl::StrFormat("%.2f", std::reduce(times.begin(), times.end())));
   }
   return absl::StrCat("Milliseconds per step, over steps ", profile.first_step, " to ",
-                      profile.last_step, ":\n\n", Align(table));
+                      profile.last_step, ":\n\n", FormatTable(table));
 }
 
 }  // namespace lockstep::client

@@ -9,10 +9,13 @@
 // The tables that the commands print for people.
 namespace lockstep::client {
 
-// In columns, the first row first. CoordinatorClient characters are written as escapes.
+// A table is a list of one or more rows, which all have the same number of cells.
 using Table = std::vector<std::vector<std::string>>;
-std::string Align(Table table);
-// The same escapes, but lines stay lines.
+
+// Aligns the cells in columns, and writes control characters as escapes.
+std::string FormatTable(Table table);
+
+// Indents each line of `text`, and writes control characters other than the newline as escapes.
 std::string PrintableLines(std::string_view text, std::string_view indent = "");
 
 std::string FormatJobs(const v1::GetStatusResponse& status);

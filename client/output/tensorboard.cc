@@ -1,5 +1,7 @@
-// The file is a sequence of TFRecords, each holding a tensorflow.Event. So few of that message's
-// fields are needed that they are written by number.
+// An event file is a sequence of TFRecords, each holding a tensorflow.Event. The C++ writer for it
+// is part of TensorFlow, and PyTorch's needs Python, so the records are framed here. So few fields
+// are needed that they are written by number, with Protobuf's encoder and Abseil's CRC, which
+// spares us a copy of TensorFlow's .proto files.
 
 #include "client/output/tensorboard.h"
 
@@ -20,9 +22,11 @@ namespace {
 using Fields = google::protobuf::UnknownFieldSet;
 using Scalars = std::map<std::string, double>;
 
-// Of Event; and of Summary, Summary.Value and SessionLog.
+// These are field numbers: of Event in the first line, and of Summary, Summary.Value and SessionLog
+// in the second.
 constexpr int kWallTime = 1, kStep = 2, kFileVersion = 3, kSummary = 5, kSessionLog = 7;
 constexpr int kValue = 1, kTag = 1, kSimpleValue = 2, kSessionStatus = 1;
+// This is the value SessionLog.START.
 constexpr int kSessionStart = 1;
 
 std::string Serialize(const Fields& fields) {
@@ -37,6 +41,7 @@ std::string BytesOf(Number number) {
   return {reinterpret_cast<const char*>(&number), sizeof(number)};
 }
 
+// Appends TFRecord's masked CRC-32C.
 std::string WithChecksum(const std::string& bytes) {
   constexpr uint32_t kMask = 0xa282ead8;
   return bytes + BytesOf(std::rotr(static_cast<uint32_t>(absl::ComputeCrc32c(bytes)), 15) + kMask);
@@ -62,13 +67,14 @@ std::string Summary(double time, int64_t step, const Scalars& scalars) {
   return Record(time, step, kSummary, Serialize(summary));
 }
 
-Scalars Under(const std::string& prefix, const google::protobuf::Map<std::string, double>& values) {
+Scalars WithPrefix(const std::string& prefix,
+                   const google::protobuf::Map<std::string, double>& values) {
   Scalars scalars;
   for (const auto& [name, value] : values) scalars[prefix + name] = value;
   return scalars;
 }
 
-// Has TensorBoard drop what it has read of the steps after `step`.
+// Returns a record that has TensorBoard drop what it has read of the steps after `step`.
 std::string Restart(double time, int64_t step) {
   Fields log;
   log.AddVarint(kSessionStatus, kSessionStart);
@@ -79,16 +85,16 @@ std::string Encode(const v1::Event& event) {
   const double time = event.time();
   switch (event.kind_case()) {
     case v1::Event::kStep: {
-      Scalars scalars = Under("train/", event.step().metrics());
+      Scalars scalars = WithPrefix("train/", event.step().metrics());
       scalars["train/loss"] = event.step().loss();
       scalars["lockstep/world_size"] = event.step().world_size();
       return Summary(time, event.step().step(), scalars);
     }
     case v1::Event::kEval:
       return Summary(time, event.eval().step(),
-                     Under(event.eval().name() + "/", event.eval().scores().values()));
+                     WithPrefix(event.eval().name() + "/", event.eval().scores().values()));
     case v1::Event::kMetrics:
-      return Summary(time, event.metrics().step(), Under("", event.metrics().values()));
+      return Summary(time, event.metrics().step(), WithPrefix("", event.metrics().values()));
     case v1::Event::kGeneration:
       return Restart(time, event.generation().step());
     default:
@@ -98,8 +104,8 @@ std::string Encode(const v1::Event& event) {
 
 }  // namespace
 
-absl::StatusOr<TensorBoard> TensorBoard::Open(const std::filesystem::path& folder) {
-  TensorBoard board;
+absl::StatusOr<TensorBoardWriter> TensorBoardWriter::Open(const std::filesystem::path& folder) {
+  TensorBoardWriter board;
   if (folder.empty()) return board;
   RETURN_IF_ERROR(CreateFolders(folder));
   // TensorBoard reads a folder's files in the order of their names.
@@ -111,7 +117,7 @@ absl::StatusOr<TensorBoard> TensorBoard::Open(const std::filesystem::path& folde
   return board;
 }
 
-absl::Status TensorBoard::Write(const v1::ReadEventsResponse& page) {
+absl::Status TensorBoardWriter::Write(const v1::ReadEventsResponse& page) {
   if (!file_.is_open() || file_.fail()) return absl::OkStatus();
   for (const v1::Event& event : page.events()) file_ << Encode(event);
   return file_.flush() ? absl::OkStatus() : FileError("write", path_);

@@ -8,19 +8,20 @@
 
 #include "lockstep/v1/job_service.pb.h"
 
+// The output of --tensorboard.
 namespace lockstep::client {
 
-// Writes a job's figures as a new event file that TensorBoard reads.
-class TensorBoard {
+// Writes a job's metrics into a new TensorBoard event file, which it owns. It is not thread-safe.
+class TensorBoardWriter {
  public:
-  // With an empty `folder` it writes nothing.
-  static absl::StatusOr<TensorBoard> Open(const std::filesystem::path& folder);
+  // Creates the file in `folder`. With an empty `folder`, the writer writes nothing.
+  static absl::StatusOr<TensorBoardWriter> Open(const std::filesystem::path& folder);
 
-  // After an error it writes no more.
+  // Appends the metrics in `page`. After one error, later calls do nothing and succeed.
   absl::Status Write(const v1::ReadEventsResponse& page);
 
  private:
-  TensorBoard() = default;
+  TensorBoardWriter() = default;
 
   std::filesystem::path path_;
   std::ofstream file_;

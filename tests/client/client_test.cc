@@ -1,3 +1,5 @@
+// Tests how job files are read, and how events are printed as JSON and as a progress line.
+
 #include <limits>
 
 #include <absl/strings/str_replace.h>

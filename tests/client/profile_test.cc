@@ -8,8 +8,8 @@ namespace {
 using testing::DoubleNear;
 using testing::Pointwise;
 
-// Steps of 20 ms, in which the member computes for `compute` ms and is in the reduction up to 17
-// ms.
+// Adds a member whose steps take 20 ms each. It loads for 1 ms, computes for `compute` ms, and is
+// in the reduction until 17 ms into the step. Its clock is ahead by `clock` seconds.
 void AddMember(v1::ProfileJobResponse& timelines, double clock, int first, int last,
                double compute) {
   v1::MemberTimeline& member = *timelines.add_members();
@@ -32,22 +32,22 @@ TEST(Profile, OneMemberIsLate_TheOtherWaitsWhateverTheirClocksSay) {
   v1::ProfileJobResponse timelines;
   AddMember(timelines, 0, 1, 9, 4);
   AddMember(timelines, 3600, 3, 10, 14);
-  const auto profile = Profile::Of(timelines, 100);
+  const auto profile = Profile::FromTimelines(timelines, 100);
   ASSERT_THAT(profile, test::IsOk());
   EXPECT_EQ(std::pair(profile->first_step, profile->last_step), std::pair(4L, 8L));
   EXPECT_THAT(profile->members[0].MillisecondsPerStep(5),
               Pointwise(DoubleNear(1e-6), {1, 4, 10, 2, 3, 0}));
   EXPECT_THAT(profile->members[1].MillisecondsPerStep(5),
               Pointwise(DoubleNear(1e-6), {1, 14, 0, 2, 3, 0}));
-  EXPECT_EQ(Profile::Of(timelines, 2)->first_step, 7);
+  EXPECT_EQ(Profile::FromTimelines(timelines, 2)->first_step, 7);
 }
 
 TEST(Profile, NoCommonStepOrNoAnswer_SaysSo) {
   v1::ProfileJobResponse timelines;
   AddMember(timelines, 0, 1, 2, 4);
-  EXPECT_THAT(Profile::Of(timelines, 100), test::FailsWith("too few steps"));
+  EXPECT_THAT(Profile::FromTimelines(timelines, 100), test::FailsWith("too few steps"));
   timelines.add_members()->set_node("b");
-  EXPECT_THAT(Profile::Of(timelines, 100), test::FailsWith("on b did not answer"));
+  EXPECT_THAT(Profile::FromTimelines(timelines, 100), test::FailsWith("on b did not answer"));
 }
 
 }  // namespace

@@ -1,24 +1,20 @@
-#pragma once
+// `lockstep completion` prints a script for shell completion. The scripts only pass the words to
+// `lockstep __complete`, so they never go out of date. Where that prints nothing, the shell offers
+// files.
 
-#include <iostream>
 #include <set>
-#include <span>
-#include <string>
-#include <vector>
 
-#include <CLI/CLI.hpp>
-
-#include "client/cluster/client.h"
 #include "client/commands/commands.h"
 #include "common/base/text.h"
 
-// Shell completion. The scripts only pass the words to `lockstep __complete`, so they never go out
-// of date. Where that prints nothing, the shell offers files.
 namespace lockstep::client {
+namespace {
 
-inline constexpr char kCompleteWord[] = "__complete";
+struct CompletionOptions {
+  std::string shell;
+};
 
-inline std::string CompletionScript(const std::string& shell) {
+std::string CompletionScript(const std::string& shell) {
   if (shell == "fish")
     return "complete -c lockstep -a '(lockstep __complete (commandline -opc)[2..] (commandline -ct "
            "| string collect -a))'\n";
@@ -42,13 +38,14 @@ complete -o default -F _lockstep lockstep
 )sh";
 }
 
-inline std::vector<std::string> NamesInCluster(const Arguments& arguments, bool nodes) {
+// Returns the names of the nodes, or the names and ids of the jobs. It returns none on any error.
+std::vector<std::string> NamesInCluster(const ConnectionOptions& connection, bool nodes) {
   std::vector<std::string> names;
-  const auto client = Client::Open(arguments);
+  const auto client = Client::Open(connection);
   if (!client.ok()) return names;
   (*client)->SetTimeout(absl::Seconds(1));
   const v1::GetStatusResponse status =
-      (*client)->Status("", /*brief=*/true).value_or(v1::GetStatusResponse());
+      (*client)->GetStatus("", /*brief=*/true).value_or(v1::GetStatusResponse());
   if (nodes) {
     for (const v1::NodeStatus& node : status.nodes()) names.push_back(node.name());
   } else {
@@ -58,8 +55,22 @@ inline std::vector<std::string> NamesInCluster(const Arguments& arguments, bool 
   return names;
 }
 
-// Prints what the last of `words` could become.
-inline void Complete(CLI::App& app, std::span<const std::string> words, Arguments arguments) {
+absl::StatusOr<int> CompletionCommand(const CompletionOptions& options,
+                                      const GlobalOptions& /*global*/) {
+  std::cout << CompletionScript(options.shell);
+  return 0;
+}
+
+}  // namespace
+
+void AddCompletionCommand(CommandSet& commands) {
+  const auto [app, options] =
+      commands.Add("completion", "Print the completion script for a shell", CompletionCommand);
+  app.add_option("shell", options.shell)->check(CLI::IsMember({"bash", "zsh", "fish"}))->required();
+}
+
+void PrintCompletions(CLI::App& app, std::span<const std::string> words,
+                      ConnectionOptions connection) {
   if (words.empty()) return;
   const CLI::App* command = &app;
   for (size_t i = 0; i + 1 < words.size(); ++i) {
@@ -67,8 +78,8 @@ inline void Complete(CLI::App& app, std::span<const std::string> words, Argument
     if (option == nullptr) option = app.get_option_no_throw(words[i]);
     if (words[i].starts_with('-') && option != nullptr && option->get_items_expected_max() > 0) {
       if (++i + 1 == words.size()) return;
-      if (option->check_lname("coordinator")) arguments.coordinator = words[i];
-      if (option->check_lname("credentials")) arguments.credentials = words[i];
+      if (option->check_lname("coordinator")) connection.coordinator = words[i];
+      if (option->check_lname("credentials")) connection.credentials = words[i];
     } else if (const CLI::App* named = command->get_subcommand_no_throw(words[i])) {
       command = named;
     }
@@ -86,7 +97,7 @@ inline void Complete(CLI::App& app, std::span<const std::string> words, Argument
       candidates.push_back(named->get_name());
   } else if (const bool nodes = command->get_option_no_throw("node") != nullptr;
              nodes || command->get_option_no_throw("job") != nullptr) {
-    candidates = NamesInCluster(arguments, nodes);
+    candidates = NamesInCluster(connection, nodes);
   }
   for (const std::string& candidate : std::set(candidates.begin(), candidates.end())) {
     if (candidate.starts_with(words.back()) && Printable(candidate) == candidate)

@@ -8,7 +8,7 @@
 
 #include <c10/core/ScalarType.h>
 
-// safetensors' names for libtorch's types.
+// Converts between libtorch's scalar types and the names that safetensors gives them.
 namespace lockstep {
 
 using TypeName = std::pair<c10::ScalarType, std::string_view>;
@@ -34,7 +34,7 @@ inline std::optional<std::string_view> NameOfType(c10::ScalarType type) {
   return found == kTypeNames.end() ? std::nullopt : std::optional(found->second);
 }
 
-// Takes every name that ByteSize() does.
+// Accepts every name that checkpoint::ByteSize() does, and throws for any other.
 inline c10::ScalarType TypeNamed(std::string_view name) {
   const auto* found = std::ranges::find(kTypeNames, name, &TypeName::second);
   TORCH_CHECK(found != kTypeNames.end(), "unknown type ", name);

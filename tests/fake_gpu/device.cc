@@ -1,4 +1,5 @@
-// The device's memory, streams and events. With this library in LD_PRELOAD, a C++ trainer takes it.
+// The fake GPU's memory, streams and events. With this library in LD_PRELOAD, a C++ trainer uses
+// the fake GPU as its device.
 
 #include "tests/fake_gpu/device.h"
 

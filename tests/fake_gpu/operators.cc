@@ -1,7 +1,7 @@
-// The device's operators, which are the CPU's on the same memory.
+// The fake GPU's operators, which run the CPU's kernels on the same memory.
 
 #include <ATen/EmptyTensor.h>
-#include <ATen/core/dispatch/EventLoop.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/as_strided_native.h>
 #include <ATen/ops/empty.h>
@@ -62,7 +62,7 @@ void RunOnHost(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
                 " got tensors on two devices");
     return SeenFromHost(tensor);
   };
-  // Each tensor that the CPU's operator gets, and the one that it stands for.
+  // Pairs each tensor that the CPU's operator gets with the device's tensor that it stands for.
   std::vector<std::pair<at::Tensor, at::Tensor>> operands;
   for (c10::IValue& argument : std::span(*stack).last(schema.arguments().size())) {
     if (argument.isTensor()) {

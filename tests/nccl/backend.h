@@ -13,7 +13,7 @@ inline absl::StatusOr<collective::nccl::Api> LoadStandIn() {
   return collective::nccl::Api::Load(dlopen("libnccl_stand_in.so", RTLD_LAZY | RTLD_NOLOAD));
 }
 
-// The real NCCL backend, on the stand-in.
+// Returns the real NCCL backend, running on the stand-in.
 inline collective::BackendKind NcclOnCpus() {
   return collective::Nccl(LoadStandIn().value(), c10::kCPU, [] {
     const std::shared_ptr<void> stream(stand_in::CreateStream(), stand_in::DestroyStream);

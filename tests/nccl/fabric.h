@@ -31,7 +31,7 @@ class Pipe {
     return count;
   }
 
-  // Whether each end has come to connect.
+  // These tell whether each end has begun to connect.
   std::atomic<bool> has_sender;
   std::atomic<bool> has_receiver;
 
@@ -45,9 +45,9 @@ class Pipe {
 
 struct Fabric {
   std::atomic<int> ranks_connected;
-  // Some rank has aborted a kernel.
+  // True once some rank has aborted a kernel.
   std::atomic<bool> poisoned;
-  // By sender and receiver.
+  // The pipes are indexed by sender and then by receiver.
   std::array<std::array<Pipe, kMaxRanks>, kMaxRanks> pipes;
 };
 

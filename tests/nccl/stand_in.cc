@@ -42,7 +42,7 @@ constexpr size_t kIdBytes = 128;
 std::atomic<Hook> hook = nullptr;
 std::atomic<int> version = 22809;
 
-bool Tell(const char* event) {
+bool CallHook(const char* event) {
   const Hook call = hook;
   return call != nullptr && call(event);
 }
@@ -101,12 +101,12 @@ struct Transfer {
 
 // All that one call, or one group of calls, does on the stream.
 struct Kernel {
-  // Tells the calls apart.
+  // The kind of call, by which a mismatch between ranks is detected.
   uint64_t kind;
   Stream* stream;
   std::vector<Transfer> transfers;
   std::vector<std::pair<void*, size_t>> outputs;
-  // It runs once the transfers are done.
+  // This runs once the transfers are done.
   std::function<void()> finish = [] {};
 };
 
@@ -129,13 +129,13 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
       fabric_ = static_cast<Fabric*>(
           mmap(nullptr, sizeof(Fabric), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0));
       close(file);
-      Tell("nccl_connecting");
+      CallHook("nccl_connecting");
       ++fabric_->ranks_connected;
       return Await([this] { return fabric_->ranks_connected == size; });
     });
   }
 
-  // Gives what a call returns if the communicator cannot take it.
+  // Returns the error of a call that the communicator cannot take now, or else kSuccess.
   int CheckReady() {
     if (int expected = kInProgress; state.compare_exchange_strong(expected, kInvalidArgument)) {
       return kInvalidArgument;
@@ -156,7 +156,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   void Abort() {
     aborted_ = true;
     if (background_.joinable()) background_.join();
-    Tell("nccl_aborting");
+    CallHook("nccl_aborting");
     abort_returned_ = true;
   }
 
@@ -193,7 +193,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   int ConnectFor(const Kernel& kernel) {
     if (kernel.kind != kPointToPoint) {
       if (!std::exchange(used_[kernel.kind], true) && !IsSetTo("NCCL_RUNTIME_CONNECT", "0")) {
-        Tell("nccl_lazy_connect");
+        CallHook("nccl_lazy_connect");
       }
       return kSuccess;
     }
@@ -202,7 +202,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
       Pipe& pipe = PipeOf(transfer);
       any_new |= !(transfer.sends ? pipe.has_sender : pipe.has_receiver).exchange(true);
     }
-    if (any_new) Tell("nccl_lazy_connect");
+    if (any_new) CallHook("nccl_lazy_connect");
     return Await([&] {
       return std::ranges::all_of(kernel.transfers, [&](const Transfer& transfer) {
         return PipeOf(transfer).has_sender && PipeOf(transfer).has_receiver;
@@ -210,7 +210,8 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
     });
   }
 
-  // Each message begins with a label. `moved` counts its bytes too. Returns whether any moved.
+  // Moves what it can of one message, and returns whether any bytes moved. Each message begins with
+  // a label, whose bytes `moved` counts too.
   bool Advance(const Transfer& transfer, uint64_t kind, uint64_t& label, size_t& moved) const {
     const uint64_t expected = (transfer.size << 2U) | kind;
     if (transfer.sends) label = expected;
@@ -227,7 +228,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   }
 
   void Run(const Kernel& kernel) {
-    if (Tell("nccl_kernel")) state = kRemoteError;
+    if (CallHook("nccl_kernel")) state = kRemoteError;
     std::vector<uint64_t> labels(kernel.transfers.size());
     std::vector<size_t> moved(kernel.transfers.size());
     while (!aborted_ && !fabric_->poisoned) {
@@ -251,7 +252,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
     }
     // These bytes are NaN in every floating-point type.
     for (const auto& [output, bytes] : kernel.outputs) std::memset(output, 0xff, bytes);
-    if (aborted_here) Tell("nccl_late_write");
+    if (aborted_here) CallHook("nccl_late_write");
   }
 
   const bool blocking_;
@@ -340,7 +341,7 @@ int PointToPoint(const Transfer& transfer, void* handle, void* stream) {
   open_group.kernel.stream = static_cast<Stream*>(stream);
   open_group.kernel.transfers.push_back(transfer);
   if (transfer.sends) {
-    Tell("nccl_send");
+    CallHook("nccl_send");
   } else {
     open_group.kernel.outputs.emplace_back(transfer.bytes, transfer.size);
   }

@@ -17,7 +17,8 @@
 // Process groups whose members are threads of the test.
 namespace lockstep::test {
 
-// The keys of one generation, and each member's view of them.
+// An in-memory store for one generation. Each member opens a view of its own, which it can cancel
+// alone. Thread-safe.
 class MemoryStores {
  public:
   std::shared_ptr<collective::Store> Open() { return std::make_shared<View>(shared_); }
@@ -100,7 +101,7 @@ inline void WithGroups(int size, const std::function<collective::BackendKind(int
   WithGroups(std::string(size, '1'), kind_of_rank, body);
 }
 
-// As CPU trainers have them, and connected.
+// Like WithGroups(), with the backend of CPU trainers. The groups are connected before `body` runs.
 inline void OnHosts(std::string_view hosts, const std::function<void(collective::Group&)>& body) {
   WithGroups(
       hosts, [](int /*rank*/) { return collective::WithSharedMemory(collective::Gloo()); },

@@ -9,6 +9,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+// Matchers for statuses, and a temporary folder.
 namespace lockstep::test {
 
 inline absl::Status StatusOf(const absl::Status& status) { return status; }
@@ -28,7 +29,7 @@ MATCHER_P(FailsWith, text, "fails with a message that holds " + testing::PrintTo
          std::string(StatusOf(arg).message()).find(text) != std::string::npos;
 }
 
-// A fresh folder, removed with its contents.
+// Makes a fresh folder, and removes it with its contents on destruction.
 class TemporaryFolder {
  public:
   TemporaryFolder() {

@@ -10,9 +10,10 @@
 
 namespace lockstep::test {
 
+// A state that is hard to transfer, and whose contents follow from one number.
 class AwkwardState final : public Stateful {
  public:
-  // Several chunks, with boundaries inside tensors, and every awkward kind of tensor.
+  // The tensors span several chunks, with boundaries inside tensors, and are of every awkward kind.
   explicit AwkwardState(double value)
       : state_{{"big", at::arange(2'500'001, at::kFloat).add(value)},
                {"count", at::full({}, value, at::kLong)},

@@ -13,45 +13,48 @@ namespace {
 
 using testing::ElementsAre;
 
-// Each rank's micro-batches in one step.
-std::vector<std::vector<Picks>> DealStep(const Batching& batching, int64_t offset, int trainers) {
+// Returns each rank's micro-batches in one step.
+std::vector<std::vector<BatchIndices>> AssignStep(const Batching& batching, int64_t offset,
+                                                  int trainers) {
   EpochOrder order(batching, 3);
-  const Cut cut = batching.CutOf(offset, trainers);
-  const Deal deal = Deal::Even(cut.count, trainers);
-  std::vector<std::vector<Picks>> hands(trainers);
+  const StepCut cut = batching.CutOf(offset, trainers);
+  const Assignment assignment = Assignment::Even(cut.micro_batches, trainers);
+  std::vector<std::vector<BatchIndices>> by_rank(trainers);
   for (int rank = 0; rank < trainers; ++rank) {
-    for (int64_t index = deal.of(rank).begin; index < deal.of(rank).end; ++index) {
-      hands[rank].push_back(order.MicroBatch(offset, cut, index));
+    for (int64_t index = assignment.ShareOf(rank).begin; index < assignment.ShareOf(rank).end;
+         ++index) {
+      by_rank[rank].push_back(order.MicroBatch(offset, cut, index));
     }
   }
-  return hands;
+  return by_rank;
 }
 
-// Each sample with the seed of its augmentation.
-std::vector<std::pair<int64_t, uint64_t>> SamplesOf(const std::vector<std::vector<Picks>>& hands) {
+// Returns each sample with the seed of its augmentation, sorted.
+std::vector<std::pair<int64_t, uint64_t>> SamplesOf(
+    const std::vector<std::vector<BatchIndices>>& by_rank) {
   std::vector<std::pair<int64_t, uint64_t>> samples;
-  for (const auto& hand : hands) {
-    for (const Picks& picks : hand) {
-      EXPECT_FALSE(picks.indices.empty());
-      for (size_t i = 0; i < picks.indices.size(); ++i)
-        samples.emplace_back(picks.indices[i], picks.seeds[i]);
+  for (const auto& share : by_rank) {
+    for (const BatchIndices& selection : share) {
+      EXPECT_FALSE(selection.indices.empty());
+      for (size_t i = 0; i < selection.indices.size(); ++i)
+        samples.emplace_back(selection.indices[i], selection.seeds[i]);
     }
   }
   std::ranges::sort(samples);
   return samples;
 }
 
-TEST(Sampler, AwkwardSizes_EverySampleIsDealtOnceAndInTheSameStep) {
+TEST(Sampler, AwkwardSizes_EverySampleIsAssignedOnceAndInTheSameStep) {
   for (const int64_t samples : {1, 11, 12, 25, 100}) {
     for (const bool recut : {false, true}) {
       const Batching batching{
           .samples = samples, .global_batch = 12, .micro_batch = 4, .recut = recut};
       std::vector<int64_t> seen;
       for (int64_t offset = 0; offset < batching.steps_per_epoch(); ++offset) {
-        const auto alone = SamplesOf(DealStep(batching, offset, 1));
+        const auto alone = SamplesOf(AssignStep(batching, offset, 1));
         for (const auto& [sample, seed] : alone) seen.push_back(sample);
         for (const int trainers : {2, 3, 5, 7})
-          EXPECT_EQ(SamplesOf(DealStep(batching, offset, trainers)), alone);
+          EXPECT_EQ(SamplesOf(AssignStep(batching, offset, trainers)), alone);
       }
       std::vector<int64_t> all(samples);
       std::iota(all.begin(), all.end(), 0);
@@ -63,11 +66,11 @@ TEST(Sampler, AwkwardSizes_EverySampleIsDealtOnceAndInTheSameStep) {
 TEST(Sampler, Recut_BusiestTrainerIsWithinOneSampleOfEven) {
   const Batching batching{.samples = 256, .global_batch = 256, .micro_batch = 32, .recut = true};
   for (int trainers = 1; trainers <= 128; ++trainers) {
-    for (const auto& hand : DealStep(batching, 0, trainers)) {
+    for (const auto& share : AssignStep(batching, 0, trainers)) {
       int64_t samples = 0;
-      for (const Picks& picks : hand) {
-        EXPECT_THAT(picks.indices.size(), testing::AllOf(testing::Ge(2), testing::Le(32)));
-        samples += std::ssize(picks.indices);
+      for (const BatchIndices& selection : share) {
+        EXPECT_THAT(selection.indices.size(), testing::AllOf(testing::Ge(2), testing::Le(32)));
+        samples += std::ssize(selection.indices);
       }
       EXPECT_LT(samples, (256.0 / trainers) + 1) << trainers;
     }
@@ -93,32 +96,32 @@ TEST(BatchSizes, Advice_NamesTheLargestMicroBatchThatIsNearlyEven) {
   EXPECT_EQ((BatchSizes{8, 8}.Advise(7)), std::nullopt);
 }
 
-std::vector<int64_t> SharesAfter(MicroBatchBalancer& dealer, int steps,
-                                 const std::vector<float>& paces) {
-  for (int step = 0; step < steps; ++step) dealer.Learn(paces);
-  std::vector<int64_t> shares(paces.size());
-  for (int rank = 0; int64_t& share : shares) share = dealer.deal().of(rank++).size();
+std::vector<int64_t> SharesAfter(MicroBatchBalancer& balancer, int steps,
+                                 const std::vector<float>& timings) {
+  for (int step = 0; step < steps; ++step) balancer.Learn(timings);
+  std::vector<int64_t> shares(timings.size());
+  for (int rank = 0; int64_t& share : shares) share = balancer.assignment().ShareOf(rank++).size();
   return shares;
 }
 
 TEST(MicroBatchBalancer, TrainerSlowsDownAndRecovers_WorkFollows) {
-  MicroBatchBalancer dealer(16, 2);
-  EXPECT_THAT(SharesAfter(dealer, 2, {0.1, 0.3}), ElementsAre(8, 8));
-  EXPECT_THAT(SharesAfter(dealer, 1, {0.1, 0.3}), ElementsAre(12, 4));
-  EXPECT_NEAR(dealer.SpeedOf(1), 1.0 / 3, 1e-6);
-  EXPECT_THAT(SharesAfter(dealer, 6, {0.1, 0.1}), ElementsAre(8, 8));
+  MicroBatchBalancer balancer(16, 2);
+  EXPECT_THAT(SharesAfter(balancer, 2, {0.1, 0.3}), ElementsAre(8, 8));
+  EXPECT_THAT(SharesAfter(balancer, 1, {0.1, 0.3}), ElementsAre(12, 4));
+  EXPECT_NEAR(balancer.SpeedOf(1), 1.0 / 3, 1e-6);
+  EXPECT_THAT(SharesAfter(balancer, 6, {0.1, 0.1}), ElementsAre(8, 8));
 }
 
-TEST(MicroBatchBalancer, SmallDifferencesShortStepsAndMissingPaces_MoveNothing) {
-  MicroBatchBalancer dealer(64, 2);
-  EXPECT_THAT(SharesAfter(dealer, 30, {0.1, 0.108}), ElementsAre(32, 32));
-  EXPECT_THAT(SharesAfter(dealer, 30, {0.1, 0}), ElementsAre(32, 32));
-  EXPECT_THAT(SharesAfter(dealer, 30, {1e-5, 1e-4}), ElementsAre(32, 32));
+TEST(MicroBatchBalancer, SmallDifferencesShortStepsAndMissingTimings_MoveNothing) {
+  MicroBatchBalancer balancer(64, 2);
+  EXPECT_THAT(SharesAfter(balancer, 30, {0.1, 0.108}), ElementsAre(32, 32));
+  EXPECT_THAT(SharesAfter(balancer, 30, {0.1, 0}), ElementsAre(32, 32));
+  EXPECT_THAT(SharesAfter(balancer, 30, {1e-5, 1e-4}), ElementsAre(32, 32));
 }
 
 TEST(MicroBatchBalancer, HopelessTrainer_KeepsOneMicroBatch) {
-  MicroBatchBalancer dealer(9, 3);
-  EXPECT_THAT(SharesAfter(dealer, 3, {100, 1, 1}), ElementsAre(1, 4, 4));
+  MicroBatchBalancer balancer(9, 3);
+  EXPECT_THAT(SharesAfter(balancer, 3, {100, 1, 1}), ElementsAre(1, 4, 4));
 }
 
 }  // namespace

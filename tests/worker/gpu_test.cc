@@ -1,4 +1,4 @@
-// What one GPU can show. system/test_gpu.py has what takes two.
+// Tests that need one GPU. Those that need two are in tests/system/test_gpu.py.
 
 #include <set>
 
@@ -70,7 +70,7 @@ TEST_F(Gpu, NcclBackend_OneRank_RunsEachCollectiveAndAborts) {
 TEST_F(Gpu, NcclGroup_PeerNeverComes_AbortEndsTheWait) {
   test::MemoryStores stores;
   collective::BackendKind kind = collective::BackendFor({c10::kCUDA, 0}).value();
-  kind.needs_vote = false;  // Or it would wait for the peer before it came to NCCL.
+  kind.needs_vote = false;  // Otherwise it would wait for the peer before reaching NCCL.
   collective::Group group(kind, stores.Open(), {0, 2, "127.0.0.1"});
   group.Start(Operation::AllReduce(at::zeros({8}, kind.device)));
   // Rank 0 publishes NCCL's id under this key just before it initialises.
@@ -170,7 +170,7 @@ TEST_F(Gpu, Prefetcher_SideStream_DeliversEachBatchWhole) {
   };
   const Numbered data;
   engine::Prefetcher prefetcher(data, c10::Device(c10::kCUDA, 0), [next = int64_t{0}]() mutable {
-    return next < 50 ? std::optional(engine::Picks{{next++}, {0}}) : std::nullopt;
+    return next < 50 ? std::optional(engine::BatchIndices{{next++}, {0}}) : std::nullopt;
   });
   std::vector<at::Tensor> checks;
   for (int index = 0; index < 50; ++index) {

@@ -71,7 +71,7 @@ TEST(Group, Abort_WhilePeerNeverJoinsTheCollective_EndsWaitAndThread) {
 }
 
 // Behaves as NCCL may. Nothing completes until some member aborts. Then every member's operation
-// reports success, over garbage. It never calls `wake`, and insists on being used from one thread.
+// reports success, with garbage. It never calls `wake`, and expects all calls from one thread.
 class TreacherousBackend final : public Backend {
  public:
   struct World {

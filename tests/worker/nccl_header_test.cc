@@ -11,7 +11,7 @@
 namespace lockstep::collective::nccl {
 namespace {
 
-// Our type in the place of each of NCCL's.
+// Maps each of NCCL's types to ours.
 template <typename Theirs>
 struct Ours {
   using Type = Theirs;

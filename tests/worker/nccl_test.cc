@@ -1,4 +1,4 @@
-// The NCCL backend, on the stand-in.
+// Tests of the NCCL backend, which runs on the stand-in here.
 
 #include <cstdlib>
 #include <future>
@@ -26,7 +26,7 @@ class NcclTest : public testing::Test {
  protected:
   NcclTest() {
     current = this;
-    test::stand_in::SetHook([](const char* event) { return current->Hear(event); });
+    test::stand_in::SetHook([](const char* event) { return current->OnEvent(event); });
   }
   ~NcclTest() override { EXPECT_TRUE(Group::AwaitCleanUp(absl::Seconds(60))); }
 
@@ -48,7 +48,7 @@ class NcclTest : public testing::Test {
   std::map<std::string, std::function<bool()>> reactions;
 
  private:
-  bool Hear(const std::string& event) {
+  bool OnEvent(const std::string& event) {
     {
       const absl::MutexLock lock(mutex_);
       ++counts_[event];
@@ -94,7 +94,7 @@ TEST_F(NcclTest, Collectives_InFlightTogether_AllGiveTheirResults) {
 TEST_F(NcclTest, Connect_PeerNeverFinishes_AbortEndsItAtOnce) {
   test::MemoryStores stores;
   BackendKind kind = test::NcclOnCpus();
-  kind.needs_vote = false;  // Or it would wait for the peer before it came to NCCL.
+  kind.needs_vote = false;  // Otherwise it would wait for the peer before reaching NCCL.
   Group group(kind, stores.Open(), {0, 2, "127.0.0.1", absl::InfiniteDuration()});
   AwaitEvent("nccl_connecting");
   group.Abort();
@@ -133,7 +133,7 @@ TEST_F(NcclTest, NetworkError_EndsTheWaitWithNcclsWords) {
   EXPECT_THAT(results, testing::Each(testing::Not(IsOk())));
 }
 
-// Rank 1 aborts a kernel that waits for rank 2. Returns what rank 0 makes of its own.
+// Rank 1 aborts a kernel that waits for rank 2. Returns the result that rank 0 gets.
 absl::StatusOr<at::Tensor> ResultBesideAnAbort(bool with_vote, const std::function<void()>& await) {
   absl::StatusOr<at::Tensor> result;
   const auto kind = [&](int /*rank*/) {

@@ -20,7 +20,7 @@ using collective::Backend;
 using collective::Group;
 using test::IsOk;
 
-// Real Gloo, which also says when its first operation has completed.
+// Wraps real Gloo, and notifies `completed` when its first operation has completed.
 class ObservedBackend final : public Backend {
  public:
   ObservedBackend(std::unique_ptr<Backend> real, absl::Notification& completed)
@@ -64,10 +64,11 @@ void ExpectOverlap(const std::vector<at::Tensor>& initial, const Forward& forwar
 
   test::WithGroups(2, kind, [&](Group& group) {
     const std::vector<at::Tensor> parameters = copy();
-    Tally tally({}, std::ssize(parameters), 2, 0, c10::kCPU);
-    Gradients gradients(parameters, c10::kCPU, {.flat = true, .tail_size = tally.size()});
+    TailPacker tail_packer({}, std::ssize(parameters), 2, 0, c10::kCPU);
+    Gradients gradients(parameters, c10::kCPU, {.flat = true, .tail_size = tail_packer.size()});
     gradients.Backward(forward(parameters, std::identity(), true), 1.0);
-    gradients.Fit({.flat = true, .tail_size = tally.size(), .order = gradients.arrivals()});
+    gradients.Reconfigure(
+        {.flat = true, .tail_size = tail_packer.size(), .order = gradients.ready_order()});
     gradients.Clear();
 
     bool overlapped = false;
@@ -77,15 +78,15 @@ void ExpectOverlap(const std::vector<at::Tensor>& initial, const Forward& forwar
       });
       return tensor;
     };
-    const Deal deal = Deal::Even(2, 2);
-    const auto reducer = MakeOverlappingReducer({gradients, tally, group, deal});
+    const Assignment assignment = Assignment::Even(2, 2);
+    const auto reducer = MakeOverlappingReducer({gradients, tail_packer, group, assignment});
     reducer->Backward(group.rank(), forward(parameters, hold_up, false), group.rank() + 1.0);
     reducer->EndMicroBatch(group.rank());
     ASSERT_THAT(reducer->Finish(), IsOk());
 
     EXPECT_TRUE(overlapped);
-    tally.Download(gradients.tail());
-    gradients.Publish(tally.Read().used, 1);
+    tail_packer.Download(gradients.tail());
+    gradients.Publish(tail_packer.Read().used, 1);
     for (size_t i = 0; i < plain.size(); ++i) {
       ASSERT_EQ(parameters[i].grad().defined(), plain[i].grad().defined());
       EXPECT_TRUE(!plain[i].grad().defined() || parameters[i].grad().equal(plain[i].grad()));
@@ -93,7 +94,7 @@ void ExpectOverlap(const std::vector<at::Tensor>& initial, const Forward& forwar
   });
 }
 
-// It has over 1 MiB, which fills a first bucket.
+// This tensor takes over 1 MiB, so it fills a first bucket.
 at::Tensor Large() { return at::ones({600, 600}); }
 at::Tensor Small(at::ScalarType type = at::kFloat) { return at::ones({1, 600}, type); }
 
@@ -124,31 +125,33 @@ TEST(OverlappingReducer, ParameterThatThisStepLeavesOut_StillOverlaps) {
                 });
 }
 
-// Micro-batch j's gradient is a fixed random vector. Returns the sum that all get.
-at::Tensor Reduce(std::string_view hosts, const Deal& deal, decltype(&MakeTreeReducer) make,
-                  bool bf16_gradients = false) {
+// Micro-batch j's gradient is a fixed random vector. Returns the sum, which all ranks must agree
+// on.
+at::Tensor Reduce(std::string_view hosts, const Assignment& assignment,
+                  decltype(&MakeTreeReducer) make, bool bf16_gradients = false) {
   std::vector<at::Tensor> results(hosts.size());
   test::OnHosts(hosts, [&](Group& group) {
     const at::Tensor weight = at::ones({1003}).requires_grad_();
-    Tally tally({}, 1, group.size(), 0, c10::kCPU);
-    Gradients gradients({weight}, c10::kCPU, {!group.connection().shares_memory, tally.size()});
-    const Remarks remarks{
-        .rank = group.rank(), .requests = {.halt = group.rank() == 0}, .pace = 0.1F};
-    const auto reducer = make({gradients, tally, group, deal, remarks, bf16_gradients});
-    const Share share = deal.of(group.rank());
+    TailPacker tail_packer({}, 1, group.size(), 0, c10::kCPU);
+    Gradients gradients({weight}, c10::kCPU,
+                        {!group.connection().shares_memory, tail_packer.size()});
+    const RankReport report{
+        .rank = group.rank(), .requests = {.halt = group.rank() == 0}, .micro_batch_seconds = 0.1F};
+    const auto reducer = make({gradients, tail_packer, group, assignment, report, bf16_gradients});
+    const Share share = assignment.ShareOf(group.rank());
     for (int64_t index = share.begin; index < share.end; ++index) {
       const at::Tensor loss = weight.dot(at::randn({1003}, at::detail::createCPUGenerator(index)));
-      tally.Add({.value = loss}, 5'000'001);
+      tail_packer.Add({.value = loss}, 5'000'001);
       reducer->Backward(index, loss, 1.0);
       reducer->EndMicroBatch(index);
     }
     ASSERT_THAT(reducer->Finish(), IsOk());
-    tally.Download(gradients.tail());
-    const Totals totals = tally.Read();
-    EXPECT_EQ(totals.weight,
-              5'000'001.0 * deal.micro_batches());  // More than float32 holds exactly.
+    tail_packer.Download(gradients.tail());
+    const StepTotals totals = tail_packer.Read();
+    // This weight is larger than float32 holds exactly.
+    EXPECT_EQ(totals.weight, 5'000'001.0 * assignment.micro_batches());
     EXPECT_TRUE(totals.requests.halt);
-    EXPECT_EQ(totals.paces[0], 0.1F);
+    EXPECT_EQ(totals.timings[0], 0.1F);
     gradients.Publish(totals.used, 1);
     results[group.rank()] = weight.grad();
   });
@@ -158,36 +161,36 @@ at::Tensor Reduce(std::string_view hosts, const Deal& deal, decltype(&MakeTreeRe
 
 TEST(TreeReducer, AnyTrainersOnAnyHosts_GiveTheSameBits) {
   for (const int64_t micro_batches : {1, 3, 8, 13}) {
-    const Deal all = Deal::Even(micro_batches, 1);
+    const Assignment all = Assignment::Even(micro_batches, 1);
     const at::Tensor alone = Reduce("1", all, MakeTreeReducer);
     EXPECT_TRUE(alone.allclose(Reduce("1", all, MakeOverlappingReducer), 1e-5, 1e-5));
     for (const std::string_view hosts : {"11", "12", "111", "112", "11111", "12345"}) {
-      EXPECT_TRUE(
-          Reduce(hosts, Deal::Even(micro_batches, std::ssize(hosts)), MakeTreeReducer).equal(alone))
+      EXPECT_TRUE(Reduce(hosts, Assignment::Even(micro_batches, std::ssize(hosts)), MakeTreeReducer)
+                      .equal(alone))
           << hosts << " on " << micro_batches;
     }
   }
 }
 
-TEST(TreeReducer, DealtByPace_GivesTheSameBits) {
-  const at::Tensor alone = Reduce("1", Deal::Even(29, 1), MakeTreeReducer);
+TEST(TreeReducer, UnevenAssignment_GivesTheSameBits) {
+  const at::Tensor alone = Reduce("1", Assignment::Even(29, 1), MakeTreeReducer);
   for (const std::string_view hosts : {"111", "123"}) {
-    EXPECT_TRUE(Reduce(hosts, Deal::ByPace(29, {{9, 1, 4}}), MakeTreeReducer).equal(alone));
+    EXPECT_TRUE(Reduce(hosts, Assignment::Balanced(29, {{9, 1, 4}}), MakeTreeReducer).equal(alone));
   }
 }
 
 TEST(OverlappingReducer, AnotherNumberOfTrainers_DiffersInRoundingOnly) {
-  const at::Tensor alone = Reduce("1", Deal::Even(13, 1), MakeOverlappingReducer);
+  const at::Tensor alone = Reduce("1", Assignment::Even(13, 1), MakeOverlappingReducer);
   for (const std::string_view hosts : {"111", "112", "123"}) {
-    const at::Tensor shared = Reduce(hosts, Deal::Even(13, 3), MakeOverlappingReducer);
+    const at::Tensor shared = Reduce(hosts, Assignment::Even(13, 3), MakeOverlappingReducer);
     EXPECT_TRUE(shared.allclose(alone, 1e-5, 1e-5));
     EXPECT_FALSE(shared.equal(alone));
   }
 }
 
-TEST(OverlappingReducer, Bf16Gradients_AreRoundedAndTheTallyIsNot) {
-  const at::Tensor exact = Reduce("12", Deal::Even(4, 2), MakeOverlappingReducer);
-  const at::Tensor rounded = Reduce("12", Deal::Even(4, 2), MakeOverlappingReducer, true);
+TEST(OverlappingReducer, Bf16Gradients_AreRoundedAndTheStepTotalsAreNot) {
+  const at::Tensor exact = Reduce("12", Assignment::Even(4, 2), MakeOverlappingReducer);
+  const at::Tensor rounded = Reduce("12", Assignment::Even(4, 2), MakeOverlappingReducer, true);
   EXPECT_TRUE(rounded.equal(rounded.to(at::kBFloat16).to(at::kFloat)));
   EXPECT_TRUE(rounded.allclose(exact, 0.01, 0.05));
 }
@@ -198,7 +201,7 @@ TEST(Gradients, NotFlat_StayWhereAutogradPutThem) {
   weight.register_hook([&](const at::Tensor& gradient) { computed = gradient.const_data_ptr(); });
   Gradients gradients({weight}, c10::kCPU, {.tail_size = 1});
   gradients.Backward(at::ones({3, 40}).mm(weight).sum(), 1.0);
-  gradients.SealRest();
+  gradients.SealRemaining();
   EXPECT_EQ(gradients.pieces(0)[0].const_data_ptr(), computed);
 }
 
@@ -208,7 +211,7 @@ TEST(Gradients, AutogradGivesTwoParametersOneMemory_EachIsScaledOnce) {
   Gradients gradients({left, right}, c10::kCPU, {.tail_size = 1});
   for (int pass = 0; pass < 2; ++pass)
     gradients.Backward(left.view(6).add(right.view(6)).mul(5).sum(), 1.0);
-  gradients.SealRest();
+  gradients.SealRemaining();
   gradients.Publish({true, true}, 0.5);
   EXPECT_TRUE(left.grad().equal(at::full({2, 3}, 5.0)));
   EXPECT_TRUE(right.grad().equal(at::full({3, 2}, 5.0)));
@@ -222,7 +225,7 @@ TEST(Gradients, AnyTypeAndSize_NormIsThatOfAllElements) {
     }
     Gradients gradients(parameters, c10::kCPU, {.flat = flat, .tail_size = 1});
     for (const at::Tensor& parameter : parameters) gradients.Backward(parameter.sum(), 2.0);
-    gradients.SealRest();
+    gradients.SealRemaining();
     EXPECT_EQ(gradients.SquaredNorm().item<float>(), 4 * 100 * 2 * 2);
   }
 }

@@ -15,10 +15,10 @@ namespace {
 
 using test::IsOk;
 
-// Over two chunks of any type, and a multiple of nothing.
+// This length is over two chunks of any type, and is not a multiple of any block size.
 constexpr int64_t kLength = HostMemory::kAreaBytes + 1237;
 
-// Small whole numbers, which every type adds exactly.
+// Returns small whole numbers, which every type adds exactly.
 at::Tensor Pattern(int64_t factor, at::ScalarType type = at::kFloat) {
   return at::arange(kLength).remainder(11).mul(factor).to(type);
 }
@@ -42,7 +42,7 @@ TEST(SharedMemory, PiecesOfEveryTypeAndAwkwardLengths_AreSummed) {
   }
 }
 
-// Real Gloo, which counts the members that all-reduce through it.
+// Wraps real Gloo, and counts the members that all-reduce through it.
 class CountingBackend final : public Backend {
  public:
   CountingBackend(std::unique_ptr<Backend> real, std::atomic<int>& count)

@@ -1,4 +1,4 @@
-// The vote's set-up, while strangers dial its port.
+// Tests that the vote connects while other programs connect to its port.
 
 #include "worker/collective/vote.h"
 

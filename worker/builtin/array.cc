@@ -46,7 +46,7 @@ constexpr auto kForeignFormats = std::to_array<ForeignFormat>({
     {"version https://git-lfs.github.com/", "is a Git LFS pointer; run 'git lfs pull'"},
 });
 
-// What a file says of its array.
+// What a file's header says about its array.
 struct Header {
   Array array;
   bool big_endian = false;
@@ -62,7 +62,8 @@ Contents Own(std::string bytes) {
 
 enum class Framing : uint8_t { kGzip, kNone };
 
-// Also takes several gzip streams in a row, as parallel compressors write them.
+// Decompresses `input`. It also takes several gzip streams in a row, as parallel compressors write
+// them.
 absl::StatusOr<std::string> Inflate(std::string_view input, Framing framing) {
   constexpr size_t kStep = 1U << 20U;
   z_stream stream{};
@@ -148,7 +149,8 @@ uint64_t Unsigned(std::string_view bytes, bool big_endian) {
   return value;
 }
 
-// Two zero bytes, a type, the number of dimensions, and four bytes for each of them.
+// An IDX header has two zero bytes, a type, the number of dimensions, and four bytes for each
+// dimension.
 absl::StatusOr<Header> ParseIdx(std::string_view file) {
   static const auto& types = *new std::map<char, std::string>{
       {0x08, "U8"}, {0x09, "I8"}, {0x0B, "I16"}, {0x0C, "I32"}, {0x0D, "F32"}, {0x0E, "F64"}};
@@ -163,7 +165,8 @@ absl::StatusOr<Header> ParseIdx(std::string_view file) {
   return header;
 }
 
-// The text of a value in a .npy header, which is a Python dict, from its start up to `end`.
+// Returns the text of the value for `key`, up to any character of `end`. A .npy header is a Python
+// dict.
 std::string_view NpyValue(std::string_view dict, std::string_view key, std::string_view end) {
   const size_t colon = dict.find(':', dict.find(key));
   if (colon == std::string_view::npos) return {};
@@ -179,7 +182,7 @@ absl::StatusOr<Header> ParseNpy(std::string_view file) {
   if (file.size() < header.size) return CutShort();
   const std::string_view dict = file.substr(8 + length_bytes, length);
 
-  // Such as '<f4: a quote, the byte order, the kind and the width.
+  // The type reads like '<f4, which is a quote, the byte order, the kind and the width.
   const std::string_view type = NpyValue(dict, "descr", "'\"");
   int width = 0;
   if (type.size() > 3 && absl::SimpleAtoi(type.substr(3), &width) && width > 0 && width <= 8) {
@@ -229,14 +232,15 @@ absl::StatusOr<Array> ParseArray(Contents file) {
   return std::move(array);
 }
 
-absl::Status Blame(const std::filesystem::path& path, const absl::Status& status) {
+absl::Status WithPath(const std::filesystem::path& path, const absl::Status& status) {
   return {status.code(), absl::StrCat(path.string(), " ", status.message())};
 }
 
 }  // namespace
 
 std::string Contents::Fingerprint() const {
-  // Up to 256 MiB are read whole; of more, that much in evenly spaced blocks.
+  // A file of up to 256 MiB is read whole. Of a larger one, that much is read in evenly spaced
+  // blocks.
   constexpr size_t kBlock = 1U << 20U;
   constexpr size_t kBlocks = 256;
   Hasher hasher;
@@ -262,7 +266,7 @@ absl::StatusOr<Contents> ReadContents(const std::filesystem::path& path) {
   const auto owner = std::make_shared<const MappedFile>(*std::move(mapped));
   absl::StatusOr<Contents> contents =
       Unpack({owner->bytes(), owner}, file, in_archive ? path.filename().string() : "");
-  if (!contents.ok()) return Blame(file, contents.status());
+  if (!contents.ok()) return WithPath(file, contents.status());
   return contents;
 }
 
@@ -270,7 +274,7 @@ bool IsNpy(const Contents& contents) { return contents.bytes.starts_with(kNpyMag
 
 absl::StatusOr<Array> ToArray(Contents contents, const std::filesystem::path& path) {
   absl::StatusOr<Array> array = ParseArray(std::move(contents));
-  if (!array.ok()) return Blame(path, array.status());
+  if (!array.ok()) return WithPath(path, array.status());
   return array;
 }
 

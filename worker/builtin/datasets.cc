@@ -21,11 +21,11 @@ namespace {
 
 // Probabilities that were stored as float16 miss a sum of 1 by less than this.
 constexpr double kProbabilityTolerance = 0.01;
-// What is only worth a warning is looked for in this much of a file, as every trainer's start
-// waits.
+// Only this much of a file is searched for things that merit just a warning, because every
+// trainer's start waits for the search.
 constexpr int64_t kInspectedBytes = 64 << 20;
 
-// A read-only view that keeps the array's bytes alive.
+// Returns a read-only view that keeps the array's bytes alive.
 at::Tensor AsTensor(const Array& array) {
   std::vector<int64_t> shape = array.shape;
   if (array.column_major) std::ranges::reverse(shape);
@@ -45,8 +45,8 @@ std::string Describe(const Array& array) {
                       array.data.Fingerprint());
 }
 
-// index_select has no kernels for the wider unsigned types, and would copy the whole of a
-// column-major array first.
+// Returns the given rows. A plain index_select has no kernels for the wider unsigned types, and
+// would copy the whole of a column-major array first.
 at::Tensor Select(const at::Tensor& array, const at::Tensor& rows) {
   const at::ScalarType type = array.scalar_type();
   const at::Tensor same_bits = type == at::kUInt16   ? array.view(at::kShort)
@@ -110,8 +110,7 @@ class LabelledData final : public Dataset {
   const Labels labels_;
 };
 
-// Sample i is the `context` tokens from i * context on. Its targets are the tokens that follow
-// each.
+// Sample i is the `context` tokens from i * context on. Each token's target is the token after it.
 class TextData final : public Dataset {
  public:
   TextData(const at::Tensor& tokens, int64_t context)
@@ -219,11 +218,12 @@ absl::StatusOr<Split> LoadLabelled(const v1::SplitSpec& spec, const std::string&
   RETURN_IF_ERROR(WithContext(channels_last.status(), key + ".inputs"));
   const at::Tensor samples =
       *channels_last ? AsTensor(inputs).permute({0, 3, 1, 2}) : AsTensor(inputs);
-  Split split{.dataset = std::make_unique<LabelledData>(samples, *labels),
-              .sample_shape = samples.sizes().slice(1).vec(),
-              .facts = {{key + ".inputs",
-                         Describe(inputs) + (*channels_last ? " and data.channels_last" : "")},
-                        {key + ".targets", Describe(targets)}}};
+  Split split{
+      .dataset = std::make_unique<LabelledData>(samples, *labels),
+      .sample_shape = samples.sizes().slice(1).vec(),
+      .fingerprint = {
+          {key + ".inputs", Describe(inputs) + (*channels_last ? " and data.channels_last" : "")},
+          {key + ".targets", Describe(targets)}}};
   if (const std::optional<int64_t> bad = FindNonFiniteSample(samples)) {
     split.warnings.push_back(
         absl::StrCat(key, ".inputs: sample ", *bad, " of ", spec.inputs(),
@@ -255,17 +255,18 @@ absl::StatusOr<Split> LoadText(const std::string& path, const std::string& key,
   Array array{.dtype = "U8", .shape = {std::ssize(file.bytes)}, .data = file};
   if (IsNpy(file)) {
     ASSIGN_OR_RETURN(array, ToArray(file, path));
-    split.facts[key] = Describe(array);
+    split.fingerprint[key] = Describe(array);
   } else {
-    split.facts[key] = absl::StrCat(file.bytes.size(), " bytes with hash ", file.Fingerprint());
+    split.fingerprint[key] =
+        absl::StrCat(file.bytes.size(), " bytes with hash ", file.Fingerprint());
     // A file of raw ids does not say how wide they are. Text in UTF-8 has no zero bytes.
     if (absl::StrContains(file.bytes.substr(0, kInspectedBytes), '\0')) {
-      const std::string doubt =
+      const std::string warning =
           absl::StrCat(path,
                        " is not UTF-8 text, and its single bytes would be the tokens; if it holds "
                        "token ids, convert it with numpy.fromfile and numpy.save");
-      if (VocabSize(model) > kByteValues) return BadInput(doubt);
-      split.warnings.push_back(absl::StrCat(key, ": ", doubt));
+      if (VocabSize(model) > kByteValues) return BadInput(warning);
+      split.warnings.push_back(absl::StrCat(key, ": ", warning));
     }
   }
   const at::Tensor tokens = AsTensor(array).flatten();

@@ -11,17 +11,19 @@
 #include "lockstep/data.h"
 #include "lockstep/v1/job.pb.h"
 
+// The data sets of the built-in trainer, which it reads from the files that a job names.
 namespace lockstep::builtin {
 
 // One split of a job's data. Its batches are {inputs, targets}. A target is a class number, or a
 // row of floats with each class's probability.
 struct Split {
   std::unique_ptr<Dataset> dataset;
-  // Of one sample's inputs.
+  // The shape of one sample's inputs.
   std::vector<int64_t> sample_shape;
-  // Its files' contents by job key. Paths are left out, so that a job's folder can be moved.
-  JobFingerprint facts;
-  // What is suspicious about the files, though they can be trained on.
+  // Describes the files' contents by job key. Paths are left out, so that a job's folder can be
+  // moved.
+  JobFingerprint fingerprint;
+  // These say what is suspicious about the files, though they can be trained on.
   std::vector<std::string> warnings;
 };
 

@@ -6,7 +6,7 @@
 
 namespace lockstep::builtin {
 
-// Writes the tensors of a safetensors file as torch.save writes a state_dict.
+// Converts a safetensors file into the file that torch.save would write for the same state_dict.
 absl::Status ConvertToPt(const std::filesystem::path& safetensors,
                          const std::filesystem::path& output);
 

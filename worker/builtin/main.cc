@@ -1,3 +1,5 @@
+// lockstep-trainer, the program that trains and exports the built-in models.
+
 #include <cstdlib>
 #include <exception>
 #include <iostream>
@@ -27,7 +29,7 @@ constexpr char kUsage[] =
 usage: lockstep-trainer train
        lockstep-trainer export INPUT.safetensors OUTPUT.pt
        lockstep-trainer describe    prints PyTorch's version, whether it has NCCL, its number
-                                    of GPUs, and NCCL's version or what is wrong with it
+                                    ShareOf GPUs, and NCCL's version or what is wrong with it
 )";
 
 absl::Status TrainFromEnvironment() {
@@ -74,7 +76,7 @@ int main(int argc, char** argv) {
   try {
     return lockstep::builtin::Main({argv + 1, argv + argc});
   } catch (const lockstep::Error&) {
-    return 1;  // It has been reported.
+    return 1;  // The coordinator has been told already.
   } catch (const std::exception& error) {
     std::cerr << lockstep::collective::Summary(error) << '\n';
     return 1;

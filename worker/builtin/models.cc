@@ -32,7 +32,7 @@ class Layers final : public nn::Module {
       items_;
 };
 
-// The mlp, and the cnn, which is an mlp behind convolutions.
+// Implements both the mlp and the cnn, which is an mlp behind convolutions.
 class Classifier final : public Network {
  public:
   // For a cnn, `shape` is channels, height and width.
@@ -62,7 +62,7 @@ class Classifier final : public Network {
     for (size_t i = 0; i < convs_->size(); ++i) {
       x = (*convs_)[i].forward(x);
       if (conv_norms_->size() > 0) x = (*conv_norms_)[i].forward(x);
-      // The two commute, and this way round ReLU has a quarter of the work.
+      // Pooling and ReLU commute, and in this order ReLU has a quarter of the work.
       x = at::max_pool2d(x, 2).relu();
     }
     x = x.flatten(1);
@@ -82,7 +82,7 @@ class Classifier final : public Network {
 
   std::vector<int64_t> input_shape_;
   const double dropout_;
-  // In the order of their use, which the gradient buckets follow.
+  // The layers are registered in the order of their use, which the gradient buckets follow.
   std::shared_ptr<Layers<nn::Conv2d>> convs_ = NewLayers<nn::Conv2d>("convs");
   std::shared_ptr<Layers<nn::BatchNorm2d>> conv_norms_ = NewLayers<nn::BatchNorm2d>("conv_norms");
   std::shared_ptr<Layers<nn::BatchNorm1d>> hidden_norms_ =

@@ -17,15 +17,15 @@ inline int64_t VocabSize(const v1::ModelSpec& spec) {
   return spec.has_vocab_size() ? spec.vocab_size() : kByteValues;
 }
 
-// A built-in model. bench/reference_models.py has the same ones in Python: they begin with the same
-// weights from the same seed, and load what `lockstep export` writes.
+// A built-in model. bench/reference_models.py has the same models in Python: they begin with the
+// same weights from the same seed, and load what `lockstep export` writes.
 class Network : public torch::nn::Module {
  public:
-  // Scores for each class, in the last dimension.
+  // Returns a score for each class, in the last dimension.
   virtual at::Tensor Forward(at::Tensor inputs) = 0;
 };
 
-// On the CPU, initialised from torch's global generator.
+// Returns a model on the CPU, initialised from torch's global generator.
 absl::StatusOr<std::shared_ptr<Network>> MakeNetwork(const v1::ModelSpec& spec,
                                                      std::vector<int64_t> sample_shape);
 

@@ -83,7 +83,7 @@ absl::Status Train(const v1::JobSpec& spec) {
                       ", but data.train of ", absl::StrJoin(train.sample_shape, "x"),
                       "; give files that belong together");
     }
-    train.facts.merge(eval.facts);
+    train.fingerprint.merge(eval.fingerprint);
   }
   for (const Split* split : {&train, &eval}) {
     for (const std::string& warning : split->warnings)
@@ -116,7 +116,7 @@ absl::Status Train(const v1::JobSpec& spec) {
     return result;
   };
 
-  Run run(*network, *optimizer, *train.dataset, MakeRunOptions(spec, train.facts));
+  Run run(*network, *optimizer, *train.dataset, MakeRunOptions(spec, train.fingerprint));
   const int64_t per_epoch = run.steps_per_epoch();
   const int64_t epochs =
       spec.has_epochs() ? spec.epochs() : (spec.max_steps() + per_epoch - 1) / per_epoch;

@@ -6,8 +6,8 @@
 
 namespace lockstep::builtin {
 
-// Plays one trainer's part in a job with a built-in model. `spec` must be complete. An error is a
-// fault in the job's input.
+// Runs one trainer of a job with a built-in model. `spec` must be complete. An error means that the
+// job's input is at fault.
 absl::Status Train(const v1::JobSpec& spec);
 
 }  // namespace lockstep::builtin

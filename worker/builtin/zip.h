@@ -7,14 +7,15 @@
 
 #include <absl/status/statusor.h>
 
-// Lists a ZIP archive, as a .npz file is one. Errors continue a sentence that names the file.
+// Lists a ZIP archive, which is what a .npz file is. An error's message continues a sentence that
+// begins with the file's name.
 namespace lockstep::builtin {
 
 struct ZipMember {
   std::string name;
   bool deflated = false;
   uint32_t crc32 = 0;
-  // Its bytes as the archive has them.
+  // The member's bytes as the archive stores them, which may be compressed.
   std::string_view stored;
 };
 

@@ -7,8 +7,8 @@
 namespace lockstep::collective {
 namespace {
 
-// Gloo's abort can miss a half-sent broadcast, and its thread then lives until the timeout. All
-// members enter a broadcast together, so it can be short.
+// Gloo's abort can miss a half-sent broadcast, and Gloo's thread then lives until the timeout. All
+// members enter a broadcast together, so its timeout can be short.
 constexpr std::chrono::minutes kBroadcastTimeout(2);
 
 void Check(const absl::Status& status) {
@@ -19,13 +19,11 @@ void Check(const absl::Status& status) {
 
 class StoreAdapter final : public c10d::Store {
  public:
-  StoreAdapter(std::shared_ptr<collective::Store> store, absl::Duration timeout)
-      : c10d::Store(absl::ToChronoMilliseconds(timeout)),
-        store_(std::move(store)),
-        connect_timeout_(timeout) {}
+  StoreAdapter(std::shared_ptr<collective::Store> store, std::chrono::milliseconds timeout)
+      : c10d::Store(timeout), store_(std::move(store)) {}
 
   c10::intrusive_ptr<c10d::Store> clone() override {
-    return c10::make_intrusive<StoreAdapter>(store_, connect_timeout_);
+    return c10::make_intrusive<StoreAdapter>(store_, getTimeout());
   }
 
   void set(const std::string& key, const std::vector<uint8_t>& value) override {
@@ -35,7 +33,7 @@ class StoreAdapter final : public c10d::Store {
   std::vector<uint8_t> get(const std::string& key) override { return multiGet({key}).at(0); }
 
   std::vector<std::vector<uint8_t>> multiGet(const std::vector<std::string>& keys) override {
-    const auto found = store_->Get(keys, connect_timeout_);
+    const auto found = store_->Get(keys, absl::FromChrono(getTimeout()));
     Check(found.status());
     std::vector<std::vector<uint8_t>> values;
     for (const std::string& value : *found) values.emplace_back(value.begin(), value.end());
@@ -57,7 +55,7 @@ class StoreAdapter final : public c10d::Store {
   void wait(const std::vector<std::string>& keys) override { multiGet(keys); }
   void wait(const std::vector<std::string>& keys,
             const std::chrono::milliseconds& timeout) override {
-    Check(store_->Get(keys, timeout == kNoTimeout ? connect_timeout_ : absl::FromChrono(timeout))
+    Check(store_->Get(keys, absl::FromChrono(timeout == kNoTimeout ? getTimeout() : timeout))
               .status());
   }
 
@@ -69,13 +67,12 @@ class StoreAdapter final : public c10d::Store {
 
  private:
   std::shared_ptr<collective::Store> store_;
-  absl::Duration connect_timeout_;
 };
 
 }  // namespace
 
 c10::intrusive_ptr<c10d::Store> AsC10dStore(std::shared_ptr<Store> store, absl::Duration timeout) {
-  return c10::make_intrusive<StoreAdapter>(std::move(store), timeout);
+  return c10::make_intrusive<StoreAdapter>(std::move(store), absl::ToChronoMilliseconds(timeout));
 }
 
 // PyTorch 2.14 renames the two `_base` collectives, and only the old names exist in every version.

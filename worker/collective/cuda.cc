@@ -21,8 +21,7 @@ absl::Status CheckCudaBuild() {
   if (HasCudaBuild()) return absl::OkStatus();
   return absl::FailedPreconditionError(
       "this Lockstep's PyTorch was built without CUDA, so it cannot use a GPU; install a CUDA "
-      "build of "
-      "PyTorch and a Lockstep for it, or pass --device cpu");
+      "build of PyTorch and a Lockstep for it, or pass --device cpu");
 }
 
 template <typename Function>

@@ -17,13 +17,13 @@ bool HasCudaBuild();
 // Makes `gpu` this thread's current device, or says why it cannot be trained on.
 absl::Status SelectGpu(c10::Device gpu);
 
-// The NCCL that this process's PyTorch has loaded.
+// Returns the NCCL that this process's PyTorch has loaded.
 absl::StatusOr<nccl::Api> NcclOfPyTorch();
 
-// The version of the cuBLAS that it has loaded.
+// Returns the version of the cuBLAS that PyTorch has loaded.
 std::string CublasVersion();
 
-// NCCL for a GPU, and shared memory with Gloo for a CPU.
+// Returns NCCL for a GPU, and shared memory with Gloo for a CPU.
 absl::StatusOr<BackendKind> BackendFor(c10::Device device);
 
 }  // namespace lockstep::collective

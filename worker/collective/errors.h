@@ -10,9 +10,10 @@
 
 #include "common/base/text.h"
 
+// Converts between Lockstep's statuses and the exceptions of libtorch and the backends.
 namespace lockstep::collective {
 
-// An exception's message as one line, without the stack trace that libtorch appends.
+// Returns an exception's message as one line, without the stack trace that libtorch appends.
 inline std::string Summary(const std::exception& error) {
   const auto* torch_error = dynamic_cast<const c10::Error*>(&error);
   const std::string_view text =
@@ -20,7 +21,7 @@ inline std::string Summary(const std::exception& error) {
   return ValidUtf8(text.substr(0, text.find('\n')));
 }
 
-// A backend reports failure by throwing.
+// Throws an error status, since a backend reports failure by throwing.
 inline void OrThrow(const absl::Status& status) {
   if (!status.ok()) throw std::runtime_error(std::string(status.message()));
 }

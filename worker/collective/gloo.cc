@@ -1,3 +1,5 @@
+// The Gloo backend, through PyTorch's ProcessGroupGloo.
+
 #include <sched.h>
 
 #include <chrono>
@@ -6,6 +8,7 @@
 
 #include <ATen/ops/empty.h>
 #include <absl/cleanup/cleanup.h>
+#include <absl/log/absl_log.h>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
 #include "worker/collective/c10d.h"
@@ -17,14 +20,14 @@ using Options = c10d::ProcessGroupGloo::Options;
 
 void SetPolicy(int policy) {
   const sched_param parameters{};
-  sched_setscheduler(0, policy, &parameters);  // On Linux, of the calling thread.
+  sched_setscheduler(0, policy, &parameters);  // On Linux, this affects only the calling thread.
 }
 
 c10::intrusive_ptr<Options> MakeOptions(const std::string& address,
                                         std::chrono::milliseconds timeout) {
-  // A device's I/O thread spins while another thread holds a connection's lock. On a busy core it
-  // would preempt that very thread, and then spin for a whole time slice. It inherits this policy,
-  // under which a waking thread preempts nobody.
+  // A Gloo device's I/O thread spins while another thread holds a connection's lock. On a busy core
+  // it would preempt that very thread, and then spin for a whole time slice. So the I/O thread is
+  // made to inherit SCHED_BATCH, under which a waking thread preempts nobody.
   const bool ordinary = sched_getscheduler(0) == SCHED_OTHER;
   if (ordinary) SetPolicy(SCHED_BATCH);
   const absl::Cleanup restore = [&] {
@@ -35,7 +38,7 @@ c10::intrusive_ptr<Options> MakeOptions(const std::string& address,
   if (!user_chose) {
     options->devices.push_back(c10d::ProcessGroupGloo::createDeviceForHostname(address));
   }
-  options->devices.resize(1);  // Abort() reaches only the first.
+  options->devices.resize(1);  // Abort() reaches only the first device.
   return options;
 }
 
@@ -48,6 +51,7 @@ class GlooBackend final : public Backend {
         AsC10dStore(std::move(store), self.connect_timeout), self.rank, self.size, options);
     // Some collectives take the group's timeout instead of their own.
     group_->setTimeout(kStepTimeout);
+    ABSL_VLOG(1) << "rank " << self.rank << ": connected a group of " << self.size << " over Gloo";
   }
 
   Poll Start(const Operation& operation, const std::function<void()>& wake) override {
@@ -68,7 +72,7 @@ class GlooBackend final : public Backend {
       try {
         group_->recv(scratch, peer, kUnusedTag)->wait(std::chrono::milliseconds(1));
       } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
-                                         // Failing is the purpose.
+                                         // The failure is what closes the connections.
       }
     }
   }

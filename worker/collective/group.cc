@@ -10,6 +10,7 @@
 
 #include <ATen/record_function.h>
 #include <absl/base/no_destructor.h>
+#include <absl/log/absl_log.h>
 #include <absl/synchronization/mutex.h>
 #include <c10/core/StreamGuard.h>
 
@@ -21,31 +22,35 @@
 namespace lockstep::collective {
 namespace {
 
-struct Census {
+struct ThreadCount {
   absl::Mutex mutex;
   int threads ABSL_GUARDED_BY(mutex) = 0;
 };
 
-Census& TheCensus() {
-  static absl::NoDestructor<Census> census;
-  return *census;
+// The count is one per process: the threads outlive their groups, and the process must wait for all
+// of them before it exits.
+ThreadCount& GroupThreads() {
+  static absl::NoDestructor<ThreadCount> count;
+  return *count;
 }
 
 void CountThreads(int change) {
-  Census& census = TheCensus();
-  const absl::MutexLock lock(census.mutex);
-  census.threads += change;
+  ThreadCount& count = GroupThreads();
+  const absl::MutexLock lock(count.mutex);
+  count.threads += change;
 }
 
 }  // namespace
 
-// What a Group shares with its thread.
+// The state that a Group shares with its thread, and that thread's code. The Group's calls queue
+// operations and set a *goal*. The thread starts the operations on the backend, polls them, and
+// releases the caller when the goal is reached.
 class Group::Driver : public std::enable_shared_from_this<Driver> {
  public:
   Driver(BackendKind kind, std::shared_ptr<Store> store)
       : kind_(std::move(kind)), store_(std::move(store)) {}
 
-  // The thread's whole life.
+  // Connects, serves the group until it fails, and cleans up. This is the body of the thread.
   void Run(const Membership& self) {
     std::optional<c10::StreamGuard> stream;
     std::unique_ptr<Backend> backend;
@@ -55,14 +60,16 @@ class Group::Driver : public std::enable_shared_from_this<Driver> {
       const absl::Status connected =
           kind_.needs_vote ? vote_.Connect(*store_, self) : absl::OkStatus();
       if (connected.ok()) backend = kind_.connect(store_, self);
-      Expose(backend.get());
+      SetBackend(backend.get());
       Fail(connected.ok() ? Serve(*backend) : connected);
     } catch (const std::exception& error) {
       Fail(absl::UnavailableError(Summary(error)));
     }
-    Expose(nullptr);
-    // Before the abort, which is what can leave garbage on the peers.
+    SetBackend(nullptr);
+    // The vote closes before the abort, because the abort is what can leave garbage on the peers.
     vote_.Close();
+    ABSL_VLOG(1) << "rank " << self.rank << ": leaving a group of " << self.size << ", with "
+                 << in_flight_.size() << " collectives to abort: " << status();
     try {
       if (backend != nullptr && !in_flight_.empty()) backend->Abort();
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
@@ -88,7 +95,8 @@ class Group::Driver : public std::enable_shared_from_this<Driver> {
       RETURN_IF_ERROR(Await(kind_.device.is_cpu() ? Goal::kCompleted : Goal::kQueued));
       queued = std::move(queued_);
     }
-    // A call to the device can block, and an abort must not wait for it.
+    // This is outside the lock, because a call to the device can block, and an abort must not wait
+    // for it.
     QueueBehind(queued, CurrentStream(kind_.device));
     return absl::OkStatus();
   }
@@ -122,7 +130,8 @@ class Group::Driver : public std::enable_shared_from_this<Driver> {
   }
 
  private:
-  // How far the caller waits for the started operations to come.
+  // What the caller waits for: that the started operations are on the backend's stream, that they
+  // are complete, or that they are also confirmed by the vote and the caller's own work is done.
   enum class Goal : uint8_t { kNone, kQueued, kCompleted, kConfirmed };
 
   struct Request {
@@ -143,19 +152,19 @@ class Group::Driver : public std::enable_shared_from_this<Driver> {
     return absl::OkStatus();
   }
 
-  void Expose(Backend* backend) {
+  void SetBackend(Backend* backend) {
     const absl::MutexLock lock(mutex_);
     backend_ = backend;
     if (backend != nullptr) connection_ = backend->connection();
   }
 
-  // Returns only with the group's failure.
+  // Runs the operations until the group fails, and returns that failure.
   absl::Status Serve(Backend& backend) {
     const auto wake = [driver = shared_from_this()] {
       const absl::MutexLock lock(driver->mutex_);
       driver->woken_ = true;
     };
-    // The goal that has been looked at, and not reached yet.
+    // The goal that this thread has seen, and has not reached yet.
     Goal goal = Goal::kNone;
     const auto has_news = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
       return !status_.ok() || woken_ || !queue_.empty() || goal_ != goal;
@@ -189,7 +198,8 @@ class Group::Driver : public std::enable_shared_from_this<Driver> {
     }
   }
 
-  // Starts what the backend will take, and drops what is complete. Returns whether all is queued.
+  // Starts the operations that the backend will take, and drops the complete ones. Returns whether
+  // the backend has queued them all.
   bool Advance(Backend& backend, const std::function<void()>& wake) {
     while (backend.Ready()) {
       if (unstarted_.empty()) {
@@ -204,7 +214,7 @@ class Group::Driver : public std::enable_shared_from_this<Driver> {
     return false;
   }
 
-  // Lets the caller go on, and clears `goal`.
+  // Releases the waiting caller, and clears `goal`.
   absl::Status Reach(Goal& goal, std::shared_ptr<c10::Event> queued = nullptr) {
     const absl::MutexLock lock(mutex_);
     RETURN_IF_ERROR(status_);
@@ -216,8 +226,8 @@ class Group::Driver : public std::enable_shared_from_this<Driver> {
   const BackendKind kind_;
   const std::shared_ptr<Store> store_;
   Vote vote_;
-  // These two are the thread's own. They keep the tensors alive for as long as the backend may
-  // touch them.
+  // Only the group's thread uses these two. They keep the tensors alive for as long as the backend
+  // may touch them.
   std::deque<Request> unstarted_;
   std::deque<Request> in_flight_;
 
@@ -227,10 +237,11 @@ class Group::Driver : public std::enable_shared_from_this<Driver> {
   Connection connection_ ABSL_GUARDED_BY(mutex_);
   std::deque<Request> queue_ ABSL_GUARDED_BY(mutex_);
   Goal goal_ ABSL_GUARDED_BY(mutex_) = Goal::kNone;
-  // The end of the caller's stream at its Wait(), and of the backend's stream at a Fence().
+  // These mark the end of the caller's stream at its Wait(), and of the backend's stream at a
+  // Fence().
   std::shared_ptr<c10::Event> callers_work_ ABSL_GUARDED_BY(mutex_);
   std::shared_ptr<c10::Event> queued_ ABSL_GUARDED_BY(mutex_);
-  // A Fence() has left nothing for Wait() to do.
+  // True if a Fence() has left nothing for Wait() to do.
   bool settled_ ABSL_GUARDED_BY(mutex_) = false;
   bool woken_ ABSL_GUARDED_BY(mutex_) = false;
 };
@@ -278,10 +289,10 @@ absl::Status Group::status() const { return driver_->status(); }
 void Group::Abort() { driver_->Fail(absl::CancelledError("the generation is over")); }
 
 bool Group::AwaitCleanUp(absl::Duration timeout) {
-  Census& census = TheCensus();
-  const absl::MutexLock lock(census.mutex);
-  return census.mutex.AwaitWithTimeout(
-      absl::Condition(+[](int* threads) { return *threads == 0; }, &census.threads), timeout);
+  ThreadCount& count = GroupThreads();
+  const absl::MutexLock lock(count.mutex);
+  return count.mutex.AwaitWithTimeout(
+      absl::Condition(+[](int* threads) { return *threads == 0; }, &count.threads), timeout);
 }
 
 }  // namespace lockstep::collective

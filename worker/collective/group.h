@@ -11,9 +11,9 @@ namespace lockstep::collective {
 
 // One generation's process group. No call on it waits for a peer once Abort() has been called.
 //
-// That is more than either backend offers: they can block while connecting, while aborting and
+// Neither Gloo nor NCCL offers that by itself: they can block while connecting, while aborting and
 // while being destroyed, and NCCL forbids calls from two threads. So the backend lives on a thread
-// of its own, which the Group leaves behind to clean up. Thread-safe.
+// of its own, which cleans up in the background after the Group is destroyed. Thread-safe.
 class Group {
  public:
   // Starts connecting. The first Wait() also waits for that.
@@ -25,9 +25,10 @@ class Group {
   int rank() const { return rank_; }
   int size() const { return size_; }
   c10::Device device() const { return device_; }
-  // See BackendKind.
+  // This is BackendKind::uses_streams.
   bool uses_streams() const { return uses_streams_; }
-  // Known once the first Wait() has succeeded. A lone member on a CPU shares memory with itself.
+  // The result is valid once the first Wait() has succeeded. A lone member on a CPU counts as
+  // sharing memory.
   Connection connection() const;
 
   // Returns at once. The operation begins after the work that is queued on the caller's stream.
@@ -39,15 +40,15 @@ class Group {
   absl::Status Fence();
 
   // Waits until every started operation has its true result, and the work that is queued on the
-  // caller's stream is done. All members must call it equally often. A profile shows it as
+  // caller's stream is done. All members must call this equally often. A profile shows it as
   // "lockstep::wait".
   //
-  // After an error from either call the group is finished, and the backend may go on writing to the
-  // operations' tensors. If it uses streams, that ends with the clean-up. Otherwise never use them
-  // again.
+  // After an error from Fence() or Wait() the group is finished, and the backend may go on writing
+  // to the operations' tensors. If the backend uses streams, those writes end with the clean-up
+  // (see AwaitCleanUp). Otherwise never use the tensors again.
   absl::Status Wait();
 
-  // The error that finished the group, if any.
+  // Returns the error that finished the group, if any.
   absl::Status status() const;
 
   // Finishes the group with Cancelled.

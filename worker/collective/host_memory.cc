@@ -20,10 +20,11 @@ namespace lockstep::collective {
 namespace {
 
 constexpr size_t kHeaderBytes = 8192;
-// Within a sum the members arrive close together, and waking a sleeper would take longer than that.
+// A member spins this long before it sleeps. Within a sum the members arrive close together, and
+// waking a sleeper would take longer than the wait.
 constexpr std::chrono::microseconds kSpin(300);
-// A member's death wakes nobody, so a sleeper looks for it this often.
-constexpr timespec kNap{.tv_nsec = 2'000'000};
+// A member's death wakes nobody, so a sleeping member checks for one this often.
+constexpr timespec kLivenessCheckInterval{.tv_nsec = 2'000'000};
 
 void WakeAll(std::atomic<uint32_t>& word) { syscall(SYS_futex, &word, FUTEX_WAKE, INT_MAX); }
 
@@ -31,23 +32,23 @@ void WakeAll(std::atomic<uint32_t>& word) { syscall(SYS_futex, &word, FUTEX_WAKE
 
 // A new file is all zeros, which is the initial state.
 struct HostMemory::Header {
-  // Over all barriers. It may wrap around.
+  // Counts the members' arrivals over all barriers. It may wrap around.
   std::atomic<uint32_t> arrivals;
   std::atomic<bool> interrupted;
-  // Where each member was at its last barrier.
+  // The core on which each member ran at its last barrier.
   alignas(64) std::array<std::atomic<int>, 1024> cores;
 };
 
 size_t HostMemory::BytesFor(int members) { return kHeaderBytes + ((members + 1) * kAreaBytes); }
 
 HostMemory::HostMemory(HostShare share)
-    : rank_(share.rank), size_(share.size), lifelines_(std::move(share.lifelines)) {
+    : rank_(share.rank), size_(share.size), liveness_sockets_(std::move(share.liveness_sockets)) {
   void* memory =
       mmap(nullptr, BytesFor(size_), PROT_READ | PROT_WRITE, MAP_SHARED, share.file.get(), 0);
   if (memory == MAP_FAILED) {
     throw std::system_error(errno, std::generic_category(), "cannot map the shared memory");
   }
-  // A data loader's process would keep it long after this generation.
+  // Otherwise a data loader's forked process would keep the memory long after this generation.
   madvise(memory, BytesFor(size_), MADV_DONTFORK);
   header_ = static_cast<Header*>(memory);
 }
@@ -77,22 +78,22 @@ void HostMemory::Barrier() {
   const auto sleep_from = std::chrono::steady_clock::now() + kSpin;
   const auto passed = [&](uint32_t seen) { return static_cast<int32_t>(seen - arrivals_) >= 0; };
   for (uint32_t seen = header_->arrivals; !passed(seen); seen = header_->arrivals) {
-    // Yielding instead would give a stranger on this core a whole time slice at each barrier.
+    // Yielding instead would give another program on this core a whole time slice at each barrier.
     if (may_spin && std::chrono::steady_clock::now() < sleep_from) continue;
     try {
       CheckMembers();
     } catch (const std::runtime_error&) {
-      // It may have arrived, finished and left, all since the count was read.
+      // The missing member may have arrived, finished and left, all since the count was read.
       if (!passed(header_->arrivals)) throw;
     }
-    syscall(SYS_futex, &header_->arrivals, FUTEX_WAIT, seen, &kNap);
+    syscall(SYS_futex, &header_->arrivals, FUTEX_WAIT, seen, &kLivenessCheckInterval);
   }
 }
 
 void HostMemory::CheckMembers() const {
   std::vector<pollfd> watched;
-  watched.reserve(lifelines_.size());
-  for (const Descriptor& lifeline : lifelines_) watched.push_back({lifeline.get(), POLLIN});
+  watched.reserve(liveness_sockets_.size());
+  for (const Descriptor& socket : liveness_sockets_) watched.push_back({socket.get(), POLLIN});
   if (header_->interrupted || poll(watched.data(), watched.size(), 0) > 0) {
     throw std::runtime_error("a peer on this host has left the reduction");
   }

@@ -9,11 +9,12 @@
 
 namespace lockstep::collective {
 
-// The memory that a host's members share, and a barrier within it. It reports failure by throwing.
-// Interrupt() is thread-safe, and the rest belongs to one thread.
+// Maps the memory that a host's members share, and keeps a barrier within it. It reports failure by
+// throwing. Interrupt() is thread-safe, and one thread makes all other calls.
 class HostMemory {
  public:
-  // Small enough that what one member writes is still in the cache when another reads it.
+  // An area is small enough that what one member writes is still in the cache when another reads
+  // it.
   static constexpr size_t kAreaBytes = 256 << 10;
   static size_t BytesFor(int members);
 
@@ -25,28 +26,29 @@ class HostMemory {
   int rank() const { return rank_; }
   int size() const { return size_; }
 
-  // There is one for each member, and a last one for all.
+  // Returns an area of kAreaBytes. Each member has one, and the area at size() is common to all.
   std::byte* area(int index) const;
 
   // Returns once every member has called it, and makes their earlier writes visible. It throws if
-  // one never will.
+  // some member never will call it.
   void Barrier();
   // Throws if a member is gone or was interrupted.
   void CheckMembers() const;
-  // Fails what cannot be completed without this member, on all members.
+  // Makes every barrier that this member has not reached fail, on all members.
   void Interrupt();
 
  private:
   struct Header;
 
-  // As far as the other members go, which its spinning would keep from arriving.
+  // Returns whether no other member runs on this member's core. Spinning would keep such a member
+  // from arriving.
   bool HasCoreToItself();
 
   const int rank_;
   const int size_;
-  const std::vector<Descriptor> lifelines_;
+  const std::vector<Descriptor> liveness_sockets_;
   Header* header_;
-  // What the count of arrivals is after this member's last barrier.
+  // The value that the shared count has once all members have reached this member's last barrier.
   uint32_t arrivals_ = 0;
 };
 

@@ -1,9 +1,10 @@
 // A sum goes through the shared memory one *chunk* at a time, and each chunk is cut into one
 // *slice* per member:
 //
-//   1. Each member copies its terms into its own area, all but its own slice of them.
-//   2. After a barrier, each adds up its slice of all terms, and copies that into the common area.
-//   3. After another, each copies the other slices from there.
+//   1. Each member copies its terms into its own area, except for its own slice of them.
+//   2. After a barrier, each member adds up its slice of all terms, and copies the result into the
+//      common area.
+//   3. After another barrier, each member copies the other slices from the common area.
 //
 // An area is written only after a barrier that its readers reach once they are done with it.
 
@@ -13,6 +14,7 @@
 #include <cstring>
 
 #include <ATen/Dispatch.h>
+#include <absl/log/absl_check.h>
 
 namespace lockstep::collective {
 namespace {
@@ -59,19 +61,19 @@ class HostSum {
       };
       const int64_t begin = boundary(memory_.rank());
       const int64_t end = boundary(memory_.rank() + 1);
-      ForEachStretch(0, begin, &HostSum::Stage);
-      ForEachStretch(end, size, &HostSum::Stage);
+      ForEachSegment(0, begin, &HostSum::Stage);
+      ForEachSegment(end, size, &HostSum::Stage);
       memory_.Barrier();
-      ForEachStretch(begin, end, &HostSum::AddUp);
+      ForEachSegment(begin, end, &HostSum::AddUp);
       memory_.Barrier();
-      ForEachStretch(0, begin, &HostSum::Fetch);
-      ForEachStretch(end, size, &HostSum::Fetch);
+      ForEachSegment(0, begin, &HostSum::Fetch);
+      ForEachSegment(end, size, &HostSum::Fetch);
     }
   }
 
  private:
-  // Elements that lie within one piece and one chunk.
-  struct Stretch {
+  // A run of elements that lies within one piece and one chunk.
+  struct Segment {
     Number* In(const Pieces& pieces) const {
       return static_cast<Number*>(pieces[piece].mutable_data_ptr()) + in_piece;
     }
@@ -85,67 +87,69 @@ class HostSum {
     int64_t count;
   };
 
-  // So that no two members write to one cache line.
+  // Rounds down to whole cache lines, so that no two members write to the same line.
   static int64_t WholeLines(int64_t count) {
     return count - (count % (kCacheLineBytes / sizeof(Number)));
   }
 
   Number* Area(int index) const { return reinterpret_cast<Number*>(memory_.area(index)); }
 
-  void ForEachStretch(int64_t begin, int64_t end, void (HostSum::*work)(const Stretch&)) {
+  void ForEachSegment(int64_t begin, int64_t end, void (HostSum::*work)(const Segment&)) {
     while (begin < end) {
       const auto next = std::ranges::upper_bound(starts_, chunk_ + begin);
-      const Stretch stretch{.piece = static_cast<size_t>(next - starts_.begin() - 1),
+      const Segment segment{.piece = static_cast<size_t>(next - starts_.begin() - 1),
                             .in_piece = chunk_ + begin - *(next - 1),
                             .in_chunk = begin,
                             .count = std::min(end, *next - chunk_) - begin};
-      (this->*work)(stretch);
-      begin += stretch.count;
+      (this->*work)(segment);
+      begin += segment.count;
     }
   }
 
-  void Stage(const Stretch& stretch) {
+  void Stage(const Segment& segment) {
     for (int64_t term = first_own_; const Pieces& own : sum_.terms) {
-      stretch.Copy(stretch.In(own), staged_[term++] + stretch.in_chunk);
+      segment.Copy(segment.In(own), staged_[term++] + segment.in_chunk);
     }
   }
 
-  void AddUp(const Stretch& stretch) {
+  void AddUp(const Segment& segment) {
     std::ranges::transform(staged_, operands_.begin(),
-                           [&](Number* staged) { return staged + stretch.in_chunk; });
+                           [&](Number* staged) { return staged + segment.in_chunk; });
     for (int64_t term = first_own_; const Pieces& own : sum_.terms)
-      operands_[term++] = stretch.In(own);
-    Number* result = stretch.In(sum_.result);
+      operands_[term++] = segment.In(own);
+    Number* result = segment.In(sum_.result);
     const auto& additions = sum_.bracketing.additions;
-    if (additions.empty()) stretch.Copy(operands_[0], result);
+    if (additions.empty()) segment.Copy(operands_[0], result);
     for (const Bracketing::Addition& addition : additions) {
       Number* into = operands_[addition.into];
       Add(into, operands_[addition.from], &addition == &additions.back() ? result : into,
-          stretch.count);
+          segment.count);
     }
-    stretch.Copy(result, Area(memory_.size()) + stretch.in_chunk);
+    segment.Copy(result, Area(memory_.size()) + segment.in_chunk);
   }
 
-  void Fetch(const Stretch& stretch) {
-    stretch.Copy(Area(memory_.size()) + stretch.in_chunk, stretch.In(sum_.result));
+  void Fetch(const Segment& segment) {
+    segment.Copy(Area(memory_.size()) + segment.in_chunk, segment.In(sum_.result));
   }
 
   HostMemory& memory_;
   const Sum& sum_;
   const int64_t chunk_size_;
-  // Where each piece begins, and the last ends.
+  // The offset at which each piece begins, and then the end of the last.
   std::vector<int64_t> starts_{0};
-  // Where each term's chunk lies in the shared memory, and the number of this member's first.
+  // Where each term's chunk lies in the shared memory, and the number of this member's first term.
   std::vector<Number*> staged_;
   int64_t first_own_ = 0;
   std::vector<Number*> operands_;
-  // Where the current chunk begins.
+  // The offset at which the current chunk begins.
   int64_t chunk_ = 0;
 };
 
 }  // namespace
 
 void SumOnHost(HostMemory& memory, const Sum& sum) {
+  ABSL_CHECK_EQ(std::ssize(sum.bracketing.terms_by_rank), memory.size());
+  ABSL_CHECK_EQ(std::ssize(sum.terms), sum.bracketing.terms_by_rank[memory.rank()]);
   AT_DISPATCH_FLOATING_TYPES_AND2(at::kHalf, at::kBFloat16, sum.result.at(0).scalar_type(), "sum",
                                   [&] { HostSum<scalar_t>(memory, sum).Run(); });
 }

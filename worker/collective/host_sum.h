@@ -5,8 +5,8 @@
 
 namespace lockstep::collective {
 
-// Adds over the members that share `memory`, which all get the same bits. No member touches
-// another's tensors, so one that wakes from a freeze can do no harm.
+// Computes `sum` over the members that share `memory`, which all get the same bits. No member
+// touches another's tensors, so a member that wakes from a freeze can do no harm.
 void SumOnHost(HostMemory& memory, const Sum& sum);
 
 }  // namespace lockstep::collective

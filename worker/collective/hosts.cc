@@ -38,7 +38,8 @@ std::string NameOfHost(const std::string& address) {
                       address);
 }
 
-// A Unix socket, after `bind` or `connect` to a name that no file system holds.
+// Returns a Unix socket after `attach`, which is `bind` or `connect`, to an abstract name that no
+// file system holds.
 absl::StatusOr<Descriptor> OpenSocket(const std::string& token, decltype(&connect) attach) {
   sockaddr_un name{.sun_family = AF_UNIX};
   const size_t length = ("lockstep-" + token).copy(name.sun_path + 1, sizeof(name.sun_path) - 1);
@@ -49,7 +50,7 @@ absl::StatusOr<Descriptor> OpenSocket(const std::string& token, decltype(&connec
   return opened;
 }
 
-// Anybody on the machine can dial such a name.
+// Anybody on the machine can connect to an abstract name, so the peer's user is checked.
 bool IsOwnUser(const Descriptor& socket) {
   ucred peer{};
   socklen_t size = sizeof(peer);
@@ -57,7 +58,8 @@ bool IsOwnUser(const Descriptor& socket) {
          peer.uid == geteuid();
 }
 
-// Its pages are reserved here, since finding none later would be a SIGBUS.
+// Returns an unnamed file. Its pages are reserved here, since finding none later would raise
+// SIGBUS.
 absl::StatusOr<Descriptor> ReserveMemory(const std::string& folder, size_t bytes) {
   Descriptor file(open(folder.c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0600));
   if (!file.valid() || TEMP_FAILURE_RETRY(fallocate(file.get(), 0, 0, bytes)) != 0) {
@@ -67,7 +69,7 @@ absl::StatusOr<Descriptor> ReserveMemory(const std::string& folder, size_t bytes
 }
 
 // A message of one byte, with room for one descriptor.
-struct Envelope {
+struct DescriptorMessage {
   char byte = 0;
   iovec data{&byte, 1};
   alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
@@ -131,7 +133,7 @@ absl::StatusOr<Hosts> Hosts::Find(Store& store, const Membership& self, const st
     hosts.share_.rank = std::ranges::find(ranks, self.rank) - ranks.begin();
     hosts.share_.size = std::ssize(ranks);
     if (hosts.share_.rank > 0) {
-      ASSIGN_OR_RETURN(hosts.share_.lifelines.emplace_back(),
+      ASSIGN_OR_RETURN(hosts.share_.liveness_sockets.emplace_back(),
                        OpenSocket(tokens[ranks[0]], connect));
     }
   }
@@ -140,38 +142,38 @@ absl::StatusOr<Hosts> Hosts::Find(Store& store, const Membership& self, const st
 }
 
 absl::StatusOr<HostShare> Hosts::TakeShare(absl::Duration timeout) {
-  RETURN_IF_ERROR(share_.rank == 0 ? HandOut() : Receive(timeout));
+  RETURN_IF_ERROR(share_.rank == 0 ? SendToPeers() : Receive(timeout));
   return std::move(share_);
 }
 
-absl::Status Hosts::HandOut() {
-  Envelope envelope;
-  cmsghdr& header = *CMSG_FIRSTHDR(&envelope.message);
+absl::Status Hosts::SendToPeers() {
+  DescriptorMessage packet;
+  cmsghdr& header = *CMSG_FIRSTHDR(&packet.message);
   header.cmsg_len = CMSG_LEN(sizeof(int));
   header.cmsg_level = SOL_SOCKET;
   header.cmsg_type = SCM_RIGHTS;
   const int file = share_.file.get();
   std::memcpy(CMSG_DATA(&header), &file, sizeof(file));
-  while (std::ssize(share_.lifelines) + 1 < share_.size) {
+  while (std::ssize(share_.liveness_sockets) + 1 < share_.size) {
     Descriptor peer(accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
     RETURN_IF_ERROR(Check(peer.valid()));
     if (!IsOwnUser(peer)) continue;
-    RETURN_IF_ERROR(Check(sendmsg(peer.get(), &envelope.message, MSG_NOSIGNAL) == 1));
-    share_.lifelines.push_back(std::move(peer));
+    RETURN_IF_ERROR(Check(sendmsg(peer.get(), &packet.message, MSG_NOSIGNAL) == 1));
+    share_.liveness_sockets.push_back(std::move(peer));
   }
   return absl::OkStatus();
 }
 
 absl::Status Hosts::Receive(absl::Duration timeout) {
-  const Descriptor& leader = share_.lifelines.at(0);
-  Envelope envelope;
+  const Descriptor& leader = share_.liveness_sockets.at(0);
+  DescriptorMessage packet;
   if (!IsOwnUser(leader) || !AwaitReadable(leader.get(), timeout) ||
-      recvmsg(leader.get(), &envelope.message, MSG_CMSG_CLOEXEC) != 1 ||
-      CMSG_FIRSTHDR(&envelope.message) == nullptr) {
+      recvmsg(leader.get(), &packet.message, MSG_CMSG_CLOEXEC) != 1 ||
+      CMSG_FIRSTHDR(&packet.message) == nullptr) {
     return absl::UnavailableError("a peer on this host did not hand over the shared memory");
   }
   int file = -1;
-  std::memcpy(&file, CMSG_DATA(CMSG_FIRSTHDR(&envelope.message)), sizeof(file));
+  std::memcpy(&file, CMSG_DATA(CMSG_FIRSTHDR(&packet.message)), sizeof(file));
   share_.file = Descriptor(file);
   return absl::OkStatus();
 }

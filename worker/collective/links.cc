@@ -14,9 +14,9 @@
 namespace lockstep::collective {
 namespace {
 
-// Long enough for TCP to try a second time.
-constexpr absl::Duration kPatience = absl::Milliseconds(2500);
-// Stays well within the usual limit of 1024 descriptors.
+// This is long enough for TCP to try a second time.
+constexpr absl::Duration kLinkTimeout = absl::Milliseconds(2500);
+// This stays well within the usual limit of 1024 descriptors.
 constexpr int kDialsAtOnce = 256;
 
 bool Connects(const absl::StatusOr<Descriptor>& socket, absl::Time deadline) {
@@ -36,7 +36,7 @@ absl::StatusOr<std::vector<int>> LinkCheck::Run(Store& store, const Membership& 
   keys.reserve(self.size);
   for (int rank = 0; rank < self.size; ++rank) keys.push_back(absl::StrCat("lockstep/link/", rank));
   RETURN_IF_ERROR(store.Set(keys[self.rank], address.ToString()));
-  ASSIGN_OR_RETURN(const std::vector<std::string> addresses, store.Get(keys, kPatience));
+  ASSIGN_OR_RETURN(const std::vector<std::string> addresses, store.Get(keys, kLinkTimeout));
 
   std::vector<int> unreachable;
   for (int first = 0; first < self.size; first += kDialsAtOnce) {
@@ -45,7 +45,7 @@ absl::StatusOr<std::vector<int>> LinkCheck::Run(Store& store, const Membership& 
       ASSIGN_OR_RETURN(const Address peer, Address::Parse(addresses.at(rank)));
       if (rank != self.rank) dials[rank] = StartConnecting(peer);
     }
-    const absl::Time deadline = absl::Now() + kPatience;
+    const absl::Time deadline = absl::Now() + kLinkTimeout;
     for (const auto& [rank, socket] : dials) {
       if (!Connects(socket, deadline)) unreachable.push_back(rank);
     }

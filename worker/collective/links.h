@@ -9,12 +9,13 @@
 
 namespace lockstep::collective {
 
-// Finds out which members of a generation cannot reach each other. A backend's own errors rarely
-// say. Every member dials every other, so this is for after a failure, not for each generation.
+// Finds out which members of a generation cannot reach each other, which a backend's own errors
+// rarely say. Every member connects to every other, so run it after a failure, not for each
+// generation. Not thread-safe.
 class LinkCheck {
  public:
-  // The ranks that this member could not connect to. All members must call it, and it takes a few
-  // seconds at most. The peers can dial this member until the next call.
+  // Returns the ranks that this member could not connect to. All members must call it, and it takes
+  // a few seconds at most. The peers can connect to this member until the next call.
   absl::StatusOr<std::vector<int>> Run(Store& store, const Membership& self);
 
  private:

@@ -1,6 +1,7 @@
-// The communicator is non-blocking, so that no call but the abort waits for a peer. In that mode
-// any call may leave its work to a thread of NCCL's. Until that is done, the work is not on the
-// stream, and the communicator takes no other call than a poll or the abort.
+// The NCCL backend. Its communicator is non-blocking, so that no call but the abort waits for a
+// peer. In that mode any call may leave its work to one of NCCL's threads. Until that thread is
+// done, the work is not on the stream, and the communicator takes no call other than a poll or the
+// abort.
 
 #include "worker/collective/nccl.h"
 
@@ -9,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include <absl/log/absl_log.h>
 #include <absl/strings/str_cat.h>
 #include <absl/time/clock.h>
 
@@ -17,7 +19,8 @@
 namespace lockstep::collective {
 namespace {
 
-// Ranks find each other through the makers of unique ids, and one maker would not scale.
+// Ranks find each other through the ranks that make unique ids, and a single such rank would not
+// scale.
 constexpr int kRanksPerId = 128;
 constexpr absl::Duration kPollInterval = absl::Microseconds(20);
 
@@ -45,6 +48,8 @@ class NcclBackend final : public Backend {
   NcclBackend(nccl::Api api, NcclStream stream, Store& store, const Membership& self)
       : api_(std::move(api)), stream_(std::move(stream)) {
     std::vector<nccl::UniqueId> ids = ExchangeIds(store, self);
+    ABSL_VLOG(1) << "rank " << self.rank << ": connecting a group of " << self.size << " over NCCL "
+                 << api_.version;
     nccl::Config config{.blocking = 0};
     // An error is left to Ready(), so that it is reported before the abort, which can be slow.
     state_ = api_.CommInitRankScalable(&comm_, self.size, self.rank, std::ssize(ids), ids.data(),
@@ -152,7 +157,7 @@ class NcclBackend final : public Backend {
   const nccl::Api api_;
   const NcclStream stream_;
   nccl::Comm comm_ = nullptr;
-  // What the last call or poll gave.
+  // The result of the last call or poll.
   nccl::Result state_ = nccl::Result::kSuccess;
 };
 
@@ -161,9 +166,10 @@ class NcclBackend final : public Backend {
 BackendKind Nccl(nccl::Api api, c10::Device device, std::function<NcclStream()> current_stream) {
   // With NVLink SHARP, a rank's death can take its peers' CUDA contexts with it.
   setenv("NCCL_NVLS_ENABLE", "0", /*replace=*/0);
-  // Otherwise a generation's first step would connect, and the ranks may reach that far apart.
+  // Otherwise NCCL would connect in a generation's first step, which the ranks may reach at very
+  // different times.
   setenv("NCCL_RUNTIME_CONNECT", "0", /*replace=*/0);
-  // This overrides a communicator's own setting, even from nccl.conf.
+  // This variable overrides a communicator's own setting, even when it comes from nccl.conf.
   setenv("NCCL_COMM_BLOCKING", "0", /*replace=*/1);
   return {.connect =
               [api = std::move(api), current_stream = std::move(current_stream)](

@@ -7,12 +7,15 @@
 
 #include <absl/status/statusor.h>
 
-// The part of NCCL's C API that Lockstep calls. It is declared here because nccl.h includes CUDA's
-// headers, which a build otherwise has no need of. The types are those of the oldest supported
-// NCCL, and a test compares them with the real header.
+// The part of NCCL's C API that Lockstep calls.
+//
+// Lockstep declares it itself because nccl.h includes CUDA's headers, which a build otherwise does
+// not need. The functions are looked up at run time in the NCCL that PyTorch has loaded, so the
+// same code builds beside a PyTorch without CUDA. The types are those of the oldest supported NCCL,
+// and tests/worker/nccl_header_test.cc compares them with the real header.
 namespace lockstep::collective::nccl {
 
-// In NCCL's own encoding. Before this version an abort can hang.
+// This is 2.26.2 in NCCL's own encoding. In earlier versions an abort can hang.
 inline constexpr int kOldestVersion = 22602;
 
 // NOLINTBEGIN(performance-enum-size): the C API decides the sizes.
@@ -33,7 +36,8 @@ using Comm = struct OpaqueComm*;
 using Stream = void*;
 using UniqueId = std::array<char, 128>;
 
-// A later NCCL reads `size` bytes of it, and gives the fields that it has added their defaults.
+// This is ncclConfig_t. A later NCCL reads only `size` bytes, and gives its newer fields their
+// defaults.
 struct Config {
   static constexpr int kUnset = INT_MIN;
 
@@ -49,12 +53,13 @@ struct Config {
   int traffic_class = kUnset;
 };
 
-// Each function is the one that has "nccl" before its name in the library.
+// Pointers to NCCL's functions. Each has the name of its function without the prefix "nccl".
 struct Api {
-  // Resolves them in `library`, a handle from dlopen, or in the libraries that it depends on.
+  // Resolves the functions in `library`, a handle from dlopen, or in the libraries that it depends
+  // on.
   static absl::StatusOr<Api> Load(void* library);
 
-  // Such as "2.28.9".
+  // The version is a text such as "2.28.9".
   std::string version;
 
   const char* (*GetErrorString)(Result);

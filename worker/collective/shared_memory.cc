@@ -1,10 +1,12 @@
 // The backend of CPU trainers. An all-reduce is summed within each host through shared memory, then
-// between the hosts' leaders by another backend, and then spread within each host.
+// between the host leaders by another backend, and then spread within each host. hosts.h defines
+// these terms.
 
 #include <algorithm>
 #include <optional>
 #include <utility>
 
+#include <absl/log/absl_log.h>
 #include <absl/synchronization/notification.h>
 
 #include "worker/collective/backend.h"
@@ -15,7 +17,8 @@
 namespace lockstep::collective {
 namespace {
 
-// How often a leader that waits for the other hosts looks after its own.
+// While a host leader waits for the other hosts, it checks this often that its own host's members
+// are alive.
 constexpr absl::Duration kCheckInterval = absl::Milliseconds(2);
 
 class SharedMemoryBackend final : public Backend {
@@ -29,6 +32,8 @@ class SharedMemoryBackend final : public Backend {
 
     const std::vector<int>& leaders = hosts.leaders();
     connection_ = {.shares_memory = leaders.size() == 1, .warning = hosts.warning()};
+    ABSL_VLOG(1) << "rank " << self.rank << ": the group spans " << leaders.size() << " hosts, and "
+                 << (host_ ? host_->size() : 1) << " members share this host's memory";
     const auto own = std::ranges::find(leaders, self.rank);
     if (own != leaders.end() && leaders.size() > 1 && std::ssize(leaders) < self.size) {
       leaders_ =
@@ -64,13 +69,14 @@ class SharedMemoryBackend final : public Backend {
   Connection connection() const override { return connection_; }
 
  private:
-  // From start to end, as a host's members must come to their barriers in one order.
+  // This blocks until the all-reduce is done, because a host's members must reach their barriers in
+  // the same order.
   void AllReduce(const Operation& operation) {
     const Pieces whole{operation.output};
     SumOnHost(*host_, {{whole}, whole, Bracketing::InRankOrder(host_->size())});
     if (connection_.shares_memory) return;
 
-    // A sum whose only term is the leader's.
+    // The result is spread by a sum whose only term is the host leader's.
     Sum spread{.result = whole, .bracketing = {.terms_by_rank = std::vector(host_->size(), 0)}};
     spread.bracketing.terms_by_rank[0] = 1;
     if (leaders_ != nullptr) {
@@ -87,9 +93,10 @@ class SharedMemoryBackend final : public Backend {
 
   Connection connection_;
   std::unique_ptr<Backend> everyone_;
-  // Null unless this member leads one of several hosts, of which some have several members.
+  // The group of the host leaders. It is null unless this member leads one of several hosts, and
+  // some host has several members.
   std::unique_ptr<Backend> leaders_;
-  // Absent if this member is a host of its own.
+  // This is absent if this member is a host of its own.
   std::optional<HostMemory> host_;
 };
 

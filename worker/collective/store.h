@@ -10,13 +10,14 @@
 
 namespace lockstep::collective {
 
-// Where the members of one generation find each other. Thread-safe.
+// The key-value store through which the members of one generation find each other. Thread-safe.
 class Store {
  public:
   virtual ~Store() = default;
 
   virtual absl::Status Set(const std::string& key, const std::string& value) = 0;
-  // Waits up to `timeout` for all keys to be set. With a timeout of zero, NotFound if one is not.
+  // Waits up to `timeout` for all keys to be set. With a timeout of zero, returns NotFound if any
+  // key is not set.
   virtual absl::StatusOr<std::vector<std::string>> Get(const std::vector<std::string>& keys,
                                                        absl::Duration timeout) = 0;
   virtual absl::StatusOr<int64_t> Add(const std::string& key, int64_t amount) = 0;
@@ -25,16 +26,17 @@ class Store {
   virtual void Cancel() = 0;
 };
 
-// A view of `store` whose keys cannot meet those under another prefix.
+// Returns a view of `store` that puts `prefix` before each key.
 std::shared_ptr<Store> WithPrefix(std::string prefix, std::shared_ptr<Store> store);
 
-// Who a trainer is within its generation.
+// A trainer's place in its generation.
 struct Membership {
   int rank = 0;
   int size = 1;
-  // The IP address on which it listens for its peers.
+  // The IP address on which the trainer listens for its peers.
   std::string address;
-  // How long it waits for them in each stage of connecting. A member's death ends the wait sooner.
+  // How long the trainer waits for its peers in each stage of connecting. A member's death ends the
+  // wait sooner.
   absl::Duration connect_timeout = absl::Seconds(30);
 };
 

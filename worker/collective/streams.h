@@ -16,8 +16,8 @@ inline c10::Stream SideStream(c10::Device device, bool high_priority = false) {
   return c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device, high_priority);
 }
 
-// An event that passes with the work which is queued on `stream` now. It is null on a CPU, where
-// that work is done already.
+// Returns an event that passes once the work now queued on `stream` is done. It is null on a CPU,
+// where that work is done already.
 inline std::shared_ptr<c10::Event> RecordEvent(c10::Stream stream) {
   if (stream.device().is_cpu()) return nullptr;
   auto event = std::make_shared<c10::Event>(stream.device_type());
@@ -25,7 +25,7 @@ inline std::shared_ptr<c10::Event> RecordEvent(c10::Stream stream) {
   return event;
 }
 
-// Later work on `stream` waits for `event`. The host does not.
+// Makes later work on `stream` wait for `event`. The host does not wait.
 inline void QueueBehind(const std::shared_ptr<c10::Event>& event, c10::Stream stream) {
   if (event != nullptr) event->block(stream);
 }

@@ -10,7 +10,7 @@
 #include <cerrno>
 #include <deque>
 
-#include <absl/log/check.h>
+#include <absl/log/absl_check.h>
 #include <absl/strings/str_split.h>
 #include <absl/time/clock.h>
 
@@ -22,27 +22,28 @@ namespace lockstep::collective {
 namespace {
 
 constexpr std::string_view kYes = "y";
-// Beyond these, the caller that has kept silent for the longest is hung up on.
-constexpr size_t kMostCallers = 64;
+// Beyond this many pending connections, the oldest is closed.
+constexpr size_t kMaxPendingConnections = 64;
 
 // A connection that has yet to give the whole password.
-struct Caller {
-  // Takes what has come, and closes the socket if that is not the password.
-  void Hear() {
-    while (!unsaid.empty()) {
+struct PendingConnection {
+  // Reads what has arrived, and closes the socket if that is not the password.
+  void ReadPassword() {
+    while (!unread.empty()) {
       char byte = 0;
       const ssize_t received = recv(socket.get(), &byte, 1, 0);
       if (received < 0 && errno == EAGAIN) return;
-      if (received <= 0 || byte != unsaid.front()) {
+      if (received <= 0 || byte != unread.front()) {
         socket = {};
         return;
       }
-      unsaid.remove_prefix(1);
+      unread.remove_prefix(1);
     }
   }
 
   Descriptor socket;
-  std::string_view unsaid;
+  // The rest of the password.
+  std::string_view unread;
 };
 
 absl::Status TooLate() {
@@ -58,7 +59,7 @@ void SendWithoutDelay(const Descriptor& socket) {
 
 }  // namespace
 
-Vote::Vote() : cancelled_(eventfd(0, EFD_CLOEXEC)) { CHECK(cancelled_.valid()); }
+Vote::Vote() : cancelled_(eventfd(0, EFD_CLOEXEC)) { ABSL_CHECK(cancelled_.valid()); }
 
 void Vote::Cancel() { eventfd_write(cancelled_.get(), 1); }
 
@@ -70,7 +71,8 @@ void Vote::Close() {
 absl::Status Vote::Connect(Store& store, const Membership& self) {
   const absl::Time deadline = absl::Now() + self.connect_timeout;
   const int children = std::clamp(self.size - 1 - (self.rank * kFanOut), 0, kFanOut);
-  // Keeps out a member of an older generation that dials a port which has been reused.
+  // The password keeps out a member of an older generation that connects to a port which has been
+  // reused.
   const std::string password = RandomToken();
   Descriptor listener;
   if (children > 0) {
@@ -91,31 +93,32 @@ absl::Status Vote::Connect(Store& store, const Membership& self) {
   return AcceptChildren(listener, children, password, deadline);
 }
 
-// Anybody can dial the port, such as a scanner that then says nothing. So all callers are heard
-// side by side, and none is waited for.
+// Anybody can connect to the port, such as a scanner that then sends nothing. So all connections
+// are read side by side, and none is waited for.
 absl::Status Vote::AcceptChildren(const Descriptor& listener, int count, std::string_view password,
                                   absl::Time deadline) {
-  std::deque<Caller> callers;
+  std::deque<PendingConnection> pending;
   while (std::ssize(children_) < count) {
-    // Callers that keep coming would keep the wait from ever timing out.
+    // Without this check, a stream of new connections would keep the wait from ever timing out.
     if (absl::Now() > deadline) return TooLate();
     std::vector<pollfd> watched{{.fd = listener.get(), .events = POLLIN}};
-    for (const Caller& caller : callers)
-      watched.push_back({.fd = caller.socket.get(), .events = POLLIN});
+    for (const PendingConnection& connection : pending)
+      watched.push_back({.fd = connection.socket.get(), .events = POLLIN});
     RETURN_IF_ERROR(AwaitAny(std::move(watched), deadline));
 
     if (Descriptor socket(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
         socket.valid()) {
-      callers.push_back({std::move(socket), password});
+      pending.push_back({std::move(socket), password});
     }
-    for (Caller& caller : callers) {
-      caller.Hear();
-      if (!caller.unsaid.empty()) continue;
-      SendWithoutDelay(caller.socket);
-      children_.push_back(std::move(caller.socket));
+    for (PendingConnection& connection : pending) {
+      connection.ReadPassword();
+      if (!connection.unread.empty()) continue;
+      SendWithoutDelay(connection.socket);
+      children_.push_back(std::move(connection.socket));
     }
-    std::erase_if(callers, [](const Caller& caller) { return !caller.socket.valid(); });
-    if (callers.size() > kMostCallers) callers.pop_front();
+    std::erase_if(pending,
+                  [](const PendingConnection& connection) { return !connection.socket.valid(); });
+    if (pending.size() > kMaxPendingConnections) pending.pop_front();
   }
   return absl::OkStatus();
 }

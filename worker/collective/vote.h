@@ -14,14 +14,16 @@
 
 namespace lockstep::collective {
 
-// Lets the members of a group confirm, outside the backend, that all of them completed something.
+// Lets the members of a group confirm, outside the backend, that all of them have completed their
+// operations. NCCL needs this, because an operation can end in success, with garbage, when a peer
+// aborts.
 //
-// The members form a tree of TCP connections, so none has more than kFanOut + 1. Each passes a yes
-// up once it has one from every child, and the root's yes comes back down. There is no no: a member
-// that failed closes its connections. So a yes from Cast() proves that every member called it,
-// while an error only means that this member cannot know.
+// The members form a tree of TCP connections, so none has more than kFanOut + 1. Each member passes
+// a yes up once it has one from every child, and the root's yes comes back down. Nobody votes no: a
+// member that has failed closes its connections instead. So success from Cast() proves that every
+// member has called it, while an error only means that this member cannot know.
 //
-// Cancel() is thread-safe. The rest belongs to one thread.
+// Cancel() is thread-safe, and one thread makes all other calls.
 class Vote {
  public:
   static constexpr int kFanOut = 8;
@@ -29,11 +31,14 @@ class Vote {
   Vote();
 
   absl::Status Connect(Store& store, const Membership& self);
+  // Votes yes, and waits for the result.
   absl::Status Cast();
-  // Fails if a neighbour has died or failed, which NCCL may never notice. It does not wait.
+  // Returns an error if a neighbour has died or failed, which NCCL may never notice. It does not
+  // wait.
   absl::Status CheckNeighbours() const;
   // Ends a Connect() or Cast(), now or later.
   void Cancel();
+  // Closes the connections, which fails the neighbours' votes.
   void Close();
 
  private:

@@ -10,12 +10,15 @@
 namespace lockstep::engine {
 namespace {
 
+// The thread loads at most this many batches ahead.
 constexpr size_t kDepth = 2;
 
 }  // namespace
 
-Prefetcher::Prefetcher(const Dataset& data, c10::Device device, Plan plan)
-    : data_(data), device_(device), thread_([this, plan = std::move(plan)] { Run(plan); }) {}
+Prefetcher::Prefetcher(const Dataset& data, c10::Device device, BatchSampler sampler)
+    : data_(data),
+      device_(device),
+      thread_([this, sampler = std::move(sampler)] { Run(sampler); }) {}
 
 Prefetcher::~Prefetcher() {
   {
@@ -25,22 +28,23 @@ Prefetcher::~Prefetcher() {
   thread_.join();
 }
 
-void Prefetcher::Run(const Plan& plan) {
+void Prefetcher::Run(const BatchSampler& sampler) {
   const auto may_go_on = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
     return stopping_ || ready_.size() < kDepth;
   };
-  // One stream for all batches: the allocator keeps a separate pool of memory for each.
   std::optional<c10::StreamGuard> side_stream;
   while (true) {
     Item item;
     try {
-      const std::optional<Picks> picks = plan();
-      if (!picks) return;
+      const std::optional<BatchIndices> selection = sampler();
+      if (!selection) return;
       if (!device_.is_cpu() && !side_stream) {
+        // All prefetchers of the process share one stream, because the allocator keeps a separate
+        // pool of memory for each stream. A process trains on one device only.
         static const c10::Stream stream = collective::SideStream(device_);
         side_stream.emplace(stream);
       }
-      item = Load(*picks);
+      item = Load(*selection);
     } catch (...) {
       item.error = std::current_exception();
     }
@@ -51,8 +55,9 @@ void Prefetcher::Run(const Plan& plan) {
   }
 }
 
-Prefetcher::Item Prefetcher::Load(const Picks& picks) const {
-  Item item{.batch = data_.get(picks.indices, picks.seeds), .samples = std::ssize(picks.indices)};
+Prefetcher::Item Prefetcher::Load(const BatchIndices& selection) const {
+  Item item{.batch = data_.get(selection.indices, selection.seeds),
+            .samples = std::ssize(selection.indices)};
   if (device_.is_cpu()) return item;
   for (at::Tensor& tensor : item.batch) {
     if (tensor.is_cpu()) tensor = tensor.pin_memory().to(device_, /*non_blocking=*/true);
@@ -61,7 +66,7 @@ Prefetcher::Item Prefetcher::Load(const Picks& picks) const {
   return item;
 }
 
-Loaded Prefetcher::Next() {
+LoadedBatch Prefetcher::Next() {
   Item item;
   {
     const auto has_item = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return !ready_.empty(); };
@@ -73,7 +78,8 @@ Loaded Prefetcher::Next() {
   if (item.copied != nullptr) {
     const c10::Stream stream = collective::CurrentStream(device_);
     item.copied->block(stream);
-    // Else the side stream could reuse a tensor's memory while this one still reads it.
+    // Otherwise the side stream could reuse a tensor's memory while the caller's stream still reads
+    // it.
     for (const at::Tensor& tensor : item.batch) tensor.record_stream(stream);
   }
   return {std::move(item.batch), item.samples};

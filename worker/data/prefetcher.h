@@ -14,17 +14,20 @@
 #include "lockstep/data.h"
 #include "worker/data/source.h"
 
+// Loads batches from a C++ Dataset.
 namespace lockstep::engine {
 
-// Loads batches a little ahead of their use, on a thread of its own. For a GPU it pins each and
-// copies it on a side stream, so that the copy overlaps the previous batch's kernels.
-class Prefetcher final : public Feed {
+// Loads batches a little ahead of their use, on a thread that it owns. For a GPU it pins each batch
+// and copies it on a side stream, so that the copy overlaps the previous batch's kernels. One
+// thread at a time may call Next().
+class Prefetcher final : public BatchIterator {
  public:
-  Prefetcher(const Dataset& data, c10::Device device, Plan plan);
+  // `data` must outlive the prefetcher.
+  Prefetcher(const Dataset& data, c10::Device device, BatchSampler sampler);
   ~Prefetcher() override;
 
-  // Holds a Batch, which is ready for the caller's stream.
-  Loaded Next() override;
+  // The result holds a Batch, which is ready for the caller's stream.
+  LoadedBatch Next() override;
 
  private:
   struct Item {
@@ -34,8 +37,8 @@ class Prefetcher final : public Feed {
     std::exception_ptr error;
   };
 
-  void Run(const Plan& plan);
-  Item Load(const Picks& picks) const;
+  void Run(const BatchSampler& sampler);
+  Item Load(const BatchIndices& selection) const;
 
   const Dataset& data_;
   const c10::Device device_;
@@ -45,14 +48,14 @@ class Prefetcher final : public Feed {
   std::thread thread_;
 };
 
-class DatasetSource final : public Source {
+class DatasetSource final : public DataSource {
  public:
-  // `data` must outlive the source and its feeds.
+  // `data` must outlive the source and its iterators.
   DatasetSource(const Dataset& data, c10::Device device) : data_(data), device_(device) {}
 
   int64_t size() const override { return data_.size(); }
-  std::unique_ptr<Feed> Open(Plan plan) override {
-    return std::make_unique<Prefetcher>(data_, device_, std::move(plan));
+  std::unique_ptr<BatchIterator> Open(BatchSampler sampler) override {
+    return std::make_unique<Prefetcher>(data_, device_, std::move(sampler));
   }
 
  private:

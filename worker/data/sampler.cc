@@ -9,6 +9,7 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/randperm.h>
+#include <absl/log/absl_check.h>
 #include <absl/strings/str_cat.h>
 
 #include "worker/runtime/runtime.h"
@@ -16,9 +17,10 @@
 namespace lockstep::engine {
 namespace {
 
-// A Feistel network permutes the numbers of an even count of bits. Repeating it until the result is
-// below `size` makes a permutation of that many, and takes at most four passes on average. Any
-// change to its results needs a new shuffle version.
+// Returns the sample at `position` of a computed shuffle. A Feistel network permutes all numbers of
+// an even count of bits. Repeating it until the result is below `size` gives a permutation of
+// `size` numbers, and takes at most four passes on average. Any change to the results needs a new
+// shuffle version.
 int64_t Permute(int64_t position, int64_t size, int64_t seed, int64_t epoch) {
   constexpr uint64_t kRounds = 8;
   const uint64_t half_bits = (std::bit_width(static_cast<uint64_t>(size - 1)) + 1) / 2;
@@ -38,11 +40,12 @@ int64_t Permute(int64_t position, int64_t size, int64_t seed, int64_t epoch) {
 
 }  // namespace
 
-Cut Batching::CutOf(int64_t offset, int trainers) const {
+StepCut Batching::CutOf(int64_t offset, int trainers) const {
   const int64_t given = sizes().micro_batches;
-  if (!IsWhole(offset)) return {.count = std::min(given, StepSize(offset))};
+  if (!IsWhole(offset)) return {.micro_batches = std::min(given, StepSize(offset))};
   const int64_t count = sizes().CutFor(trainers);
-  return {.count = count, .hands = count != given && count % trainers == 0 ? trainers : 1};
+  return {.micro_batches = count,
+          .interleave = count != given && count % trainers == 0 ? trainers : 1};
 }
 
 EpochOrder::EpochOrder(Batching batching, int64_t epoch)
@@ -65,14 +68,15 @@ EpochOrder::EpochOrder(Batching batching, int64_t epoch)
   samples_ = std::move(permutation);
 }
 
-// Every trainer asks for the whole step, so the answer cannot depend on how that is shared out.
-void EpochOrder::AskUser(int64_t offset) {
+// Every trainer asks the user's order for the whole step, so the answer cannot depend on the
+// assignment of micro-batches.
+void EpochOrder::ApplyUserOrder(int64_t offset) {
   const int64_t first = batching_.SamplesIn(offset);
   if (samples_ != nullptr && first_ == first) return;
   std::vector<int64_t> positions(batching_.StepSize(offset));
   std::iota(positions.begin(), positions.end(), first);
-  // torch's generator takes 32 bits of a seed, and random ones would repeat whole steps of a long
-  // job.
+  // The seeds of successive steps are consecutive. torch's generator takes only 32 bits of a seed,
+  // so random seeds would collide and repeat whole steps of a long job.
   const uint64_t seed = SeedFor(batching_.seed, RandomUse::kOrder, epoch_) + offset;
   std::vector<int64_t> samples = batching_.order(epoch_, positions, seed);
   if (samples.size() != positions.size()) {
@@ -95,18 +99,20 @@ int64_t EpochOrder::SampleAt(int64_t position) const {
                            : position;
 }
 
-Picks EpochOrder::MicroBatch(int64_t offset, Cut cut, int64_t index) {
-  if (batching_.order) AskUser(offset);
-  const int64_t per_hand = cut.count / cut.hands;
+BatchIndices EpochOrder::MicroBatch(int64_t offset, StepCut cut, int64_t index) {
+  ABSL_CHECK(0 <= index && index < cut.micro_batches) << index << " of " << cut.micro_batches;
+  ABSL_CHECK_EQ(cut.micro_batches % cut.interleave, 0);
+  if (batching_.order) ApplyUserOrder(offset);
+  const int64_t per_share = cut.micro_batches / cut.interleave;
   const int64_t first =
-      batching_.SamplesIn(offset) + (index % per_hand * cut.hands) + (index / per_hand);
+      batching_.SamplesIn(offset) + (index % per_share * cut.interleave) + (index / per_share);
   const int64_t end = batching_.SamplesIn(offset + 1);
-  Picks picks;
-  for (int64_t position = first; position < end; position += cut.count) {
-    picks.indices.push_back(SampleAt(position));
-    picks.seeds.push_back(SeedFor(batching_.seed, RandomUse::kSample, epoch_, position));
+  BatchIndices selection;
+  for (int64_t position = first; position < end; position += cut.micro_batches) {
+    selection.indices.push_back(SampleAt(position));
+    selection.seeds.push_back(SeedFor(batching_.seed, RandomUse::kSample, epoch_, position));
   }
-  return picks;
+  return selection;
 }
 
 }  // namespace lockstep::engine

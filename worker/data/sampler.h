@@ -8,6 +8,7 @@
 #include "lockstep/data.h"
 #include "worker/data/source.h"
 
+// Decides which samples form each step and each micro-batch.
 namespace lockstep::engine {
 
 // A new run with more samples than this computes its shuffle, where a stored one would take 8 bytes
@@ -16,42 +17,47 @@ inline constexpr int64_t kLargestStoredShuffle = int64_t{1} << 24;
 inline constexpr int kStoredShuffle = 0;
 inline constexpr int kComputedShuffle = 1;
 
-// A step's micro-batches.
-struct Cut {
-  bool operator==(const Cut&) const = default;
+// How one step is cut into micro-batches.
+struct StepCut {
+  bool operator==(const StepCut&) const = default;
 
-  int64_t count = 1;
-  // The first few micro-batches of a recut step have one sample more. To spread those, they are
-  // numbered as if dealt in turn to this many trainers.
-  int64_t hands = 1;
+  int64_t micro_batches = 1;
+  // The first few micro-batches of a recut step have one sample more than the rest. To spread the
+  // larger ones over the trainers, micro-batches are numbered as if they were handed round-robin to
+  // this many trainers.
+  int64_t interleave = 1;
 };
 
-// How a job's samples fall into steps and micro-batches. Ranks play no part in that, and
-// their number only if the step is recut.
+// How a job's samples fall into steps and micro-batches.
 //
-// An epoch's order is DistributedSampler's, a computed permutation, or the user's. A step takes the
-// next `global_batch` positions of it, and micro-batch j of K takes positions j, j + K, ... of
-// those, as rank j would under DDP at world size K. Nothing is padded, so an epoch's last step may
-// be short.
+// - An epoch's *order* gives the sample at each *position*. It is DistributedSampler's order, a
+//   computed permutation, or the user's.
+// - A step takes the next `global_batch` positions, and its *offset* is its number within the
+//   epoch, from 0. Nothing is padded, so an epoch's last step may be *short*. Any other is *whole*.
+// - Micro-batch j of K takes the step's positions j, j + K, ..., as rank j would under DDP at world
+//   size K.
+//
+// Ranks play no part in this. The number of trainers does only if the job is *recut*, which means
+// that it lets K grow until the trainers can share a step evenly.
 struct Batching {
   int64_t steps_per_epoch() const {
     return (samples + (drop_last ? 0 : global_batch - 1)) / global_batch;
   }
-  // The samples in an epoch's first `steps` steps.
+  // Returns the number of samples in an epoch's first `steps` steps.
   int64_t SamplesIn(int64_t steps) const {
     return steps * global_batch < samples ? steps * global_batch : samples;
   }
-  // The samples of an epoch's step `offset`, which counts from 0.
+  // Returns the number of samples in the step at `offset`.
   int64_t StepSize(int64_t offset) const { return SamplesIn(offset + 1) - SamplesIn(offset); }
   BatchSizes sizes() const { return {global_batch, global_batch / micro_batch, recut}; }
   bool IsWhole(int64_t offset) const { return StepSize(offset) == global_batch; }
   // A short step is never recut, and has no empty micro-batches.
-  Cut CutOf(int64_t offset, int trainers) const;
+  StepCut CutOf(int64_t offset, int trainers) const;
   int ShuffleVersionOfNewRun() const {
     return shuffle && !order && samples > kLargestStoredShuffle ? kComputedShuffle : kStoredShuffle;
   }
 
-  // The positions in an epoch.
+  // The number of positions in an epoch.
   int64_t samples = 0;
   int64_t global_batch = 1;
   int64_t micro_batch = 1;
@@ -59,29 +65,29 @@ struct Batching {
   bool shuffle = true;
   bool drop_last = false;
   bool recut = false;
-  // If set, it picks from `data_size` samples.
+  // If the user's order is set, it picks from `data_size` samples.
   SampleOrder order;
   int64_t data_size = 0;
   int shuffle_version = kStoredShuffle;
 };
 
-// One epoch's order. It is cheap to copy, and each thread needs a copy of its own.
+// One epoch's order of samples. It is not thread-safe, but is cheap to copy for each thread.
 class EpochOrder {
  public:
   EpochOrder(Batching batching, int64_t epoch);
 
   int64_t epoch() const { return epoch_; }
-  // Micro-batch `index` of the epoch's step `offset`.
-  Picks MicroBatch(int64_t offset, Cut cut, int64_t index);
+  // Returns micro-batch `index` of the step at `offset`.
+  BatchIndices MicroBatch(int64_t offset, StepCut cut, int64_t index);
 
  private:
-  void AskUser(int64_t offset);
+  void ApplyUserOrder(int64_t offset);
   int64_t SampleAt(int64_t position) const;
 
   Batching batching_;
   int64_t epoch_;
   // The samples from position `first_` on: all of a stored shuffle, or one step's in the user's
-  // order. Null if each follows from its position.
+  // order. This is null if each sample is computed from its position.
   std::shared_ptr<const std::vector<int64_t>> samples_;
   int64_t first_ = 0;
 };

@@ -7,43 +7,47 @@
 #include <optional>
 #include <vector>
 
-// Where batches come from, in whichever language. The engine never looks into one.
+// The interfaces through which the engine gets batches, whether from C++ or from Python. The engine
+// never looks into a batch.
 namespace lockstep::engine {
 
 // The samples of one batch, and a seed for the augmentation of each.
-struct Picks {
+struct BatchIndices {
   std::vector<int64_t> indices;
   std::vector<uint64_t> seeds;
 };
 
-// Gives each batch's picks in turn, and then nothing. It may be called on any one thread.
-using Plan = std::function<std::optional<Picks>()>;
+// Returns each batch's indices in turn, and then nothing. It may be called on any one thread.
+using BatchSampler = std::function<std::optional<BatchIndices>()>;
 
-struct Loaded {
+struct LoadedBatch {
+  // Only the data source and the loss function know this value's type.
   std::any batch;
   int64_t samples = 0;
 };
 
-// Loads a plan's batches ahead of their use.
-class Feed {
+// Loads a sampler's batches ahead of their use, as a DataLoader's iterator does. One thread calls
+// it.
+class BatchIterator {
  public:
-  virtual ~Feed() = default;
+  virtual ~BatchIterator() = default;
 
-  // The plan's next batch, on the device. Rethrows what planning or loading it threw. It may draw
-  // from the global generators.
-  virtual Loaded Next() = 0;
-  // The host is about to wait for the device, so the next batch should set out for it now. What
-  // that throws is kept for Next().
+  // Returns the next batch, on the device. Rethrows whatever sampling or loading that batch threw.
+  // It may draw from the global generators.
+  virtual LoadedBatch Next() = 0;
+  // Starts moving the next batch to the device. The engine calls this just before the host waits
+  // for the device. An exception is kept for Next() to throw.
   virtual void Prefetch() {}
 };
 
-class Source {
+// A data set whose samples can be loaded by index.
+class DataSource {
  public:
-  virtual ~Source() = default;
+  virtual ~DataSource() = default;
 
   virtual int64_t size() const = 0;
-  // A feed is of no more use once the next has been opened.
-  virtual std::unique_ptr<Feed> Open(Plan plan) = 0;
+  // Returns an iterator over the sampler's batches. Earlier iterators must not be used afterwards.
+  virtual std::unique_ptr<BatchIterator> Open(BatchSampler sampler) = 0;
 };
 
 }  // namespace lockstep::engine

@@ -7,7 +7,7 @@
 namespace lockstep::engine {
 namespace {
 
-// Far from where sums of positions would overflow.
+// Sizes up to this leave sums of positions far from overflowing.
 constexpr int64_t kLargestSize = int64_t{1} << 61;
 
 }  // namespace
@@ -48,7 +48,7 @@ Batching MakeBatching(const RunOptions& options, int64_t data_size) {
   return batching;
 }
 
-std::string WarningOfCut(const RunOptions& options) {
+std::string RecutWarning(const RunOptions& options) {
   if (options.recut.has_value() || options.micro_batch || options.reproducible) return "";
   return absl::StrCat(
       "no micro_batch was given, so each batch of ", options.global_batch,
@@ -59,20 +59,22 @@ std::string WarningOfCut(const RunOptions& options) {
 
 JobFingerprint DescribeOptions(const RunOptions& options, const Batching& batching) {
   const auto flag = [](bool value) { return value ? "true" : "false"; };
-  JobFingerprint facts{{"global_batch", absl::StrCat(batching.global_batch)},
-                       {"micro_batch", absl::StrCat(batching.micro_batch)},
-                       {"samples", absl::StrCat(batching.data_size)},
-                       {"seed", absl::StrCat(batching.seed)},
-                       {"shuffle", batching.order ? "the program's order" : flag(batching.shuffle)},
-                       {"drop_last", flag(batching.drop_last)},
-                       {"precision", options.bf16 ? "bf16" : "float32"},
-                       {"reproducible", flag(options.reproducible)}};
-  if (batching.order) facts["epoch_size"] = absl::StrCat(batching.samples);
-  if (options.bf16_gradients) facts["bf16_gradients"] = "true";
+  JobFingerprint fingerprint{
+      {"global_batch", absl::StrCat(batching.global_batch)},
+      {"micro_batch", absl::StrCat(batching.micro_batch)},
+      {"samples", absl::StrCat(batching.data_size)},
+      {"seed", absl::StrCat(batching.seed)},
+      {"shuffle", batching.order ? "the program's order" : flag(batching.shuffle)},
+      {"drop_last", flag(batching.drop_last)},
+      {"precision", options.bf16 ? "bf16" : "float32"},
+      {"reproducible", flag(options.reproducible)}};
+  if (batching.order) fingerprint["epoch_size"] = absl::StrCat(batching.samples);
+  if (options.bf16_gradients) fingerprint["bf16_gradients"] = "true";
   for (const auto& [name, value] : options.definition) {
-    facts.emplace((facts.contains(name) ? "definition." : "") + ValidUtf8(name), ValidUtf8(value));
+    fingerprint.emplace((fingerprint.contains(name) ? "definition." : "") + ValidUtf8(name),
+                        ValidUtf8(value));
   }
-  return facts;
+  return fingerprint;
 }
 
 }  // namespace lockstep::engine

@@ -7,16 +7,17 @@
 #include "lockstep/run.h"
 #include "worker/data/sampler.h"
 
-// What a Run's options make of a job.
+// Derives a job's batching and its fingerprint from a Run's options.
 namespace lockstep::engine {
 
-// Refuses options that do not fit together, or do not fit data of this size.
+// Fails the job if the options do not fit together, or do not fit data of this size.
 Batching MakeBatching(const RunOptions& options, int64_t data_size);
 
-// What the user is told when a batch is first cut. It is empty if the program has chosen the cut.
-std::string WarningOfCut(const RunOptions& options);
+// Returns the warning for the first time that a batch is cut for several trainers. It is empty if
+// the program has chosen how to cut.
+std::string RecutWarning(const RunOptions& options);
 
-// What a trainer or a checkpoint must agree in.
+// Returns the options in which every trainer and checkpoint of a job must agree.
 JobFingerprint DescribeOptions(const RunOptions& options, const Batching& batching);
 
 }  // namespace lockstep::engine

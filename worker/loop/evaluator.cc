@@ -39,18 +39,18 @@ int64_t BatchCount(const Evaluation& evaluation) {
   return ((evaluation.data.size() - 1) / evaluation.batch_size) + 1;
 }
 
-Plan PlanOf(const Evaluation& evaluation, std::vector<int64_t> batches) {
-  return
-      [batches = std::move(batches), next = size_t{0}, size = evaluation.batch_size,
-       samples = evaluation.data.size(), seed = evaluation.seed]() mutable -> std::optional<Picks> {
-        if (next == batches.size()) return std::nullopt;
-        const int64_t begin = batches[next++] * size;
-        Picks picks{.indices = Count(begin, begin + std::min(size, samples - begin))};
-        for (const int64_t index : picks.indices) {
-          picks.seeds.push_back(SeedFor(seed, RandomUse::kEvaluatedSample, index));
-        }
-        return picks;
-      };
+BatchSampler SamplerOf(const Evaluation& evaluation, std::vector<int64_t> batches) {
+  return [batches = std::move(batches), next = size_t{0}, size = evaluation.batch_size,
+          samples = evaluation.data.size(),
+          seed = evaluation.seed]() mutable -> std::optional<BatchIndices> {
+    if (next == batches.size()) return std::nullopt;
+    const int64_t begin = batches[next++] * size;
+    BatchIndices selection{.indices = Count(begin, begin + std::min(size, samples - begin))};
+    for (const int64_t index : selection.indices) {
+      selection.seeds.push_back(SeedFor(seed, RandomUse::kEvaluatedSample, index));
+    }
+    return selection;
+  };
 }
 
 std::string EncodePredictions(const StateDict& predictions, int64_t batches) {
@@ -65,12 +65,13 @@ std::string EncodePredictions(const StateDict& predictions, int64_t batches) {
   return bytes;
 }
 
-// Stops early once the predictions take `enough_bytes`.
+// Computes `batches` in order, and stops early once their predictions take `enough_bytes`.
 std::vector<v1::BatchResult> Compute(const Evaluation& evaluation,
                                      const std::vector<int64_t>& batches, int64_t enough_bytes) {
   const Numerics& numerics = evaluation.numerics;
   const int64_t count = BatchCount(evaluation);
-  const std::unique_ptr<Feed> feed = evaluation.data.Open(PlanOf(evaluation, batches));
+  const std::unique_ptr<BatchIterator> iterator =
+      evaluation.data.Open(SamplerOf(evaluation, batches));
   Buffers buffers(evaluation.model, evaluation.layout, numerics.device);
   evaluation.model.Refresh();
   buffers.Remember();
@@ -80,7 +81,7 @@ std::vector<v1::BatchResult> Compute(const Evaluation& evaluation,
   std::map<size_t, at::Tensor> unread_weights;
   for (int64_t bytes = 0; const int64_t index : batches) {
     Beat(v1::ACTIVITY_EVALUATING);
-    const Loaded input = feed->Next();
+    const LoadedBatch input = iterator->Next();
     SeedRandom(numerics.device,
                SeedFor(evaluation.seed, RandomUse::kEvaluation, evaluation.key.step(), index));
     const LossResult loss = Forward(evaluation.loss, input, numerics);
@@ -97,7 +98,7 @@ std::vector<v1::BatchResult> Compute(const Evaluation& evaluation,
     bytes += std::ssize(result.predictions());
     if (bytes >= enough_bytes) break;
   }
-  // The device is waited for once, not once per batch.
+  // The host waits for the device once, not once per batch.
   const at::Tensor host = at::cat(values).cpu();
   const float* value = host.const_data_ptr<float>();
   for (size_t i = 0; i < results.size(); ++i) {
@@ -120,9 +121,12 @@ Outcome EvaluateAlone(const Evaluation& evaluation) {
   return outcome;
 }
 
-Outcome EvaluateTogether(const Evaluation& evaluation, CoordinatorClient& control) {
+// Follows the coordinator's orders in two stages. First this trainer computes each share of batches
+// that it is given, and reports the results. Then the coordinator sends the scores, with all
+// trainers' predictions in pages.
+Outcome EvaluateTogether(const Evaluation& evaluation, CoordinatorClient& coordinator) {
   const int64_t batches = BatchCount(evaluation);
-  control.Update([&, samples = evaluation.data.size()](v1::TrainerStatus& status) {
+  coordinator.Update([&, samples = evaluation.data.size()](v1::TrainerStatus& status) {
     v1::EvaluationStatus& mine = *status.mutable_evaluation();
     *mine.mutable_key() = evaluation.key;
     mine.set_name(ValidUtf8(evaluation.name));
@@ -130,17 +134,19 @@ Outcome EvaluateTogether(const Evaluation& evaluation, CoordinatorClient& contro
     mine.set_batches(batches);
   });
   const absl::Cleanup leave = [&] {
-    control.Update([](v1::TrainerStatus& status) { status.clear_evaluation(); });
+    coordinator.Update([](v1::TrainerStatus& status) { status.clear_evaluation(); });
   };
   std::vector<std::string> gathered;
   for (std::vector<int64_t> share;;) {
-    const CoordinatorClient::Orders all = control.Await([&](const v1::TrainerOrders& candidate) {
-      const v1::EvaluationOrders& orders = candidate.evaluation();
-      const bool new_share = !orders.share().empty() && !std::ranges::equal(orders.share(), share);
-      const bool new_page =
-          orders.has_scores() && orders.predictions_from() == std::ssize(gathered);
-      return Same(orders.key(), evaluation.key) && (new_page || orders.alone() || new_share);
-    });
+    const CoordinatorClient::Orders all =
+        coordinator.Await([&](const v1::TrainerOrders& candidate) {
+          const v1::EvaluationOrders& orders = candidate.evaluation();
+          const bool new_share =
+              !orders.share().empty() && !std::ranges::equal(orders.share(), share);
+          const bool new_page =
+              orders.has_scores() && orders.predictions_from() == std::ssize(gathered);
+          return Same(orders.key(), evaluation.key) && (new_page || orders.alone() || new_share);
+        });
     const v1::EvaluationOrders& orders = all->evaluation();
     if (orders.alone()) {
       Outcome outcome = EvaluateAlone(evaluation);
@@ -156,7 +162,7 @@ Outcome EvaluateTogether(const Evaluation& evaluation, CoordinatorClient& contro
       share.assign(orders.share().begin(), orders.share().end());
       results = Compute(evaluation, share, kReportBytes);
     }
-    control.Update([&](v1::TrainerStatus& status) {
+    coordinator.Update([&](v1::TrainerStatus& status) {
       status.mutable_evaluation()->mutable_results()->Assign(results.begin(), results.end());
       status.mutable_evaluation()->set_gathered(std::ssize(gathered));
     });
@@ -187,14 +193,14 @@ StateDict JoinPredictions(const std::vector<std::string>& batches) {
 
 }  // namespace
 
-Scores Evaluate(const Evaluation& evaluation, CoordinatorClient* control) {
+Scores Evaluate(const Evaluation& evaluation, CoordinatorClient* coordinator) {
   if (evaluation.data.size() < 1) FailJob("the data set to evaluate on is empty");
   if (evaluation.batch_size < 1) FailJob("an evaluation's batch_size must be at least 1");
   const c10::NoGradGuard no_grad;
   const absl::Cleanup restore_mode = evaluation.model.EnterEvalMode();
   const absl::Cleanup restore_random = RememberRandom(evaluation.numerics.device);
-  const Outcome outcome =
-      control == nullptr ? EvaluateAlone(evaluation) : EvaluateTogether(evaluation, *control);
+  const Outcome outcome = coordinator == nullptr ? EvaluateAlone(evaluation)
+                                                 : EvaluateTogether(evaluation, *coordinator);
   return {.means = {outcome.scores.values().begin(), outcome.scores.values().end()},
           .predictions = JoinPredictions(outcome.predictions)};
 }

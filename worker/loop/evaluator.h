@@ -11,22 +11,23 @@
 
 namespace lockstep::engine {
 
-// One call of Run::evaluate. Batch i holds the samples from i * batch_size on.
+// The inputs of one call of Run::evaluate. Batch i holds the samples from i * batch_size on.
 struct Evaluation {
   Model& model;
   const Layout& layout;
-  Source& data;
-  const LossOf& loss;
+  DataSource& data;
+  const AnyLossFunction& loss;
   Numerics numerics;
   int64_t batch_size;
   int64_t seed;
   std::string name;
+  // The call's place in the program, by which the coordinator matches the trainers' calls.
   v1::CallKey key;
 };
 
-// Computes the batches that the coordinator deals to this trainer, and returns the joint result.
-// It needs no process group, so it goes on through any change of membership. Without `control`,
-// this trainer computes all batches.
-Scores Evaluate(const Evaluation& evaluation, CoordinatorClient* control);
+// Computes the batches that the coordinator assigns to this trainer, and returns the joint result.
+// It needs no process group, so it goes on through any change of membership. If `coordinator` is
+// null, this trainer computes all batches.
+Scores Evaluate(const Evaluation& evaluation, CoordinatorClient* coordinator);
 
 }  // namespace lockstep::engine

@@ -25,10 +25,11 @@ namespace {
 constexpr int64_t kDigestColumns = 512;
 constexpr int64_t kDigestRows = 8192;
 constexpr int64_t kDigestRowBytes = kDigestColumns * 8;
-// 2^64 over the golden ratio.
+// This is 2^64 divided by the golden ratio.
 constexpr auto kScramble = std::bit_cast<int64_t>(0x9e3779b97f4a7c15);
 
-// More groups would name a tensor more exactly, and make every trainer's status longer.
+// The model's tensors are hashed in this many groups. More would name a differing tensor more
+// exactly, but would make every trainer's status longer.
 constexpr int64_t kModelPieces = 16;
 
 // A product changes only the bits above the lowest that differs, so the high half is folded down.

@@ -11,52 +11,56 @@
 #include "common/base/hash.h"
 #include "worker/state/model.h"
 
-// Sums up tensors in a few bits, by which trainers tell whether they still hold the same.
+// Short hashes of tensors, by which trainers tell whether they still hold the same state.
 namespace lockstep::engine {
 
-// 64 bits of what `hasher` has seen.
+// Returns 64 bits of the hash of what `hasher` has seen.
 uint64_t ShortHash(const Hasher& hasher);
 
-// Hashes tensors where they are, so a GPU's stay there and the host does not wait.
+// Hashes tensors on their own device, so that a GPU's are not copied and the host does not wait.
+// Not thread-safe.
 class Digester {
  public:
   explicit Digester(c10::Device device) : device_(device) {}
 
-  // An int64 scalar on the device, which all of `tensors` must be on.
+  // Returns an int64 scalar on the device. All of `tensors` must be on that device.
   at::Tensor Digest(std::vector<at::Tensor> tensors);
 
  private:
   const c10::Device device_;
-  // An odd number for each column and row of a chunk. They are made on first use.
+  // An odd number for each column and row of a chunk. The first Digest() on a GPU makes them.
   at::Tensor factors_;
 };
 
-// A hash of each of the state's parts, and of the model's tensors in a few groups.
+// A hash of each part of the state. The model's tensors are hashed in a few groups, so that a
+// difference can be located.
 class StateDigest {
  public:
-  // It only queues the work for tensors that are on a GPU.
+  // For tensors on a GPU, this only queues the work.
   StateDigest(const std::map<std::string, StateDict>& parts, c10::Device device);
 
-  // The hashes, under names for people. It waits for that work if it is not done yet.
+  // Returns the hashes, under names that can be shown to the user. It waits for the queued work if
+  // need be.
   std::map<std::string, uint64_t> Read() const;
 
  private:
   std::map<std::string, uint64_t> of_host_tensors_;
-  // The pieces that have tensors on the device, and the digests of those.
+  // The names of the hashes that cover tensors on the device, and the digests of those tensors.
   std::vector<std::string> on_device_;
   at::Tensor downloaded_;
   std::shared_ptr<c10::Event> done_;
 };
 
-// The part of a model's parameters that the trainers compare within one step's reduction.
+// The slice of a model's parameters that the trainers compare within one step's reduction. Each
+// step takes the next slice.
 struct SpotCheck {
-  // The steps after which every byte has had its turn.
+  // Every byte is compared once in this many steps.
   static constexpr int64_t kPeriod = 100;
 
   SpotCheck(const NamedTensors& parameters, int64_t step);
 
   std::vector<at::Tensor> bytes;
-  // Which parameters those are of, for people.
+  // Names the parameters that the bytes belong to, for the user.
   std::string subject;
 };
 

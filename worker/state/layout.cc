@@ -6,6 +6,7 @@
 #include <utility>
 
 #include <ATen/ops/tensor.h>
+#include <absl/log/absl_log.h>
 #include <absl/strings/str_join.h>
 #include <absl/strings/str_split.h>
 #include <absl/strings/strip.h>
@@ -15,7 +16,7 @@
 namespace lockstep::engine {
 namespace {
 
-// The keys of the state. Those of a write end in its tensor's name.
+// These are the keys of the state_dict. The keys of a write end in its tensor's name.
 constexpr char kOrderKey[] = "order";
 constexpr char kStructureKey[] = "structure";
 constexpr char kBeforePrefix[] = "before/";
@@ -23,18 +24,18 @@ constexpr char kAfterPrefix[] = "after/";
 constexpr char kUnsavedPrefix[] = "unsaved/";
 constexpr std::string_view kEndOfName("\0", 1);
 
-at::Tensor EncodeForm(const Form& form) {
-  std::vector<int64_t> numbers{static_cast<int64_t>(form.type)};
-  numbers.insert(numbers.end(), form.sizes.begin(), form.sizes.end());
+at::Tensor EncodeSpec(const TensorSpec& spec) {
+  std::vector<int64_t> numbers{static_cast<int64_t>(spec.type)};
+  numbers.insert(numbers.end(), spec.sizes.begin(), spec.sizes.end());
   return at::tensor(at::IntArrayRef(numbers), at::kLong);
 }
 
-Form DecodeForm(const at::Tensor& encoded) {
+TensorSpec DecodeSpec(const at::Tensor& encoded) {
   const int64_t* numbers = encoded.const_data_ptr<int64_t>();
-  Form form;
-  form.type = static_cast<at::ScalarType>(numbers[0]);
-  form.sizes.assign(numbers + 1, numbers + encoded.numel());
-  return form;
+  TensorSpec spec;
+  spec.type = static_cast<at::ScalarType>(numbers[0]);
+  spec.sizes.assign(numbers + 1, numbers + encoded.numel());
+  return spec;
 }
 
 }  // namespace
@@ -42,6 +43,7 @@ Form DecodeForm(const at::Tensor& encoded) {
 void Layout::LearnOrder(std::vector<std::string> reached) {
   order_ = std::move(reached);
   ++revision_;
+  ABSL_VLOG(1) << "learnt the order of " << order_.size() << " parameters' gradients";
 }
 
 std::vector<size_t> Layout::Sort(const NamedTensors& trainable) const {
@@ -60,6 +62,8 @@ void Layout::LearnWrites(Writes writes, const ModelTensors& tensors) {
   writes_ = std::move(writes);
   structure_ = Structure(tensors);
   ++revision_;
+  ABSL_VLOG(1) << "learnt the layout: the forward pass writes to " << writes_.size()
+               << " tensors besides ordinary buffers";
 }
 
 std::string Layout::Structure(const ModelTensors& tensors) const {
@@ -71,9 +75,10 @@ std::string Layout::Structure(const ModelTensors& tensors) const {
         .Add({reinterpret_cast<const char*>(sizes.data()), sizes.size() * sizeof(int64_t)});
   }
   for (const auto& [name, buffer] : tensors.buffers) {
-    // One that a forward pass adds makes no other model.
+    // A buffer that a forward pass adds does not count as a change of structure.
     const auto write = writes_.find(name);
-    if (write == writes_.end() || write->second.before != Form()) hasher.Add(name).Add(kEndOfName);
+    if (write == writes_.end() || write->second.before != TensorSpec())
+      hasher.Add(name).Add(kEndOfName);
   }
   return hasher.Hex();
 }
@@ -82,8 +87,8 @@ StateDict Layout::state_dict() const {
   StateDict state{{kOrderKey, CopyOfBytes(absl::StrJoin(order_, kEndOfName))},
                   {kStructureKey, CopyOfBytes(structure_)}};
   for (const auto& [name, write] : writes_) {
-    state[kBeforePrefix + name] = EncodeForm(write.before);
-    state[kAfterPrefix + name] = EncodeForm(write.after);
+    state[kBeforePrefix + name] = EncodeSpec(write.before);
+    state[kAfterPrefix + name] = EncodeSpec(write.after);
     if (write.unsaved) state[kUnsavedPrefix + name] = CopyOfBytes("");
   }
   return state;
@@ -97,8 +102,8 @@ void Layout::load_state_dict(const StateDict& state) {
   for (const auto& [key, encoded] : state) {
     if (!key.starts_with(kBeforePrefix)) continue;
     const std::string name(absl::StripPrefix(key, kBeforePrefix));
-    writes_[name] = {.before = DecodeForm(encoded),
-                     .after = DecodeForm(state.at(kAfterPrefix + name)),
+    writes_[name] = {.before = DecodeSpec(encoded),
+                     .after = DecodeSpec(state.at(kAfterPrefix + name)),
                      .unsaved = state.contains(kUnsavedPrefix + name)};
   }
   ++revision_;

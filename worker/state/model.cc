@@ -64,8 +64,9 @@ void UnsavedBuffers::load_state_dict(const StateDict& state) {
     const at::Tensor value = found->second.sizes() == buffer.sizes()
                                  ? found->second.to(buffer.device())
                                  : buffer.to(found->second.scalar_type());
-    // It may be an expanded view, which cannot be copied into.
-    if (Form(buffer) != Form(value) || !SameBits(buffer, value)) buffer.set_data(value.clone());
+    // The buffer may be an expanded view, which cannot be copied into.
+    if (TensorSpec(buffer) != TensorSpec(value) || !SameBits(buffer, value))
+      buffer.set_data(value.clone());
   }
 }
 

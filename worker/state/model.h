@@ -8,51 +8,54 @@
 #include "lockstep/stateful.h"
 #include "worker/runtime/runtime.h"
 
+// The engine's view of the user's model.
 namespace lockstep::engine {
 
 using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
 
-// The tensor of that name in a list that is sorted by name. It is undefined if there is none.
+// Returns the tensor called `name` in a list that is sorted by name, or an undefined tensor.
 at::Tensor FindTensor(const NamedTensors& sorted, const std::string& name);
 
-// It is empty if the list does not have the tensor.
+// Returns the name of `tensor` in `list`, or an empty string.
 std::string NameOf(const NamedTensors& list, const at::Tensor& tensor);
 
-// Refuses a tensor of the model that is on another device than the trainer's.
+// Fails the job if a tensor of the model is not on the trainer's device.
 void RequireOnDevice(const std::string& name, const at::Tensor& tensor, c10::Device device);
 
 struct ModelTensors {
-  // Frozen ones too.
+  // This includes frozen parameters.
   NamedTensors parameters;
-  // Those in the state_dict.
+  // These buffers are in the state_dict.
   NamedTensors buffers;
-  // Those that were registered with persistent=False.
+  // These buffers were registered with persistent=False.
   NamedTensors unsaved_buffers;
 };
 
-// All that the engine asks of a model, in whichever language. Its state_dict holds the parameters
-// and buffers under the names that PyTorch gives them.
+// Everything that the engine needs from a model, whether it is written in C++ or in Python. Its
+// state_dict holds the parameters and buffers under the names that PyTorch gives them. Not
+// thread-safe.
 class Model : public Stateful {
  public:
-  // The user's code may add, replace and rename tensors, so call this after any has run.
+  // Updates tensors(). The user's code may add, replace and rename tensors, so call this after any
+  // of it has run.
   virtual void Refresh() = 0;
   // Each list is sorted by name, since the order of registration can differ between processes. A
   // shared parameter comes once, under its first name.
   const ModelTensors& tensors() const { return tensors_; }
-  // Changes whenever tensors() does.
+  // Returns a number that changes whenever tensors() does.
   int64_t revision() const { return revision_; }
 
-  // The keys of the state_dict, in the order of their registration.
+  // Returns the keys of the state_dict, in the order of their registration.
   virtual std::vector<std::string> names() const = 0;
 
-  // Adds a buffer, or with an undefined tensor takes away one that a forward pass has added.
+  // Adds a buffer or, given an undefined tensor, removes one that a forward pass has added.
   virtual void SetBuffer(const std::string& name, const at::Tensor& tensor) = 0;
   [[nodiscard]] virtual Undo EnterEvalMode() = 0;
-  // Whether its first pass in each mode is slow.
+  // Returns whether the model uses torch.compile, which makes its first pass in each mode slow.
   virtual bool compiles() const = 0;
 
  protected:
-  // Takes the lists in any order.
+  // Sets tensors(). The lists may be in any order.
   void SetTensors(ModelTensors tensors);
 
  private:
@@ -60,8 +63,9 @@ class Model : public Stateful {
   int64_t revision_ = 0;
 };
 
-// A model's buffers with persistent=False, as a part of the state. Some are caches that each
-// trainer sizes for itself, so one of another shape takes only the type.
+// Presents a model's buffers with persistent=False as a part of the state. Some of them are caches
+// that each trainer sizes for itself, so a buffer that is loaded from one of another shape takes
+// only its type. The model must outlive this object.
 class UnsavedBuffers final : public Stateful {
  public:
   explicit UnsavedBuffers(Model& model) : model_(model) {}

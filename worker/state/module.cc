@@ -77,7 +77,9 @@ void ModuleModel::load_state_dict(const StateDict& state) {
   for (const auto& tensors : {module_.named_parameters(), module_.named_buffers()}) {
     for (const auto& item : tensors) {
       const auto found = state.find(item.key());
-      if (found == state.end() || !item->defined() || Form(found->second) == Form(*item)) continue;
+      if (found == state.end() || !item->defined() ||
+          TensorSpec(found->second) == TensorSpec(*item))
+        continue;
       item->set_data(
           at::empty(found->second.sizes(), found->second.options().device(item->device())));
     }

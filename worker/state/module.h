@@ -8,12 +8,14 @@ namespace torch::nn {
 class Module;
 }
 
-// What is asked of a torch::nn::Module. Its header is slow to compile, so it stays in module.cc.
+// Adapts a torch::nn::Module to the engine. Its header is slow to compile, so only module.cc
+// includes it.
 namespace lockstep::engine {
 
-// In the order of their registration. A shared one comes once.
+// Returns the parameters in the order of their registration. A shared parameter comes once.
 NamedTensors DistinctParameters(const torch::nn::Module& module);
 
+// The Model of a C++ program. The module must outlive this object.
 class ModuleModel final : public Model {
  public:
   explicit ModuleModel(torch::nn::Module& module) : module_(module) {}
@@ -29,7 +31,7 @@ class ModuleModel final : public Model {
 
  private:
   torch::nn::Module& module_;
-  // As the last Refresh() found them.
+  // These are the module's tensors as the last Refresh() found them.
   NamedTensors parameters_;
   NamedTensors buffers_;
 };

@@ -18,10 +18,10 @@ namespace {
 constexpr char kTag[] = "tag/";
 constexpr char kFile[] = "file/";
 constexpr char kModelAt[] = "model/";
-// Leaves room within the 255 bytes of a file's name for what an export adds.
+// This leaves room, within the 255 bytes of a file's name, for what an export adds.
 constexpr size_t kLongestName = 200;
 
-StateDict Under(std::string_view prefix, const StateDict& entries) {
+StateDict WithoutPrefix(std::string_view prefix, const StateDict& entries) {
   StateDict found;
   for (const auto& [key, tensor] : entries) {
     if (std::string_view name = key; absl::ConsumePrefix(&name, prefix))
@@ -44,21 +44,21 @@ void SaveRequest::Add(const std::optional<std::string>& tag,
   StateDict entries = entries_;
   entries[kTag + tag.value_or("")] = CopyOfBytes("");
   for (const auto& [name, bytes] : files) entries[kFile + name] = CopyOfBytes(bytes);
-  for (const auto& [name, bytes] : Under(kFile, entries)) {
-    const auto refuse = [&](std::string_view why) {
+  for (const auto& [name, bytes] : WithoutPrefix(kFile, entries)) {
+    const auto fail_job = [&](std::string_view why) {
       FailJob(absl::StrCat("a checkpoint cannot hold the file '", name, "': ", why));
     };
     if (!IsInnerPath(name) || name != ValidUtf8(name) || name.size() > kLongestName) {
-      refuse(absl::StrCat("give a relative name of up to ", kLongestName,
-                          " bytes of UTF-8, without '..'"));
+      fail_job(absl::StrCat("give a relative name of up to ", kLongestName,
+                            " bytes of UTF-8, without '..'"));
     }
     if (*std::filesystem::path(name).begin() == checkpoint::kModelFile) {
-      refuse("an export gives that name to the model");
+      fail_job("an export gives that name to the model");
     }
     const std::string as_folder = absl::StrCat(kFile, name, "/");
     if (const auto next = entries.lower_bound(as_folder);
         next != entries.end() && next->first.starts_with(as_folder)) {
-      refuse("another file has that name for its folder");
+      fail_job("another file has that name for its folder");
     }
   }
   if (tag) {
@@ -73,15 +73,15 @@ void SaveRequest::Add(const std::optional<std::string>& tag,
 
 std::set<std::string> SaveRequest::tags() const {
   std::set<std::string> tags;
-  for (const auto& [name, nothing] : Under(kTag, entries_)) tags.insert(name);
+  for (const auto& [name, nothing] : WithoutPrefix(kTag, entries_)) tags.insert(name);
   tags.erase("");
   return tags;
 }
 
-StateDict SaveRequest::files() const { return Under(kFile, entries_); }
+StateDict SaveRequest::files() const { return WithoutPrefix(kFile, entries_); }
 
 StateDict SaveRequest::ModelAt(const std::string& tag) const {
-  return Under(absl::StrCat(kModelAt, tag, "/"), entries_);
+  return WithoutPrefix(absl::StrCat(kModelAt, tag, "/"), entries_);
 }
 
 }  // namespace lockstep::engine

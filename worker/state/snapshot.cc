@@ -7,6 +7,7 @@
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
+#include <absl/log/absl_check.h>
 #include <c10/core/StreamGuard.h>
 
 #include "worker/collective/streams.h"
@@ -19,8 +20,8 @@ namespace {
 // this size waste less than one for the whole snapshot would.
 constexpr int64_t kPinnedBlockBytes = 128 << 20;
 
-// Memory that goes back to the kernel when it is dropped, as malloc's would not. Most of a
-// snapshot's time would go into page faults, so it asks for huge pages.
+// Returns memory that goes back to the kernel when it is dropped, which malloc's would not. It asks
+// for huge pages, because most of a snapshot's time would otherwise go into page faults.
 std::shared_ptr<char> MapBlock(size_t bytes) {
   void* block = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   TORCH_CHECK(block != MAP_FAILED, "there is no memory for a snapshot of ", bytes, " bytes");
@@ -29,7 +30,7 @@ std::shared_ptr<char> MapBlock(size_t bytes) {
   return {static_cast<char*>(block), [bytes](char* mapped) { munmap(mapped, bytes); }};
 }
 
-// An empty tensor gets an address of its own too.
+// The extra byte gives an empty tensor an address of its own.
 int64_t BytesInSnapshot(const at::Tensor& tensor) {
   constexpr int64_t kCacheLine = 64;
   return RoundUp((tensor.numel() * tensor.element_size()) + 1, kCacheLine);
@@ -48,11 +49,14 @@ SnapshotCopier::SnapshotCopier(const std::vector<at::Tensor>& tensors) {
   }
   mapping_ = MapBlock(bytes);
   next_pageable_ = mapping_.get();
+  pageable_end_ = next_pageable_ + bytes;
 }
 
 at::Tensor SnapshotCopier::Allocate(const at::Tensor& like) {
   const int64_t bytes = BytesInSnapshot(like);
   if (like.is_cpu()) {
+    ABSL_CHECK_LE(bytes, pageable_end_ - next_pageable_)
+        << "the constructor was not given this tensor";
     char* place = std::exchange(next_pageable_, next_pageable_ + bytes);
     return at::from_blob(place, like.sizes(), like.scalar_type());
   }

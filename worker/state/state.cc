@@ -18,9 +18,9 @@ namespace lockstep {
 
 void copy_state(const StateDict& source, const StateDict& target) {
   const auto shapes = [](const StateDict& state) {
-    JobFingerprint facts;
-    for (const auto& [name, tensor] : state) facts[name] = c10::str(tensor.sizes());
-    return facts;
+    JobFingerprint fingerprint;
+    for (const auto& [name, tensor] : state) fingerprint[name] = c10::str(tensor.sizes());
+    return fingerprint;
   };
   const std::string differences = DescribeDifferences(shapes(source), shapes(target));
   TORCH_CHECK(differences.empty(), "a state does not fit: ", differences);
@@ -40,7 +40,8 @@ namespace {
 constexpr char kRequestPart[] = "-request";
 constexpr char kLayoutPart[] = "-layout";
 
-// A larger buffer has persistent=False just so that it does not fill every checkpoint.
+// Checkpoints leave out larger unsaved buffers. Such a buffer has persistent=False precisely so
+// that it does not fill every checkpoint.
 constexpr size_t kUnsavedBufferBytes = 16 << 20;
 
 bool IsImplicit(const std::string& part) {
@@ -49,7 +50,7 @@ bool IsImplicit(const std::string& part) {
 
 bool SameState(const StateDict& one, const StateDict& other) {
   return std::ranges::equal(one, other, [](const auto& left, const auto& right) {
-    return left.first == right.first && Form(left.second) == Form(right.second) &&
+    return left.first == right.first && TensorSpec(left.second) == TensorSpec(right.second) &&
            SameBits(left.second.to(right.second.device()), right.second);
   });
 }
@@ -75,13 +76,13 @@ State::Tensors ViewTensors(const checkpoint::Parts& parts) {
 
 State::Tensors State::Collect() const {
   AwaitSnapshot();
-  Tensors tensors = OfParts();
+  Tensors tensors = PartTensors();
   tensors[kRequestPart] = request_.state_dict();
   tensors[kLayoutPart] = layout_.state_dict();
   return tensors;
 }
 
-State::Tensors State::OfParts() const {
+State::Tensors State::PartTensors() const {
   Tensors tensors;
   for (const auto& [name, part] : parts_) tensors[name] = part->state_dict();
   return tensors;
@@ -103,19 +104,20 @@ void State::Load(const Tensors& tensors) {
 }
 
 JobFingerprint State::Describe() const {
-  JobFingerprint facts;
+  JobFingerprint fingerprint;
   for (const auto& [name, part] : parts_) {
-    if (!IsImplicit(name)) facts["state." + name] = "registered";
+    if (!IsImplicit(name)) fingerprint["state." + name] = "registered";
   }
   for (const auto& [name, tensor] : parts_.at(checkpoint::kModelPart)->state_dict()) {
     const checkpoint::TensorView view = DescribeTensor(name, tensor);
-    facts["tensor " + name] = absl::StrCat(view.dtype, "[", absl::StrJoin(view.shape, ", "), "]");
+    fingerprint["tensor " + name] =
+        absl::StrCat(view.dtype, "[", absl::StrJoin(view.shape, ", "), "]");
   }
-  return facts;
+  return fingerprint;
 }
 
 StateDigest State::Digest(c10::Device device) const {
-  Tensors tensors = OfParts();
+  Tensors tensors = PartTensors();
   tensors.erase(kUnsavedBuffersPart);
   if (tensors.contains(kModelSettingsPart)) tensors[kModelSettingsPart].erase(kAttributesTensor);
   return {tensors, device};
@@ -129,7 +131,7 @@ void State::AwaitSnapshot() const {
 
 Snapshot State::TakeSnapshot() const {
   const c10::NoGradGuard no_grad;
-  Tensors tensors = OfParts();
+  Tensors tensors = PartTensors();
   std::erase_if(tensors[kUnsavedBuffersPart],
                 [](const auto& named) { return named.second.nbytes() > kUnsavedBufferBytes; });
   DropEmpty(tensors);

@@ -17,17 +17,19 @@
 namespace lockstep::engine {
 
 inline constexpr char kOptimizerPart[] = "optimizer";
-// The part with the Run's own values. Every job has it, and it is stored only if it has any.
+// This part holds the Run's own values. Every job has it, but it is stored only if it is not empty.
 inline constexpr char kValuesPart[] = "values";
-// The same goes for the model's buffers with persistent=False. No registered part can have this
-// name.
+// This part holds the model's buffers with persistent=False, and is also stored only if it is not
+// empty. No registered part can have this name.
 inline constexpr char kUnsavedBuffersPart[] = "unsaved-buffers";
-// The part that gives a model the structure for its tensors, and so is loaded first.
+// This part gives a model the structure for its tensors, and so is loaded first.
 inline constexpr char kModelSettingsPart[] = "model_settings";
-// Its tensor with the modules' plain attributes.
+// This tensor of the model's settings holds the modules' plain attributes.
 inline constexpr char kAttributesTensor[] = "attributes";
 
-// Everything that a trainer must hold to go on with a job, apart from its position.
+// Everything that a trainer must hold to go on with a job, apart from its position. The state
+// consists of named *parts*, such as the model and the optimizer, which it refers to but does not
+// own. Not thread-safe.
 class State {
  public:
   using Tensors = std::map<std::string, StateDict>;
@@ -37,29 +39,32 @@ class State {
     return parts_.try_emplace(name, &part).second;
   }
 
-  // It goes to a joiner with the rest, and decides the tags and files of a snapshot.
+  // The pending request goes to a joining trainer with the parts, and decides the tags and files of
+  // a snapshot.
   SaveRequest& request() { return request_; }
 
-  // This goes to a joiner too, and is never stored.
+  // The layout goes to a joining trainer too, but is never stored.
   Layout& layout() { return layout_; }
 
-  // The live tensors, by part.
+  // Returns the live tensors by part, with the request and the layout. Load() takes the same.
   Tensors Collect() const;
   void Load(const Tensors& tensors);
 
-  // The parts' names, and the type and shape of each of the model's tensors.
+  // Returns the parts' names, and the type and shape of each of the model's tensors.
   JobFingerprint Describe() const;
-  // It leaves out unsaved buffers and plain attributes, among which are each
+  // Hashes the parts. It leaves out unsaved buffers and plain attributes, which include each
   // trainer's own caches and counters.
   StateDigest Digest(c10::Device device) const;
 
-  // On a GPU, the optimizer's state is copied beside the next step's forward and backward passes.
+  // Copies the state to host memory. On a GPU, the optimizer's state is copied beside the next
+  // step's forward and backward passes.
   Snapshot TakeSnapshot() const;
-  // Makes the current stream wait for that copy. Call it before any code that may change the state.
+  // Makes the current stream wait for that copy. Call this before any code that may change the
+  // state.
   void AwaitSnapshot() const;
 
  private:
-  Tensors OfParts() const;
+  Tensors PartTensors() const;
 
   std::map<std::string, Stateful*> parts_;
   SaveRequest request_;
@@ -67,7 +72,7 @@ class State {
   mutable std::shared_ptr<c10::Event> snapshot_copied_;
 };
 
-// Read-only tensors over the bytes of `parts`.
+// Returns read-only tensors over the bytes of `parts`.
 State::Tensors ViewTensors(const checkpoint::Parts& parts);
 
 }  // namespace lockstep::engine

@@ -23,13 +23,13 @@ at::Tensor Filled(at::Tensor tensor, std::string_view bytes) {
 
 }  // namespace
 
-Form::Form(const at::Tensor& tensor) {
+TensorSpec::TensorSpec(const at::Tensor& tensor) {
   if (!tensor.defined()) return;
   type = tensor.scalar_type();
   sizes.assign(tensor.sizes().begin(), tensor.sizes().end());
 }
 
-std::string Form::ToString() const {
+std::string TensorSpec::ToString() const {
   if (type == at::ScalarType::Undefined) return "None";
   return absl::StrCat(NameOfType(type).value_or(c10::toString(type)), "[",
                       absl::StrJoin(sizes, ", "), "]");

@@ -8,8 +8,9 @@
 
 namespace lockstep::engine {
 
-// Finds the tensors that are another one under a second name, or a view into another that fills its
-// storage. `names` are the keys of `tensors`, and of equal tensors the first is the one that stays.
+// Finds tied weights: tensors that are another tensor under a second name, or a view into another
+// that fills its storage. `names` are the keys of `tensors`. Of several equal tensors, the first in
+// `names` is the one that the others are tied to.
 checkpoint::Ties FindTies(const std::vector<std::string>& names, const StateDict& tensors);
 
 }  // namespace lockstep::engine

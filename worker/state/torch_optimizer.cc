@@ -1,5 +1,5 @@
-// libtorch can only write an optimizer to a TorchScript archive, and reading one may run code. So
-// this names the fields of each kind's state itself.
+// libtorch can only write an optimizer to a TorchScript archive, and reading such an archive may
+// run code. So this file lists the fields of each optimizer's state itself.
 
 #include "worker/state/torch_optimizer.h"
 
@@ -53,14 +53,16 @@ void Assign(int64_t& count, const at::Tensor& value, const at::Tensor& /*paramet
   count = value.item<int64_t>();
 }
 void Assign(at::Tensor& tensor, const at::Tensor& value, const at::Tensor& parameter) {
-  // What a transfer has put on a GPU is ours to keep, and there may be no room for a copy.
+  // A tensor that a transfer has put on a GPU may be kept as it is, and there may be no room for a
+  // copy.
   const bool keeps = !value.is_cpu() && value.device() == parameter.device() &&
                      value.scalar_type() == parameter.scalar_type() &&
                      value.strides() == parameter.strides();
   tensor = keeps ? value : at::empty_like(parameter).copy_(value);
 }
 
-// Uses Python's names: "state.3.exp_avg" and "param_groups.0.lr".
+// Presents an optimizer's state under Python's names, such as "state.3.exp_avg" and
+// "param_groups.0.lr".
 template <typename ParamState>
 class Adapter final : public Stateful {
  public:
@@ -113,7 +115,7 @@ class Adapter final : public Stateful {
 }  // namespace
 
 std::unique_ptr<Stateful> StateOf(optim::Optimizer& optimizer) {
-  // A subclass may keep a state of its own.
+  // The type must match exactly, because a subclass may keep a state of its own.
   const std::type_info& type = typeid(optimizer);
   if (type == typeid(optim::SGD)) return std::make_unique<Adapter<optim::SGDParamState>>(optimizer);
   if (type == typeid(optim::Adam))

@@ -10,8 +10,8 @@ class Optimizer;
 
 namespace lockstep::engine {
 
-// The state of one of libtorch's own optimizers, with its learning rates. `optimizer` must outlive
-// it.
+// Returns the state of one of libtorch's own optimizers, with its learning rates. Fails the job for
+// any other optimizer. `optimizer` must outlive the result.
 std::unique_ptr<Stateful> StateOf(torch::optim::Optimizer& optimizer);
 
 }  // namespace lockstep::engine

@@ -28,7 +28,8 @@ class PostHook final : public autograd::FunctionPostHook {
   std::function<void()> call_;
 };
 
-// What torch.compile makes is a custom function too, but all of its parameters are its inputs.
+// torch.compile also makes a custom function, but that one does not count: all of its parameters
+// are its inputs, so the graph shows them.
 bool IsCustomFunction(const autograd::Node* node) {
   const std::string_view type = typeid(*node).name();
   return (absl::StrContains(type, "PyNode") || absl::StrContains(type, "CppNode")) &&
@@ -49,7 +50,8 @@ bool HasUsersHook(autograd::Node* node) {
 GradientHooks::GradientHooks(const std::vector<at::Tensor>& parameters,
                              const std::function<void(size_t)>& on_gradient) {
   for (size_t index = 0; index < parameters.size(); ++index) {
-    // A parameter holds its accumulator weakly, so the hook lasts only while this does.
+    // A parameter holds its accumulator weakly, so `unhook_` keeps the accumulator and its hook
+    // alive.
     auto accumulator = autograd::impl::grad_accumulator(parameters[index]);
     const uintptr_t key = accumulator->add_post_hook(
         std::make_unique<PostHook>([on_gradient, index] { on_gradient(index); }));
@@ -68,7 +70,7 @@ bool GradientHooks::StillWatches(const std::vector<at::Tensor>& parameters) cons
   });
 }
 
-GradientHooks::Survey GradientHooks::Look(const at::Tensor& loss) const {
+GradientHooks::GraphInfo GradientHooks::Inspect(const at::Tensor& loss) const {
   if (!loss.grad_fn()) return {};
   std::vector<autograd::Node*> nodes{loss.grad_fn().get()};
   std::unordered_set<const void*> seen{nodes[0]};
@@ -79,11 +81,11 @@ GradientHooks::Survey GradientHooks::Look(const at::Tensor& loss) const {
     }
   }
   if (std::ranges::any_of(nodes, IsCustomFunction)) return {.runs_users_code = true};
-  Survey survey{.runs_users_code = std::ranges::any_of(nodes, HasUsersHook)};
+  GraphInfo graph{.runs_users_code = std::ranges::any_of(nodes, HasUsersHook)};
   for (size_t index = 0; index < accumulators_.size(); ++index) {
-    if (!seen.contains(accumulators_[index])) survey.unreached.push_back(index);
+    if (!seen.contains(accumulators_[index])) graph.unreached.push_back(index);
   }
-  return survey;
+  return graph;
 }
 
 }  // namespace lockstep::engine

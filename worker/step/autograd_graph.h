@@ -5,33 +5,35 @@
 
 #include <ATen/core/Tensor.h>
 
-// What the engine asks of autograd beyond backward(). Its headers are slow to compile, and its
-// pointer types change between versions, so they stay in autograd_graph.cc.
+// What the engine needs from autograd beyond backward(). Autograd's headers are slow to compile,
+// and its pointer types change between versions, so only autograd_graph.cc includes them.
 namespace lockstep::engine {
 
-// Watches the nodes that accumulate some parameters' gradients.
+// Hooks into the autograd nodes that accumulate some parameters' gradients, and removes the hooks
+// when it is destroyed. Not thread-safe.
 class GradientHooks {
  public:
-  // `on_gradient` gets a parameter's index whenever its .grad has been added to, on the thread and
-  // the stream of that addition.
+  // `on_gradient` gets a parameter's index whenever autograd has added to its .grad. It runs on the
+  // thread and the stream of that addition.
   GradientHooks(const std::vector<at::Tensor>& parameters,
                 const std::function<void(size_t)>& on_gradient);
   GradientHooks(const GradientHooks&) = delete;
   GradientHooks& operator=(const GradientHooks&) = delete;
   ~GradientHooks();
 
-  // Casting or moving a parameter gives it a new accumulator, even if it is then put back.
+  // Returns whether the hooks are still on these parameters' accumulators. Casting or moving a
+  // parameter gives it a new accumulator, even if the change is then undone.
   bool StillWatches(const std::vector<at::Tensor>& parameters) const;
 
-  // What a backward pass will meet.
-  struct Survey {
-    // The parameters that it will not reach. None is named if the graph has a custom function,
-    // which may start a pass of its own, as reentrant checkpointing does.
+  // What the graph of a loss shows about its backward pass.
+  struct GraphInfo {
+    // The indices of the parameters that the pass will not reach. The list is empty if the graph
+    // has a custom function, which may start a pass of its own, as reentrant checkpointing does.
     std::vector<size_t> unreached;
-    // A hook or a custom function will see gradients, and need not be linear in them.
+    // True if a hook or a custom function will see gradients. Such code need not be linear in them.
     bool runs_users_code = false;
   };
-  Survey Look(const at::Tensor& loss) const;
+  GraphInfo Inspect(const at::Tensor& loss) const;
 
  private:
   std::vector<const void*> accumulators_;

@@ -18,24 +18,25 @@
 namespace lockstep::engine {
 namespace {
 
-// Enough for a view of any type.
+// This alignment is enough to view the block as any type.
 constexpr int64_t kAlignment = 16;
 
-int64_t BytesIn(const Form& form) {
-  return c10::multiply_integers(form.sizes) * static_cast<int64_t>(c10::elementSize(form.type));
+int64_t BytesIn(const TensorSpec& spec) {
+  return c10::multiply_integers(spec.sizes) * static_cast<int64_t>(c10::elementSize(spec.type));
 }
 
-bool HaveOneForm(const at::Tensor& one, const at::Tensor& other) {
+bool SameSpec(const at::Tensor& one, const at::Tensor& other) {
   if (!one.defined() || !other.defined()) return one.defined() == other.defined();
   return one.sizes() == other.sizes() && one.scalar_type() == other.scalar_type();
 }
 
-bool HaveOneMemory(const at::Tensor& one, const at::Tensor& other) {
-  return HaveOneForm(one, other) && one.strides() == other.strides() && one.is_alias_of(other) &&
+bool SameMemory(const at::Tensor& one, const at::Tensor& other) {
+  return SameSpec(one, other) && one.strides() == other.strides() && one.is_alias_of(other) &&
          one.storage_offset() == other.storage_offset();
 }
 
-// On a GPU a list is copied in a few launches only if all of it has one type.
+// Batches copies by type, because a GPU copies a list in a few launches only if the whole list has
+// one type.
 class Copies {
  public:
   void Add(const at::Tensor& target, const at::Tensor& source) {
@@ -56,14 +57,14 @@ class Copies {
 
 }  // namespace
 
-Buffers::Seal::Seal(const at::Tensor& parameter) {
+Buffers::ParameterVersion::ParameterVersion(const at::Tensor& parameter) {
   if (parameter.has_storage()) memory = parameter.storage().unsafeGetStorageImpl();
   const c10::VariableVersion& counter = parameter.unsafeGetTensorImpl()->version_counter();
   if (counter.enabled()) version = counter.current_version();
 }
 
-// A pass may have put other tensors under the entries' names.
-void Buffers::FollowModel() {
+// Looks up each entry's tensor again, since a pass may have put another tensor under its name.
+void Buffers::RebindEntries() {
   if (std::exchange(model_revision_, model_.revision()) == model_.revision()) return;
   const ModelTensors& tensors = model_.tensors();
   std::set<std::string_view> known;
@@ -79,18 +80,18 @@ void Buffers::FollowModel() {
   }
 }
 
-Form Buffers::PackedForm(const Entry& entry) const {
-  Form form(entry.tensor);
+TensorSpec Buffers::PackedSpec(const Entry& entry) const {
+  TensorSpec spec(entry.tensor);
   const auto write = layout_.writes().find(entry.name);
-  if (write == layout_.writes().end()) return form;
-  return entry.may_be_cache || form == write->second.before ? write->second.after : form;
+  if (write == layout_.writes().end()) return spec;
+  return entry.may_be_cache || spec == write->second.before ? write->second.after : spec;
 }
 
 bool Buffers::FitsModel() const {
   return layout_revision_ == layout_.revision() && added_.empty() &&
          std::ranges::all_of(entries_, [](const Entry& entry) {
-           return entry.may_be_cache || (HaveOneForm(entry.tensor, entry.remembered) &&
-                                         HaveOneForm(entry.tensor, entry.packed));
+           return entry.may_be_cache || (SameSpec(entry.tensor, entry.remembered) &&
+                                         SameSpec(entry.tensor, entry.packed));
          });
 }
 
@@ -107,19 +108,19 @@ void Buffers::Rebuild() {
         {.name = name, .may_be_cache = write != layout_.writes().end() && write->second.unsaved});
   }
   model_revision_ = -1;
-  FollowModel();
-  std::erase_if(entries_, [&](const Entry& entry) { return PackedForm(entry) == Form(); });
+  RebindEntries();
+  std::erase_if(entries_, [&](const Entry& entry) { return PackedSpec(entry) == TensorSpec(); });
 
   int64_t size = 0;
   for (const Entry& entry : entries_) {
-    size += RoundUp(BytesIn(PackedForm(entry)) + (entry.may_be_cache ? 1 : 0), kAlignment);
+    size += RoundUp(BytesIn(PackedSpec(entry)) + (entry.may_be_cache ? 1 : 0), kAlignment);
   }
   block_ = entries_.empty() ? at::Tensor()
                             : at::zeros({size}, at::TensorOptions(device_).dtype(at::kByte));
   for (int64_t offset = 0; Entry& entry : entries_) {
-    const Form form = PackedForm(entry);
-    entry.packed = block_.narrow(0, offset, BytesIn(form)).view(form.type).view(form.sizes);
-    offset += BytesIn(form);
+    const TensorSpec spec = PackedSpec(entry);
+    entry.packed = block_.narrow(0, offset, BytesIn(spec)).view(spec.type).view(spec.sizes);
+    offset += BytesIn(spec);
     if (entry.may_be_cache) entry.is_packed = block_[offset++].view(at::kBool);
     offset = RoundUp(offset, kAlignment);
     const at::Tensor& like = entry.may_be_cache ? entry.packed : entry.tensor;
@@ -128,39 +129,39 @@ void Buffers::Rebuild() {
 }
 
 void Buffers::Remember() {
-  FollowModel();
+  RebindEntries();
   if (!FitsModel()) Rebuild();
   Copies copies;
   for (Entry& entry : entries_) {
-    if (!entry.tensor.defined() || !HaveOneForm(entry.tensor, entry.remembered)) {
+    if (!entry.tensor.defined() || !SameSpec(entry.tensor, entry.remembered)) {
       entry.memory.reset();
       continue;
     }
-    if (!HaveOneMemory(entry.tensor, entry.memory)) entry.memory = entry.tensor.variable_data();
+    if (!SameMemory(entry.tensor, entry.memory)) entry.memory = entry.tensor.variable_data();
     copies.Add(entry.remembered, entry.tensor);
   }
   copies.Run();
-  seals_.clear();
+  parameter_versions_.clear();
   for (const auto& [name, parameter] : model_.tensors().parameters) {
-    if (!layout_.writes().contains(name)) seals_.emplace_back(parameter, Seal(parameter));
+    if (!layout_.writes().contains(name))
+      parameter_versions_.emplace_back(parameter, ParameterVersion(parameter));
   }
 }
 
 void Buffers::Restore() {
-  FollowModel();
+  RebindEntries();
   Copies copies;
   bool replaced = !added_.empty();
   for (const std::string& name : added_) model_.SetBuffer(name, {});
   for (const Entry& entry : entries_) {
-    if (entry.may_be_cache &&
-        !(entry.memory.defined() && HaveOneForm(entry.tensor, entry.memory))) {
+    if (entry.may_be_cache && !(entry.memory.defined() && SameSpec(entry.tensor, entry.memory))) {
       continue;
     }
     if (entry.tensor.defined() != entry.memory.defined()) {
       model_.SetBuffer(entry.name, entry.memory.defined() ? entry.memory.detach() : at::Tensor());
       replaced = true;
-    } else if (entry.tensor.defined() && !HaveOneMemory(entry.tensor, entry.memory)) {
-      // The new memory may be another tensor's, which must keep its values.
+    } else if (entry.tensor.defined() && !SameMemory(entry.tensor, entry.memory)) {
+      // The tensor's new memory may belong to another tensor, which must keep its values.
       entry.tensor.set_data(entry.memory);
     }
     if (entry.memory.defined()) copies.Add(entry.memory, entry.remembered);
@@ -170,8 +171,8 @@ void Buffers::Restore() {
 }
 
 void Buffers::CheckOtherParameters() const {
-  for (const auto& [parameter, seal] : seals_) {
-    if (Seal(parameter) == seal) continue;
+  for (const auto& [parameter, version] : parameter_versions_) {
+    if (ParameterVersion(parameter) == version) continue;
     FailJob(absl::StrCat(
         "a micro-batch has changed the parameter ", NameOf(model_.tensors().parameters, parameter),
         ", which the first did not; make that change in the step's body, or make it a buffer"));
@@ -179,23 +180,24 @@ void Buffers::CheckOtherParameters() const {
 }
 
 at::Tensor Buffers::Pack() {
-  FollowModel();
-  const auto refuse = [](const std::string& name, const Form& now, const Form& expected) {
+  RebindEntries();
+  const auto fail_job = [](const std::string& name, const TensorSpec& now,
+                           const TensorSpec& expected) {
     FailJob(absl::StrCat("a forward pass has made the buffer ", name, " ", now.ToString(), ", not ",
                          expected.ToString(),
                          ", but only the first may change a shape or type; do that in the step's "
                          "body, or register a cache with persistent=False"));
   };
   for (const std::string& name : added_)
-    refuse(name, Form(FindTensor(model_.tensors().buffers, name)), {});
+    fail_job(name, TensorSpec(FindTensor(model_.tensors().buffers, name)), {});
   if (entries_.empty()) return {};
   Copies copies;
   for (const Entry& entry : entries_) {
-    const bool fits = HaveOneForm(entry.tensor, entry.packed);
+    const bool fits = SameSpec(entry.tensor, entry.packed);
     if (entry.may_be_cache) {
       entry.is_packed.fill_(fits);
     } else if (!fits) {
-      refuse(entry.name, Form(entry.tensor), Form(entry.packed));
+      fail_job(entry.name, TensorSpec(entry.tensor), TensorSpec(entry.packed));
     }
     if (fits) copies.Add(entry.packed, entry.tensor);
   }
@@ -205,11 +207,11 @@ at::Tensor Buffers::Pack() {
 
 void Buffers::Unpack(const at::Tensor& packed) {
   if (entries_.empty()) return;
-  FollowModel();
+  RebindEntries();
   block_.view(at::kShort).copy_(packed);
   Copies copies;
   for (const Entry& entry : entries_) {
-    const bool fits = HaveOneForm(entry.tensor, entry.packed);
+    const bool fits = SameSpec(entry.tensor, entry.packed);
     if (entry.may_be_cache) {
       if (fits)
         copies.Add(entry.tensor, at::where(entry.is_packed, entry.packed, entry.tensor.detach()));

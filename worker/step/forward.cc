@@ -17,7 +17,8 @@ double CheckedWeight(double weight) {
   return weight;
 }
 
-LossResult Forward(const LossOf& function, const Loaded& input, const Numerics& numerics) {
+LossResult Forward(const AnyLossFunction& function, const LoadedBatch& input,
+                   const Numerics& numerics) {
   const absl::Cleanup leave_autocast = EnterAutocast(numerics.device, numerics.bf16);
   LossResult loss = function(input.batch);
   const auto is_scalar = [](const at::Tensor& value) {

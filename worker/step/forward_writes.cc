@@ -20,8 +20,9 @@ namespace {
 
 // Finds out which of a model's parameters and unsaved buffers one micro-batch writes to.
 //
-// No one sign is enough. A write through `.data` changes no version counter, a teacher that still
-// equals its student changes no value, and a compiled kernel calls no operator.
+// It watches operators, version counters and values, because no one sign is enough. A write through
+// `.data` changes no version counter, a teacher that still equals its student changes no value, and
+// a compiled kernel calls no operator.
 class WriteWatch {
  public:
   // `model` must outlive the watch. Unsaved buffers on another device are left out.
@@ -30,18 +31,18 @@ class WriteWatch {
   // Runs the loss function.
   void Forward(absl::FunctionRef<void()> forward);
 
-  // Call it after the backward pass. Returns the values that were written, and puts the old ones
-  // back. Refuses an update by a micro-batch's own gradient.
-  StateDict TakeBack();
+  // Call this after the backward pass. Returns the values that were written, and puts the old ones
+  // back. Fails the job if a parameter was updated from the micro-batch's own gradient.
+  StateDict UndoWrites();
 
-  // For each operator within Forward() that may write to `argument`.
+  // Is called for each operator within Forward() that may write to `argument`.
   void OnWrite(const at::Tensor& argument);
   bool Watches(const at::Tensor& argument) const;
 
  private:
   struct Watched {
     at::Tensor tensor;
-    // A pass may exchange the tensor's memory for other.
+    // The tensor's original memory, which a pass may replace.
     at::Tensor memory;
     at::Tensor copy;
     int64_t version = 0;
@@ -56,7 +57,7 @@ class WriteWatch {
   std::multimap<const void*, Watched*> by_storage_;
 };
 
-// libtorch's callbacks are plain functions.
+// libtorch's callbacks are plain functions, so they find the watch through this variable.
 thread_local WriteWatch* active_watch = nullptr;
 
 const void* StorageOf(const at::Tensor& tensor) {
@@ -142,13 +143,13 @@ void WriteWatch::Forward(absl::FunctionRef<void()> forward) {
   }
 }
 
-StateDict WriteWatch::TakeBack() {
+StateDict WriteWatch::UndoWrites() {
   const c10::NoGradGuard no_grad;
   model_.Refresh();
   StateDict written;
   for (const auto& [name, watched] : watched_) {
     const at::Tensor tensor = Current(name);
-    if (Form(tensor) != Form(watched.copy)) {
+    if (TensorSpec(tensor) != TensorSpec(watched.copy)) {
       if (!FindTensor(model_.tensors().parameters, name).defined()) continue;  // It is a cache.
       FailJob("the forward pass changes the shape or type of the parameter " + name +
               "; run one before the Run, or make that change in a step's body");
@@ -173,14 +174,14 @@ Layout::Writes LearnWrites(Model& model, c10::Device device, bool untrained, Pas
   Buffers buffers(model, no_writes, device);
   Layout::Writes writes;
   const auto watch_pass = [&] {
-    std::map<std::string, Form> forms;
-    for (const auto& [name, buffer] : model.tensors().buffers) forms[name] = Form(buffer);
+    std::map<std::string, TensorSpec> specs;
+    for (const auto& [name, buffer] : model.tensors().buffers) specs[name] = TensorSpec(buffer);
     buffers.Remember();
     WriteWatch watch(model, device);
     pass([&](absl::FunctionRef<void()> forward) { watch.Forward(forward); });
-    StateDict written = watch.TakeBack();
+    StateDict written = watch.UndoWrites();
     for (const auto& [name, buffer] : model.tensors().buffers) {
-      if (Form(buffer) != forms[name]) writes[name] = {forms[name], Form(buffer)};
+      if (TensorSpec(buffer) != specs[name]) writes[name] = {specs[name], TensorSpec(buffer)};
     }
     buffers.Restore();
     return written;
@@ -192,13 +193,13 @@ Layout::Writes LearnWrites(Model& model, c10::Device device, bool untrained, Pas
   const c10::NoGradGuard no_grad;
   for (const auto& [name, values] : second) {
     const bool unsaved = FindTensor(model.tensors().unsaved_buffers, name).defined();
-    writes[name] = {Form(values), Form(values), unsaved};
+    writes[name] = {TensorSpec(values), TensorSpec(values), unsaved};
   }
   for (const auto& [name, values] : first) {
     if (second.contains(name)) continue;
     at::Tensor tensor = FindTensor(model.tensors().unsaved_buffers, name);
     if (!tensor.defined() && untrained) tensor = FindTensor(model.tensors().parameters, name);
-    if (Form(tensor) == Form(values)) tensor.copy_(values);
+    if (TensorSpec(tensor) == TensorSpec(values)) tensor.copy_(values);
   }
   return writes;
 }

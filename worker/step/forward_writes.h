@@ -5,18 +5,20 @@
 #include "worker/state/layout.h"
 #include "worker/state/model.h"
 
+// Finds out which of a model's tensors its forward pass writes to.
 namespace lockstep::engine {
 
-// Runs the loss function that it is given.
+// Calls its argument, which runs the loss function, and may watch it meanwhile.
 using AroundForward = absl::FunctionRef<void(absl::FunctionRef<void()>)>;
-// Runs one micro-batch's two passes, and the first of them through its argument.
+// Runs one micro-batch's forward and backward passes. The forward pass goes through the argument.
 using Pass = absl::FunctionRef<void(AroundForward)>;
 
 // Runs `pass` once or twice to see what it writes to, and leaves the model as it was. Meanwhile the
-// host holds a copy of the parameters, as it does for a save.
+// host holds a copy of the parameters, as it does for a checkpoint.
 //
-// A tensor that only the first pass ever writes to is being initialised. It keeps those values if
-// it is an unsaved buffer, or if the model is `untrained`.
+// There is one exception. A tensor that the first pass writes to and the second does not is being
+// initialised lazily. It keeps its new values if it is an unsaved buffer, or if the model is
+// `untrained`.
 Layout::Writes LearnWrites(Model& model, c10::Device device, bool untrained, Pass pass);
 
 }  // namespace lockstep::engine

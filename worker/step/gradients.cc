@@ -18,6 +18,8 @@
 #include <ATen/ops/view_as_real.h>
 #include <ATen/ops/zeros.h>
 #include <absl/cleanup/cleanup.h>
+#include <absl/log/absl_check.h>
+#include <absl/log/absl_log.h>
 #include <c10/core/GradMode.h>
 #include <c10/util/strides.h>
 
@@ -29,12 +31,12 @@
 namespace lockstep::engine {
 namespace {
 
-// DDP's sizes. The first bucket is small so that communication starts early.
+// These are DDP's sizes. The first bucket is small so that communication starts early.
 constexpr int64_t kFirstBucketBytes = 1 << 20;
 constexpr int64_t kBucketBytes = 25 << 20;
-// In elements. Keeps every gradient aligned for vector loads.
+// Each gradient starts at a multiple of this many elements, which aligns it for vector loads.
 constexpr int64_t kAlignedElements = 16;
-// The tail has a number for each trainer.
+// The tail has a number for each trainer, so this much spare room lets it grow in place.
 constexpr int64_t kTailHeadroom = kMaxTrainers;
 
 int64_t RealSize(const at::Tensor& tensor) {
@@ -52,8 +54,8 @@ at::Tensor NewGradient(const at::Tensor& parameter) {
   return at::empty_strided(parameter.sizes(), StridesFor(parameter), parameter.options());
 }
 
-// `gradient`, or a copy if it cannot be a piece. Autograd may give two parameters views of the same
-// memory.
+// Returns `gradient`, or a copy if it cannot serve as a piece: autograd may use other strides, or
+// give two parameters views of the same memory.
 at::Tensor AsOwnBlock(const at::Tensor& gradient, const at::Tensor& parameter) {
   const bool fits = gradient.storage().use_count() == 1 && !gradient.is_conj() &&
                     !gradient.is_neg() &&
@@ -66,8 +68,8 @@ bool IsOne(const Scale& scale) {
   return number != nullptr && *number == 1;
 }
 
-// The gradient from which a backward pass of `loss` starts.
-at::Tensor Seed(const at::Tensor& loss, const Scale& scale) {
+// Returns the gradient from which a backward pass of `loss` starts.
+at::Tensor InitialGradient(const at::Tensor& loss, const Scale& scale) {
   if (const double* number = std::get_if<double>(&scale)) return at::full_like(loss, *number);
   return std::get<at::Tensor>(scale).to(loss.scalar_type()).view(loss.sizes());
 }
@@ -77,41 +79,43 @@ at::Tensor Seed(const at::Tensor& loss, const Scale& scale) {
 Gradients::Gradients(std::vector<at::Tensor> parameters, c10::Device device, Storage storage)
     : parameters_(std::move(parameters)),
       device_(device),
-      places_(parameters_.size()),
+      placements_(parameters_.size()),
       hooks_(parameters_, [this](size_t index) { OnGradient(index); }) {
   for (const at::Tensor& parameter : parameters_) {
-    shapes_.emplace_back(Form(parameter), c10::DimVector(parameter.strides()));
+    shapes_.emplace_back(TensorSpec(parameter), c10::DimVector(parameter.strides()));
   }
-  Fit(std::move(storage));
+  Reconfigure(std::move(storage));
 }
 
-bool Gradients::IsFor(const std::vector<at::Tensor>& parameters) const {
+bool Gradients::Matches(const std::vector<at::Tensor>& parameters) const {
   const auto has_shape = [](const at::Tensor& parameter, const auto& shape) {
-    return Form(parameter) == shape.first && parameter.strides() == at::IntArrayRef(shape.second);
+    return TensorSpec(parameter) == shape.first &&
+           parameter.strides() == at::IntArrayRef(shape.second);
   };
   return std::ranges::equal(parameters, parameters_, &at::Tensor::is_same) &&
          std::ranges::equal(parameters, shapes_, has_shape) && hooks_.StillWatches(parameters);
 }
 
-void Gradients::Fit(Storage storage) {
+void Gradients::Reconfigure(Storage storage) {
   if (storage.order.empty()) {
     storage.order.resize(parameters_.size());
     std::iota(storage.order.rbegin(), storage.order.rend(), 0);
   }
+  ABSL_CHECK_EQ(storage.order.size(), parameters_.size());
   const bool stays = storage.flat && storage_.flat && storage.order == storage_.order &&
                      buckets_.back().size + storage.tail_size <= last_bucket_.numel();
   storage_ = std::move(storage);
   if (stays) {
-    CutTail();
+    ResizeTail();
   } else {
     Reallocate();
   }
 }
 
-void Gradients::FillBuckets() {
+void Gradients::AssignBuckets() {
   buckets_.clear();
   const auto close = [&](Bucket& bucket) {
-    for (const size_t index : bucket.parameters) places_[index].bucket = buckets_.size();
+    for (const size_t index : bucket.parameters) placements_[index].bucket = buckets_.size();
     buckets_.push_back(std::move(bucket));
   };
   std::map<at::ScalarType, size_t> last_of_type;
@@ -125,7 +129,7 @@ void Gradients::FillBuckets() {
   for (const size_t index : storage_.order) {
     const at::ScalarType type = type_of(index);
     Bucket& bucket = open.try_emplace(type, Bucket{.type = type}).first->second;
-    places_[index].offset = bucket.size;
+    placements_[index].offset = bucket.size;
     bucket.parameters.push_back(index);
     bucket.size += RoundUp(RealSize(parameters_[index]), kAlignedElements);
     const auto bytes = bucket.size * static_cast<int64_t>(c10::elementSize(type));
@@ -135,21 +139,24 @@ void Gradients::FillBuckets() {
       open.erase(type);
     }
   }
+  ABSL_CHECK(open.empty()) << "a parameter is in no bucket";
   if (buckets_.empty() || buckets_.back().type != at::kFloat) {
     buckets_.push_back({.type = at::kFloat});
   }
 }
 
 void Gradients::Reallocate() {
-  // The old memory goes first, so that there is never twice as much.
-  for (Place& place : places_) {
-    place.gradient.reset();
-    place.home.reset();
+  // The old memory is freed first, so that the gradients never take twice their size.
+  for (Placement& placement : placements_) {
+    placement.gradient.reset();
+    placement.bucket_view.reset();
   }
   last_bucket_.reset();
   tail_.reset();
-  FillBuckets();
+  AssignBuckets();
   Clear();
+  ABSL_VLOG(1) << "grouped " << parameters_.size() << " gradients into " << buckets_.size()
+               << (storage_.flat ? " flat buckets" : " buckets of separate tensors");
   if (!storage_.flat) return;
   norms_ = at::zeros({std::ssize(buckets_)}, at::TensorOptions(device_).dtype(at::kFloat));
   for (int64_t number = 0; Bucket& bucket : buckets_) {
@@ -162,44 +169,46 @@ void Gradients::Reallocate() {
     bucket.norm = norms_[number++];
     for (const size_t index : bucket.parameters) {
       const at::Tensor& parameter = parameters_[index];
-      Place& place = places_[index];
-      place.home = whole.narrow(0, place.offset, RealSize(parameter))
-                       .view(parameter.scalar_type())
-                       .as_strided(parameter.sizes(), StridesFor(parameter));
-      place.gradient = place.home.detach();
+      Placement& placement = placements_[index];
+      ABSL_CHECK_LE(placement.offset + RealSize(parameter), bucket.size);
+      placement.bucket_view = whole.narrow(0, placement.offset, RealSize(parameter))
+                                  .view(parameter.scalar_type())
+                                  .as_strided(parameter.sizes(), StridesFor(parameter));
+      placement.gradient = placement.bucket_view.detach();
     }
   }
-  CutTail();
+  ResizeTail();
 }
 
-void Gradients::Wipe() {
+void Gradients::ZeroBuckets() {
   for (const Bucket& bucket : buckets_) bucket.values[0].zero_();
 }
 
-void Gradients::CutTail() {
+void Gradients::ResizeTail() {
   Bucket& last = buckets_.back();
   last.pieces = {last_bucket_.narrow(0, 0, last.size + storage_.tail_size)};
   tail_ = last_bucket_.narrow(0, last.size, storage_.tail_size);
 }
 
-void Gradients::Hide() {
+void Gradients::ResetGradFields() {
   for (const at::Tensor& parameter : parameters_) parameter.mutable_grad().reset();
 }
 
 void Gradients::Clear() {
-  Hide();
+  ResetGradFields();
   used_.assign(parameters_.size(), false);
   sparse_dims_.assign(parameters_.size(), 0);
   sealed_ = 0;
   if (storage_.flat) {
-    for (Place& place : places_) {
-      if (place.home.defined() && !place.gradient.is_alias_of(place.home)) {
-        place.gradient = place.home.detach();
+    for (Placement& placement : placements_) {
+      if (placement.bucket_view.defined() &&
+          !placement.gradient.is_alias_of(placement.bucket_view)) {
+        placement.gradient = placement.bucket_view.detach();
       }
     }
     return;
   }
-  for (Place& place : places_) place.gradient.reset();
+  for (Placement& placement : placements_) placement.gradient.reset();
   for (Bucket& bucket : buckets_) {
     bucket.pieces.clear();
     bucket.values.clear();
@@ -209,46 +218,50 @@ void Gradients::Clear() {
 
 void Gradients::Backward(const at::Tensor& loss, const Scale& scale,
                          std::function<void(size_t)> on_complete) {
+  ABSL_CHECK_EQ(sealed_, 0U) << "a backward pass follows sealing without a Clear()";
+  ABSL_CHECK(storage_.flat || !on_complete);
   for (size_t index = 0; index < parameters_.size(); ++index) {
     if (parameters_[index].grad().defined()) Collect(index, scale);
   }
   if (!loss.requires_grad()) return;
   reached_.assign(parameters_.size(), false);
-  arrivals_.clear();
+  ready_order_.clear();
   for (Bucket& bucket : buckets_) {
-    bucket.missing = bucket.parameters.size();
-    bucket.outside.clear();
+    bucket.pending = bucket.parameters.size();
+    bucket.ungathered.clear();
     bucket.streams = {collective::CurrentStream(device_)};
   }
   on_complete_ = std::move(on_complete);
-  const GradientHooks::Survey survey = hooks_.Look(loss);
+  const GradientHooks::GraphInfo graph = hooks_.Inspect(loss);
   if (on_complete_) {
-    for (const size_t index : survey.unreached) --buckets_[places_[index].bucket].missing;
+    for (const size_t index : graph.unreached) --buckets_[placements_[index].bucket].pending;
   }
-  // Scaling the loss and letting autograd add up is quicker, but the user's code would notice.
+  // Scaling the loss and letting autograd accumulate is quicker, but the user's hooks and custom
+  // functions would see the difference. If there are any, Collect() scales and adds afterwards.
   late_scale_.reset();
-  if (survey.runs_users_code && (!IsOne(scale) || std::ranges::count(used_, true) > 0)) {
+  if (graph.runs_users_code && (!IsOne(scale) || std::ranges::count(used_, true) > 0)) {
     late_scale_ = scale;
   }
   for (size_t index = 0; index < parameters_.size(); ++index) {
-    Place& place = places_[index];
-    place.in_grad = used_[index] && sparse_dims_[index] == 0 && !late_scale_;
-    if (place.in_grad) parameters_[index].mutable_grad() = place.gradient;
+    Placement& placement = placements_[index];
+    placement.in_grad = used_[index] && sparse_dims_[index] == 0 && !late_scale_;
+    if (placement.in_grad) parameters_[index].mutable_grad() = placement.gradient;
   }
   in_backward_ = true;
   const absl::Cleanup leave = [this] {
     in_backward_ = false;
-    Hide();
+    ResetGradFields();
   };
   const at::Tensor wide = Widened(loss);
-  wide.backward(Seed(wide, late_scale_ ? 1.0 : scale));
+  wide.backward(InitialGradient(wide, late_scale_ ? 1.0 : scale));
   if (storage_.flat) {
     for (Bucket& bucket : buckets_) Gather(bucket);
     return;
   }
-  for (const size_t index : arrivals_) {
-    Place& place = places_[index];
-    if (place.in_grad) place.gradient = AsOwnBlock(parameters_[index].grad(), parameters_[index]);
+  for (const size_t index : ready_order_) {
+    Placement& placement = placements_[index];
+    if (placement.in_grad)
+      placement.gradient = AsOwnBlock(parameters_[index].grad(), parameters_[index]);
   }
 }
 
@@ -259,7 +272,7 @@ void Gradients::Collect(size_t index, const Scale& scale) {
   const int64_t sparse_dim = term.is_sparse() ? term.sparse_dim() : 0;
   if (term.is_sparse()) term = MarkAbsentRows(term);
   if (!IsOne(scale)) term = std::visit([&](const auto& factor) { return term.mul(factor); }, scale);
-  at::Tensor& sum = places_[index].gradient;
+  at::Tensor& sum = placements_[index].gradient;
   if (used_[index]) {
     sum.add_(term);
   } else if (storage_.flat) {
@@ -273,45 +286,46 @@ void Gradients::Collect(size_t index, const Scale& scale) {
 
 // Autograd calls this from one thread at a time, since all parameters are on one device.
 void Gradients::OnGradient(size_t index) {
-  if (!in_backward_) return;  // It is the program's own backward pass.
-  Place& place = places_[index];
+  if (!in_backward_) return;  // The program is running a backward pass of its own.
+  Placement& placement = placements_[index];
   const at::Tensor& gradient = parameters_[index].grad();
   if (!gradient.defined()) return;
-  TORCH_CHECK(place.bucket >= sealed_,
+  TORCH_CHECK(placement.bucket >= sealed_,
               "a parameter got a second gradient after its all-reduce had begun, as happens when "
               "backward passes are nested; use checkpoint(..., use_reentrant=False)");
-  if (!place.in_grad && (late_scale_ || used_[index] || gradient.is_sparse())) {
+  if (!placement.in_grad && (late_scale_ || used_[index] || gradient.is_sparse())) {
     Collect(index, late_scale_.value_or(1.0));
   } else {
-    used_[index] = place.in_grad = true;
+    used_[index] = placement.in_grad = true;
   }
   if (reached_[index]) {
-    place.repeats = true;
-    std::erase(arrivals_, index);
+    placement.repeats = true;
+    std::erase(ready_order_, index);
   }
   reached_[index] = true;
-  arrivals_.push_back(index);
+  ready_order_.push_back(index);
   if (!storage_.flat) return;
 
-  Bucket& bucket = buckets_[place.bucket];
-  if (place.in_grad && !gradient.is_same(place.gradient) &&
-      (!place.repeats || !std::ranges::count(bucket.outside, index))) {
-    bucket.outside.push_back(index);
+  Bucket& bucket = buckets_[placement.bucket];
+  if (placement.in_grad && !gradient.is_same(placement.gradient) &&
+      (!placement.repeats || !std::ranges::count(bucket.ungathered, index))) {
+    bucket.ungathered.push_back(index);
   }
   if (const c10::Stream stream = collective::CurrentStream(device_);
       !std::ranges::count(bucket.streams, stream)) {
     bucket.streams.push_back(stream);
   }
-  if (place.repeats) return;
-  // Gathering at once frees the gradients that autograd has made.
-  if (--bucket.missing == 0) Gather(bucket);
-  while (on_complete_ && sealed_ + 1 < buckets_.size() && buckets_[sealed_].missing == 0) {
+  if (placement.repeats) return;
+  // Gathering at once frees the gradient tensors that autograd has allocated.
+  if (--bucket.pending == 0) Gather(bucket);
+  while (on_complete_ && sealed_ + 1 < buckets_.size() && buckets_[sealed_].pending == 0) {
     SealNext();
     on_complete_(sealed_ - 1);
   }
 }
 
-// Afterwards the current stream has waited for all that the pass has given the bucket so far.
+// Copies the bucket's ungathered gradients into it. Afterwards the current stream has waited for
+// every gradient that the pass has given the bucket so far.
 void Gradients::Gather(Bucket& bucket) {
   const c10::Stream current = collective::CurrentStream(device_);
   bool from_other_streams = false;
@@ -320,15 +334,16 @@ void Gradients::Gather(Bucket& bucket) {
     collective::QueueBehind(collective::RecordEvent(stream), current);
     from_other_streams = true;
   }
-  if (bucket.outside.empty()) return;
+  if (bucket.ungathered.empty()) return;
   bucket.streams = {current};
 
   std::vector<at::Tensor> targets;
   std::vector<at::Tensor> sources;
-  for (const size_t index : std::exchange(bucket.outside, {})) {
-    targets.push_back(places_[index].gradient);
+  for (const size_t index : std::exchange(bucket.ungathered, {})) {
+    targets.push_back(placements_[index].gradient);
     const at::Tensor made = std::exchange(parameters_[index].mutable_grad(), targets.back());
-    // Otherwise its own stream could reuse its memory while the copy still reads it.
+    // Otherwise the stream that made the gradient could reuse its memory while the copy still reads
+    // it.
     if (from_other_streams) made.record_stream(current);
     sources.push_back(made);
   }
@@ -336,11 +351,12 @@ void Gradients::Gather(Bucket& bucket) {
 }
 
 void Gradients::SealNext() {
+  ABSL_CHECK_LT(sealed_, buckets_.size());
   Bucket& bucket = buckets_[sealed_++];
   if (storage_.flat && in_backward_) Gather(bucket);
   std::vector<at::Tensor> unused;
   for (const size_t index : bucket.parameters) {
-    at::Tensor& gradient = places_[index].gradient;
+    at::Tensor& gradient = placements_[index].gradient;
     if (!gradient.defined()) gradient = NewGradient(parameters_[index]);
     if (!used_[index]) unused.push_back(gradient);
     if (storage_.flat) continue;
@@ -365,13 +381,14 @@ void Gradients::SealNext() {
   }
 }
 
-size_t Gradients::SealRest() {
+size_t Gradients::SealRemaining() {
   const size_t first = sealed_;
   while (sealed_ < buckets_.size()) SealNext();
   return first;
 }
 
 at::Tensor Gradients::SquaredNorm() const {
+  ABSL_CHECK_EQ(sealed_, buckets_.size());
   if (storage_.flat) return norms_.sum();
   double sum = 0;
   for (const Bucket& bucket : buckets_) {
@@ -382,12 +399,14 @@ at::Tensor Gradients::SquaredNorm() const {
 
 void Gradients::Publish(const std::vector<bool>& used_anywhere, double scale,
                         const std::vector<int64_t>& sparse_dims) {
+  ABSL_CHECK_EQ(sealed_, buckets_.size());
+  ABSL_CHECK_EQ(used_anywhere.size(), parameters_.size());
   for (const Bucket& bucket : buckets_) {
     if (scale != 1 && !bucket.values.empty()) at::_foreach_mul_(bucket.values, scale);
   }
   for (size_t index = 0; index < parameters_.size(); ++index) {
     at::Tensor& gradient = parameters_[index].mutable_grad();
-    gradient = used_anywhere[index] ? places_[index].gradient : at::Tensor();
+    gradient = used_anywhere[index] ? placements_[index].gradient : at::Tensor();
     if (!sparse_dims.empty() && sparse_dims[index] > 0)
       gradient = DropAbsentRows(gradient, sparse_dims[index]);
   }

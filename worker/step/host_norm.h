@@ -4,8 +4,8 @@
 
 namespace lockstep::engine {
 
-// The sum of the squares of `block`, a dense tensor of real numbers on the CPU. This calls no
-// operator, whose overhead a model with many small parameters would feel.
+// Returns the sum of the squares of `block`, a dense tensor of real numbers on the CPU. It calls no
+// operator, whose overhead would slow down a model with many small parameters.
 double SquaredNormOnHost(const at::Tensor& block);
 
 }  // namespace lockstep::engine

@@ -1,3 +1,5 @@
+// The default reduction. Like DDP's, it overlaps communication with the last backward pass.
+
 #include <utility>
 #include <vector>
 
@@ -15,7 +17,7 @@ class OverlappingReducer final : public Reducer {
 
   void Backward(int64_t micro_batch, const at::Tensor& loss, const Scale& scale) override {
     if (context_.gradients.storage().flat && context_.group.size() > 1 &&
-        micro_batch + 1 == context_.deal.of(context_.group.rank()).end) {
+        micro_batch + 1 == context_.assignment.ShareOf(context_.group.rank()).end) {
       context_.gradients.Backward(loss, scale, [this](size_t bucket) { Send(bucket); });
     } else {
       context_.gradients.Backward(loss, scale);
@@ -25,8 +27,8 @@ class OverlappingReducer final : public Reducer {
   void EndMicroBatch(int64_t /*micro_batch*/) override {}
 
   absl::Status Finish() override {
-    const size_t first = context_.gradients.SealRest();
-    context_.tally.Write(context_.gradients, context_.remarks);
+    const size_t first = context_.gradients.SealRemaining();
+    context_.tail_packer.Write(context_.gradients, context_.report);
     for (size_t bucket = first; bucket < context_.gradients.bucket_count(); ++bucket) Send(bucket);
     RETURN_IF_ERROR(context_.group.Fence());
     for (const auto& [values, on_wire] : narrowed_) values.copy_(on_wire);
@@ -48,7 +50,8 @@ class OverlappingReducer final : public Reducer {
     }
   }
 
-  // The tail has to stay exact, so here it does take a collective of its own.
+  // Sends the gradients as bfloat16. The tail has to stay exact, so here it takes a collective of
+  // its own.
   void SendNarrowed(const at::Tensor& whole, bool has_tail) {
     const at::Tensor& tail = context_.gradients.tail();
     const at::Tensor values = whole.narrow(0, 0, whole.numel() - (has_tail ? tail.numel() : 0));
@@ -60,6 +63,7 @@ class OverlappingReducer final : public Reducer {
   }
 
   const Context context_;
+  // Each float32 bucket that was sent as bfloat16, and the copy that was sent.
   std::vector<std::pair<at::Tensor, at::Tensor>> narrowed_;
 };
 

@@ -12,21 +12,22 @@
 
 namespace lockstep::engine {
 
-// Sums one step's micro-batches, over all trainers, into the gradients' buckets and tail.
+// Sums one step's micro-batches, over all trainers, into the gradients' buckets and tail. A reducer
+// serves one step, and is not thread-safe.
 //
-// For each micro-batch of its share, in order, the trainer adds the loss to the tally, calls
-// Backward() unless the weight is zero, and calls EndMicroBatch(). Then it calls Finish().
-// The buckets are flat unless the group shares memory.
+// For each micro-batch of its share, in order, the trainer adds the loss to the tail packer and
+// calls Backward(), unless the weight is zero, and then calls EndMicroBatch(). At the end it calls
+// Finish(). The buckets must be flat unless the group shares memory.
 class Reducer {
  public:
-  // Everything here must outlive the reducer.
+  // Everything that this refers to must outlive the reducer.
   struct Context {
     Gradients& gradients;
-    Tally& tally;
+    TailPacker& tail_packer;
     collective::Group& group;
-    const Deal& deal;
-    Remarks remarks;
-    // See RunOptions.
+    const Assignment& assignment;
+    RankReport report;
+    // This is RunOptions::bf16_gradients.
     bool bf16_gradients = false;
   };
 
@@ -34,15 +35,18 @@ class Reducer {
 
   virtual void Backward(int64_t micro_batch, const at::Tensor& loss, const Scale& scale) = 0;
   virtual void EndMicroBatch(int64_t micro_batch) = 0;
-  // Later work on the caller's stream finds the sums, which count once the group's Wait() succeeds.
+  // Later work on the caller's stream finds the sums. They are valid only once the group's Wait()
+  // has succeeded.
   virtual absl::Status Finish() = 0;
 };
 
-// Accumulates locally, and all-reduces each flat bucket while the last backward pass is still
-// running. A sum in shared memory waits for the end of that pass, as it is work for the same cores.
+// Returns the default reducer. It accumulates locally, and all-reduces each flat bucket while the
+// last backward pass is still running. A sum in shared memory waits for the end of that pass
+// instead, because it would compete for the same cores.
 std::unique_ptr<Reducer> MakeOverlappingReducer(const Reducer::Context& context);
 
-// Adds the micro-batches in an order that does not depend on who computed them.
+// Returns the reducer of reproducible mode. It adds the micro-batches in an order that does not
+// depend on which trainer computed them.
 std::unique_ptr<Reducer> MakeTreeReducer(const Reducer::Context& context);
 
 }  // namespace lockstep::engine

@@ -4,6 +4,8 @@
 #include <utility>
 
 #include <absl/cleanup/cleanup.h>
+#include <absl/log/absl_check.h>
+#include <absl/log/absl_log.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_join.h>
 #include <c10/core/GradMode.h>
@@ -15,16 +17,16 @@ namespace lockstep::engine {
 
 namespace {
 
-// After a weight of 0, this many steps read their weights at once. A job that often has such a
-// micro-batch would otherwise compute most steps twice.
-constexpr int64_t kWarySteps = 100;
+// After a weight of 0, this many steps read their weights before the backward pass. A job that
+// often has such a micro-batch would otherwise compute most steps twice.
+constexpr int64_t kWeightCheckSteps = 100;
 
 uint64_t HashOfLayout(const NamedTensors& trainable, const std::vector<size_t>& order,
                       const std::vector<std::string>& metrics) {
   Hasher hasher;
   for (const size_t index : order) {
     const auto& [name, parameter] = trainable[index];
-    hasher.Add(absl::StrCat(name, Form(parameter).ToString()));
+    hasher.Add(absl::StrCat(name, TensorSpec(parameter).ToString()));
     if (!parameter.is_contiguous()) hasher.Add(absl::StrJoin(parameter.strides(), ","));
   }
   return ShortHash(hasher.Add(absl::StrJoin(metrics, ",")));
@@ -32,7 +34,7 @@ uint64_t HashOfLayout(const NamedTensors& trainable, const std::vector<size_t>& 
 
 }  // namespace
 
-StepRunner::StepRunner(Model& model, Source& data, Layout& layout, Batching batching,
+StepRunner::StepRunner(Model& model, DataSource& data, Layout& layout, Batching batching,
                        const Numerics& numerics, int64_t epoch)
     : model_(model),
       data_(data),
@@ -45,29 +47,30 @@ StepRunner::StepRunner(Model& model, Source& data, Layout& layout, Batching batc
       shares_memory_(!numerics.uses_streams),
       timer_(numerics.device) {}
 
-void StepRunner::WarmUp(const LossOf& loss, std::optional<int64_t> steps) {
+void StepRunner::WarmUp(const AnyLossFunction& loss, std::optional<int64_t> steps) {
   model_.Refresh();
-  const Loaded input = LoadFirst(batching_.CutOf(0, 1));
+  const LoadedBatch input = LoadFirst(batching_.CutOf(0, 1));
   const auto warm_up = [&](AroundForward around) {
-    // At the second size that it sees, the compiler makes code for any, and tunes it for that one.
+    // At the second batch size that it sees, torch.compile makes code for any size, and tunes it
+    // for that second one. So a tiny micro-batch goes first, and the real one second.
     if (model_.compiles() && batching_.recut && HasWorker() && input.samples > 2 &&
         batching_.IsWhole(0)) {
       const absl::Cleanup report_again = KeepRefusalsHere();
       try {
-        Rehearse(loss, LoadFirst({.count = batching_.global_batch / 2}), around);
+        DryRun(loss, LoadFirst({.micro_batches = batching_.global_batch / 2}), around);
       } catch (const std::exception&) {
-        // The model may never be given another size.
+        // The failure is ignored, since the job may never give the model another size.
         if (gradients_ != nullptr) gradients_->Clear();
       }
     }
-    Rehearse(loss, input, around);
+    DryRun(loss, input, around);
   };
   if (steps) {
     layout_.LearnWrites(LearnWrites(model_, numerics_.device, *steps == 0, warm_up),
                         model_.tensors());
     std::vector<std::string> reached;
     const NamedTensors trainable = Trainable();
-    for (const size_t index : gradients_->arrivals()) reached.push_back(trainable[index].first);
+    for (const size_t index : gradients_->ready_order()) reached.push_back(trainable[index].first);
     layout_.LearnOrder(std::move(reached));
   } else {
     buffers_.Remember();
@@ -77,9 +80,11 @@ void StepRunner::WarmUp(const LossOf& loss, std::optional<int64_t> steps) {
   if (model_.compiles()) WarmUpEvaluation(loss, input);
 }
 
-void StepRunner::Rehearse(const LossOf& loss, const Loaded& input, AroundForward around) {
+// Runs both passes on `input`, and discards the gradients.
+void StepRunner::DryRun(const AnyLossFunction& loss, const LoadedBatch& input,
+                        AroundForward around) {
   const c10::AutoGradMode with_gradients(true);
-  // What a pass draws once and keeps is then the same on every trainer.
+  // With a fixed seed, anything that a pass draws once and keeps is the same on every trainer.
   SeedRandom(numerics_.device, SeedFor(batching_.seed, RandomUse::kMicroBatch, 0));
   LossResult result;
   around([&] { result = Forward(loss, input, numerics_); });
@@ -87,13 +92,13 @@ void StepRunner::Rehearse(const LossOf& loss, const Loaded& input, AroundForward
     for (const auto& [name, value] : result.metrics) metrics_.push_back(name);
   }
   model_.Refresh();
-  FitGradients();
+  PrepareGradients();
   gradients_->Backward(result.value, 1.0);
   gradients_->Clear();
   model_.Refresh();
 }
 
-void StepRunner::WarmUpEvaluation(const LossOf& loss, const Loaded& input) {
+void StepRunner::WarmUpEvaluation(const AnyLossFunction& loss, const LoadedBatch& input) {
   const c10::NoGradGuard no_grad;
   const absl::Cleanup restore_mode = model_.EnterEvalMode();
   const absl::Cleanup report_again = KeepRefusalsHere();
@@ -107,28 +112,31 @@ void StepRunner::WarmUpEvaluation(const LossOf& loss, const Loaded& input) {
   buffers_.Restore();
 }
 
-// The smallest micro-batch of the epoch's first step.
-Loaded StepRunner::LoadFirst(Cut cut) {
-  std::optional picks(order_.MicroBatch(0, cut, batching_.IsWhole(0) ? cut.count - 1 : 0));
+// Loads the smallest micro-batch of the epoch's first step.
+LoadedBatch StepRunner::LoadFirst(StepCut cut) {
+  std::optional selection(
+      order_.MicroBatch(0, cut, batching_.IsWhole(0) ? cut.micro_batches - 1 : 0));
   return data_
-      .Open([picks = std::move(picks)]() mutable { return std::exchange(picks, std::nullopt); })
+      .Open([selection = std::move(selection)]() mutable {
+        return std::exchange(selection, std::nullopt);
+      })
       ->Next();
 }
 
-void StepRunner::TakeSeat(const collective::Group& group) {
+void StepRunner::JoinGeneration(const collective::Group& group) {
   rank_ = group.rank();
   shares_memory_ = group.connection().shares_memory;
   balancer_ = MicroBatchBalancer(batching_.sizes().CutFor(group.size()), group.size());
-  short_deal_ = Deal::Even(batching_.CutOf(batching_.steps_per_epoch() - 1, group.size()).count,
-                           group.size());
-  pace_ = 0;
-  tally_.reset();
-  NoteShare(balancer_.deal().of(rank_).size(), 0);
+  short_step_assignment_ = Assignment::Even(
+      batching_.CutOf(batching_.steps_per_epoch() - 1, group.size()).micro_batches, group.size());
+  micro_batch_seconds_ = 0;
+  tail_packer_.reset();
+  NoteShare(balancer_.assignment().ShareOf(rank_).size(), 0);
   ClearTimeline();
 }
 
-// The program may have done anything to the model since the last step.
-void StepRunner::FollowModel(const LossOf& loss, int64_t step) {
+// The program may have changed the model in any way since the last step.
+void StepRunner::RelearnLayoutIfStale(const AnyLossFunction& loss, int64_t step) {
   model_.Refresh();
   for (const NamedTensors* list : {&model_.tensors().parameters, &model_.tensors().buffers}) {
     for (const auto& [name, tensor] : *list) RequireOnDevice(name, tensor, numerics_.device);
@@ -136,12 +144,13 @@ void StepRunner::FollowModel(const LossOf& loss, int64_t step) {
   if (layout_.Fits(model_.tensors())) return;
   // Every trainer gets here in the same step, and learns the same from the same micro-batch. Only
   // the order of the gradients could differ, so that stays as it is.
-  feed_.reset();
+  ABSL_VLOG(1) << "rank " << rank_ << ": the model's structure has changed before step " << step;
+  batches_.reset();
   cursor_ = {};
-  FitGradients();
+  PrepareGradients();
   gradients_->Clear();
-  const Loaded input = LoadFirst(batching_.CutOf(0, 1));
-  const auto pass = [&](AroundForward around) { Rehearse(loss, input, around); };
+  const LoadedBatch input = LoadFirst(batching_.CutOf(0, 1));
+  const auto pass = [&](AroundForward around) { DryRun(loss, input, around); };
   layout_.LearnWrites(LearnWrites(model_, numerics_.device, step == 1, pass), model_.tensors());
 }
 
@@ -161,64 +170,68 @@ void StepRunner::CheckFrozenParameters() const {
   }
 }
 
-// Follows the group, the layout and the model's parameters.
-void StepRunner::FitGradients() {
+// Rebuilds the gradients and the tail packer if the group, the layout or the model's parameters
+// have changed.
+void StepRunner::PrepareGradients() {
   std::vector<at::Tensor> trainable;
   frozen_.clear();
   for (const auto& [name, parameter] : model_.tensors().parameters) {
     (parameter.requires_grad() ? trainable : frozen_).push_back(parameter);
   }
   for (const at::Tensor& parameter : frozen_) parameter.mutable_grad().reset();
-  if (gradients_ != nullptr && !gradients_->IsFor(trainable)) {
+  if (gradients_ != nullptr && !gradients_->Matches(trainable)) {
     gradients_->Clear();
     gradients_.reset();
   }
-  if (tally_ == nullptr || gradients_ == nullptr || layout_revision_ != layout_.revision() ||
+  if (tail_packer_ == nullptr || gradients_ == nullptr || layout_revision_ != layout_.revision() ||
       packed_buffers_ != buffers_.packed_size()) {
     layout_revision_ = layout_.revision();
     packed_buffers_ = buffers_.packed_size();
-    tally_ = std::make_unique<Tally>(metrics_, std::ssize(trainable), balancer_.deal().trainers(),
-                                     packed_buffers_, numerics_.device);
+    tail_packer_ = std::make_unique<TailPacker>(metrics_, std::ssize(trainable),
+                                                balancer_.assignment().trainers(), packed_buffers_,
+                                                numerics_.device);
     const NamedTensors named = Trainable();
     Gradients::Storage storage{
-        .flat = !shares_memory_, .tail_size = tally_->size(), .order = layout_.Sort(named)};
+        .flat = !shares_memory_, .tail_size = tail_packer_->size(), .order = layout_.Sort(named)};
     layout_hash_ = HashOfLayout(named, storage.order, metrics_);
     if (gradients_ == nullptr) {
       gradients_ =
           std::make_unique<Gradients>(std::move(trainable), numerics_.device, std::move(storage));
     } else {
-      gradients_->Fit(std::move(storage));
+      gradients_->Reconfigure(std::move(storage));
     }
   }
-  // Not at the failure itself: dropping tensors can wait for Python's GIL, and a regroup must not.
-  if (!std::exchange(abandoned_, false)) return;
+  // This is not done at the failure itself, because dropping tensors can wait for Python's GIL, and
+  // forming the next group must not.
+  if (!std::exchange(last_step_failed_, false)) return;
   if (numerics_.uses_streams) {
-    gradients_->Wipe();  // The failed group had stopped writing before this one formed.
+    gradients_->ZeroBuckets();  // The failed group had stopped writing before this one formed.
   } else {
     gradients_->Reallocate();
   }
 }
 
 StepRunner::Work StepRunner::WorkOf(int64_t offset) const {
-  return {batching_.CutOf(offset, balancer_.deal().trainers()), DealOf(offset).of(rank_)};
+  return {batching_.CutOf(offset, balancer_.assignment().trainers()),
+          AssignmentOf(offset).ShareOf(rank_)};
 }
 
 bool StepRunner::Seek(int64_t step) {
   const int64_t steps = batching_.steps_per_epoch();
   const int64_t epoch = (step - 1) / steps;
-  const Cursor cursor{.usual = WorkOf(0), .last = WorkOf(steps - 1), .step = step};
+  const Cursor cursor{.whole_step = WorkOf(0), .last_step = WorkOf(steps - 1), .step = step};
   if (order_.epoch() == epoch && cursor == cursor_) return false;
-  feed_.reset();
+  batches_.reset();
   if (order_.epoch() != epoch) order_ = EpochOrder(batching_, epoch);
   cursor_ = cursor;
 
-  // Runs through this trainer's micro-batches from that step to the epoch's end.
-  feed_ = data_.Open([steps, order = order_, cursor, offset = ((step - 1) % steps) - 1,
-                      left = Work{}]() mutable -> std::optional<Picks> {
+  // The sampler runs through this trainer's micro-batches from `step` to the end of the epoch.
+  batches_ = data_.Open([steps, order = order_, cursor, offset = ((step - 1) % steps) - 1,
+                         left = Work{}]() mutable -> std::optional<BatchIndices> {
     while (left.share.empty()) {
       if (++offset >= steps) return std::nullopt;
-      left = offset + 1 < steps ? cursor.usual : cursor.last;
-      // There may be billions of steps.
+      left = offset + 1 < steps ? cursor.whole_step : cursor.last_step;
+      // An epoch may have billions of steps, so a trainer without a share skips to the last one.
       if (left.share.empty()) offset = std::max(offset, steps - 2);
     }
     return order.MicroBatch(offset, left.cut, left.share.begin++);
@@ -226,28 +239,33 @@ bool StepRunner::Seek(int64_t step) {
   return true;
 }
 
-absl::StatusOr<Totals> StepRunner::Run(int64_t step, const LossOf& loss, collective::Group& group,
-                                       Requests requests) {
+absl::StatusOr<StepTotals> StepRunner::Run(int64_t step, const AnyLossFunction& loss,
+                                           collective::Group& group, StepRequests requests) {
+  ABSL_CHECK(rank_ == group.rank() && balancer_.assignment().trainers() == group.size())
+      << "JoinGeneration() was not called with this group";
   NoteStep(step);
   Beat(v1::ACTIVITY_LOADING);
-  FollowModel(loss, step);
+  RelearnLayoutIfStale(loss, step);
   const bool cold = Seek(step);
   buffers_.Remember();
-  FitGradients();
-  Remarks remarks{.rank = rank_, .requests = requests, .pace = pace_, .layout = layout_hash_};
+  PrepareGradients();
+  RankReport report{.rank = rank_,
+                    .requests = requests,
+                    .micro_batch_seconds = micro_batch_seconds_,
+                    .layout = layout_hash_};
   std::optional<SpotCheck> spot_check;
   if (group.size() > 1) {
     Beat(v1::ACTIVITY_COMPARING);
-    remarks.spot_check =
+    report.spot_check =
         digester_.Digest(spot_check.emplace(model_.tensors().parameters, step).bytes);
     Beat(v1::ACTIVITY_LOADING);
   }
-  if (const absl::Status status = Reduce(step, loss, group, remarks); !status.ok()) {
+  if (const absl::Status status = Reduce(step, loss, group, report); !status.ok()) {
     cursor_ = {};
-    abandoned_ = true;
+    last_step_failed_ = true;
     return status;
   }
-  Totals totals = tally_->Read();
+  StepTotals totals = tail_packer_->Read();
   if (totals.layouts_differ) {
     return absl::DataLossError(
         "the names, shapes or types of their trainable parameters, or in their metrics");
@@ -259,11 +277,13 @@ absl::StatusOr<Totals> StepRunner::Run(int64_t step, const LossOf& loss, collect
     return totals;
   }
   if (totals.bad_weight) {
-    wary_until_ = step + kWarySteps;
+    ABSL_VLOG(1) << "rank " << rank_ << ": step " << step
+                 << " is computed again, since a weight on the device was not positive";
+    check_weights_until_ = step + kWeightCheckSteps;
     return Run(step, loss, group, requests);
   }
   const int64_t offset = (step - 1) % batching_.steps_per_epoch();
-  Measure(totals, /*typical=*/!cold && batching_.IsWhole(offset));
+  Rebalance(totals, /*typical=*/!cold && batching_.IsWhole(offset));
   if (totals.non_finite || totals.weight == 0) {
     gradients_->Clear();
   } else {
@@ -278,61 +298,67 @@ absl::StatusOr<Totals> StepRunner::Run(int64_t step, const LossOf& loss, collect
   return totals;
 }
 
-void StepRunner::TakeBack() {
+void StepRunner::UndoStep() {
   model_.Refresh();
   buffers_.Restore();
 }
 
-void StepRunner::Measure(const Totals& totals, bool typical) {
+// Times the step that has just ended, for the next step's report, and gives the balancer the
+// timings that this step's reduction has brought. A step that is not `typical` is not timed.
+void StepRunner::Rebalance(const StepTotals& totals, bool typical) {
   NoteDeviceLag(timer_.lag());
-  const int64_t share = balancer_.deal().of(rank_).size();
-  pace_ = typical && share > 0 ? absl::ToDoubleSeconds(timer_.elapsed() / share) : 0;
-  balancer_.Learn(totals.paces);
-  NoteShare(balancer_.deal().of(rank_).size(), balancer_.SpeedOf(rank_));
+  const int64_t share = balancer_.assignment().ShareOf(rank_).size();
+  micro_batch_seconds_ = typical && share > 0 ? absl::ToDoubleSeconds(timer_.elapsed() / share) : 0;
+  balancer_.Learn(totals.timings);
+  NoteShare(balancer_.assignment().ShareOf(rank_).size(), balancer_.SpeedOf(rank_));
 }
 
-absl::Status StepRunner::Reduce(int64_t step, const LossOf& loss, collective::Group& group,
-                                const Remarks& remarks) {
+absl::Status StepRunner::Reduce(int64_t step, const AnyLossFunction& loss, collective::Group& group,
+                                const RankReport& report) {
   const c10::AutoGradMode with_gradients(true);
   const int64_t offset = (step - 1) % batching_.steps_per_epoch();
-  const Reducer::Context context{*gradients_,    *tally_, group,
-                                 DealOf(offset), remarks, numerics_.bf16_gradients};
+  const Reducer::Context context{*gradients_,          *tail_packer_, group,
+                                 AssignmentOf(offset), report,        numerics_.bf16_gradients};
+  ABSL_CHECK_EQ(context.assignment.micro_batches(),
+                batching_.CutOf(offset, group.size()).micro_batches)
+      << "the assignment does not cover the step's micro-batches";
   const auto reducer =
       numerics_.reproducible ? MakeTreeReducer(context) : MakeOverlappingReducer(context);
   gradients_->Clear();
-  tally_->Clear();
+  tail_packer_->Clear();
 
-  const Share share = context.deal.of(rank_);
+  const Share share = context.assignment.ShareOf(rank_);
   timer_.Start();
   for (int64_t index = share.begin; index < share.end; ++index) {
     RETURN_IF_ERROR(group.status());
-    if (remarks.requests.interrupt) {
+    if (report.requests.interrupt) {
       reducer->EndMicroBatch(index);
       continue;
     }
     Beat(v1::ACTIVITY_LOADING);
-    const Loaded input = feed_->Next();
+    const LoadedBatch input = batches_->Next();
     SeedRandom(numerics_.device, SeedFor(batching_.seed, RandomUse::kMicroBatch, step, index));
     Beat(v1::ACTIVITY_FORWARD);
     const LossResult result = Forward(loss, input, numerics_);
     Beat(v1::ACTIVITY_BACKWARD);
     Accumulate(step, index, result, *reducer);
-    gradients_->Hide();
-    // Not before backward, in which activation checkpointing runs layers again.
+    gradients_->ResetGradFields();
+    // The buffers are restored only after the backward pass, in which activation checkpointing runs
+    // layers again.
     model_.Refresh();
     buffers_.CheckOtherParameters();
     CheckFrozenParameters();
-    if (index == 0) tally_->SetBuffers(buffers_.Pack());
+    if (index == 0) tail_packer_->SetBuffers(buffers_.Pack());
     buffers_.Restore();
     reducer->EndMicroBatch(index);
   }
   timer_.Stop();
   Beat(v1::ACTIVITY_REDUCING);
   RETURN_IF_ERROR(reducer->Finish());
-  tally_->Download(gradients_->tail());
+  tail_packer_->Download(gradients_->tail());
   if (numerics_.uses_streams) {
     Beat(v1::ACTIVITY_LOADING);
-    feed_->Prefetch();
+    batches_->Prefetch();
     Beat(v1::ACTIVITY_REDUCING);
   }
   return group.Wait();
@@ -346,14 +372,14 @@ void StepRunner::Accumulate(int64_t step, int64_t micro_batch, const LossResult&
       static_cast<double>(batching_.StepSize((step - 1) % batching_.steps_per_epoch()));
   if (result.weight) {
     if (*result.weight == 0) return;
-    tally_->Add(result, *result.weight);
+    tail_packer_->Add(result, *result.weight);
     reducer.Backward(micro_batch, result.value, *result.weight / samples);
     return;
   }
   // The arithmetic is the same whether or not the weight is read, so the bits are too.
   const at::Tensor& weight = result.tensor_weight;
-  if (step <= wary_until_ && CheckedWeight(weight.item<double>()) == 0) return;
-  tally_->Add(result, weight);
+  if (step <= check_weights_until_ && CheckedWeight(weight.item<double>()) == 0) return;
+  tail_packer_->Add(result, weight);
   reducer.Backward(micro_batch, result.value, weight.div(samples));
 }
 

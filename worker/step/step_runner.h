@@ -24,74 +24,79 @@
 
 namespace lockstep::engine {
 
-// Computes the gradients of steps: everything between the end of one body and the start of the
-// next.
+// Computes the gradient of each step, which is everything between the end of one step's body and
+// the start of the next. It loads this trainer's share of the micro-batches, runs their forward and
+// backward passes, and reduces the result over the group. Not thread-safe.
 class StepRunner {
  public:
-  // The first three arguments must outlive the stepper.
-  StepRunner(Model& model, Source& data, Layout& layout, Batching batching,
+  // `model`, `data` and `layout` must outlive the runner.
+  StepRunner(Model& model, DataSource& data, Layout& layout, Batching batching,
              const Numerics& numerics, int64_t epoch);
 
-  // Runs a micro-batch and discards it. That pays for every lazy start-up before any other trainer
-  // waits for this one, and shows which metrics there are. If the trainer holds the job's state, of
-  // so many `steps`, it also learns the layout.
-  void WarmUp(const LossOf& loss, std::optional<int64_t> steps);
+  // Runs a micro-batch and discards the result. That pays for every lazy initialisation before any
+  // other trainer waits for this one, and shows which metrics there are. A trainer that holds the
+  // job's state passes the number of `steps` that the state has had, and then also learns the
+  // layout.
+  void WarmUp(const AnyLossFunction& loss, std::optional<int64_t> steps);
 
-  // Call it whenever a generation begins.
-  void TakeSeat(const collective::Group& group);
+  // Call this whenever a generation begins, before Run().
+  void JoinGeneration(const collective::Group& group);
 
   // Computes this trainer's share of `step`, which counts from 1, and reduces it over `group`. If
   // the totals are finite, have weight and show no interrupt, .grad then holds the step's gradient
   // and the buffers are micro-batch 0's. Otherwise, and after an error, the model is as it was.
   //
-  // The host waits for the device once. So a weight that is on the device is taken to be positive,
-  // and if one turns out to be 0, all trainers compute the step again and leave that one out.
+  // The host waits for the device only once. So a weight that is on the device is assumed to be
+  // positive. If one turns out to be 0, all trainers compute the step again and leave that
+  // micro-batch out.
   //
-  // The error is DataLoss if the trainers' models differ, and its message then says in what.
-  absl::StatusOr<Totals> Run(int64_t step, const LossOf& loss, collective::Group& group,
-                             Requests requests);
-  // Puts the model back as it was before the last Run(), which no update has followed.
-  void TakeBack();
+  // The error is DataLoss if the trainers' models differ, and its message then names what differs.
+  absl::StatusOr<StepTotals> Run(int64_t step, const AnyLossFunction& loss,
+                                 collective::Group& group, StepRequests requests);
+  // Puts the model's buffers back as they were before the last Run(). The optimizer must not have
+  // stepped since.
+  void UndoStep();
 
  private:
-  // What this trainer does of a step.
+  // This trainer's part of one step.
   struct Work {
     bool operator==(const Work&) const = default;
 
-    Cut cut;
+    StepCut cut;
     Share share;
   };
 
-  // Where the feed stands: what it loads for a whole step and for an epoch's last, and which is
-  // next.
+  // The position of `batches_`: what it loads for a whole step and for an epoch's last step, and
+  // which step comes next.
   struct Cursor {
     bool operator==(const Cursor&) const = default;
 
-    Work usual;
-    Work last;
+    Work whole_step;
+    Work last_step;
     int64_t step = 0;
   };
 
-  void Rehearse(const LossOf& loss, const Loaded& input, AroundForward around);
-  void WarmUpEvaluation(const LossOf& loss, const Loaded& input);
-  Loaded LoadFirst(Cut cut);
-  void FollowModel(const LossOf& loss, int64_t step);
+  void DryRun(const AnyLossFunction& loss, const LoadedBatch& input, AroundForward around);
+  void WarmUpEvaluation(const AnyLossFunction& loss, const LoadedBatch& input);
+  LoadedBatch LoadFirst(StepCut cut);
+  void RelearnLayoutIfStale(const AnyLossFunction& loss, int64_t step);
   NamedTensors Trainable() const;
   void CheckFrozenParameters() const;
-  void FitGradients();
-  const Deal& DealOf(int64_t offset) const {
-    return batching_.IsWhole(offset) ? balancer_.deal() : short_deal_;
+  void PrepareGradients();
+  const Assignment& AssignmentOf(int64_t offset) const {
+    return batching_.IsWhole(offset) ? balancer_.assignment() : short_step_assignment_;
   }
   Work WorkOf(int64_t offset) const;
-  // Returns whether the feed had to start anew.
+  // Positions `batches_` at `step`. Returns whether that took a new iterator, which has nothing
+  // loaded ahead.
   bool Seek(int64_t step);
-  void Measure(const Totals& totals, bool typical);
-  absl::Status Reduce(int64_t step, const LossOf& loss, collective::Group& group,
-                      const Remarks& remarks);
+  void Rebalance(const StepTotals& totals, bool typical);
+  absl::Status Reduce(int64_t step, const AnyLossFunction& loss, collective::Group& group,
+                      const RankReport& report);
   void Accumulate(int64_t step, int64_t micro_batch, const LossResult& result, Reducer& reducer);
 
   Model& model_;
-  Source& data_;
+  DataSource& data_;
   Layout& layout_;
   const Batching batching_;
   const Numerics numerics_;
@@ -99,29 +104,32 @@ class StepRunner {
   // The parameters that needed no gradient when the step began.
   std::vector<at::Tensor> frozen_;
   std::vector<std::string> metrics_;
-  // Null when the trainers have changed.
-  std::unique_ptr<Tally> tally_;
+  // This is null from a change of generation until PrepareGradients().
+  std::unique_ptr<TailPacker> tail_packer_;
   std::unique_ptr<Gradients> gradients_;
-  // What those two were made for, and a hash of where that puts each tensor.
+  // What the tail packer and the gradients were made for, and a hash of where that puts each
+  // tensor.
   int64_t layout_revision_ = 0;
   int64_t packed_buffers_ = 0;
   uint64_t layout_hash_ = 0;
   Digester digester_;
   EpochOrder order_;
   Cursor cursor_;
-  // The last step failed, and its collectives may still write to the gradients.
-  bool abandoned_ = false;
+  // True if the last step failed, so that its collectives may still write to the gradients.
+  bool last_step_failed_ = false;
   // Up to this step, weights on the device are read before their backward pass.
-  int64_t wary_until_ = 0;
-  std::unique_ptr<Feed> feed_;
+  int64_t check_weights_until_ = 0;
+  std::unique_ptr<BatchIterator> batches_;
 
-  // The present generation's.
+  // The remaining fields belong to the present generation.
   int rank_ = 0;
   bool shares_memory_;
   MicroBatchBalancer balancer_{1, 1};
-  Deal short_deal_ = balancer_.deal();
+  // An epoch's last step may be short, and is then shared evenly.
+  Assignment short_step_assignment_ = balancer_.assignment();
   WorkTimer timer_;
-  float pace_ = 0;
+  // This trainer's timing in the last step, or 0 if that step was not timed.
+  float micro_batch_seconds_ = 0;
 };
 
 }  // namespace lockstep::engine

@@ -11,6 +11,7 @@
 #include <ATen/ops/isfinite.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/zeros.h>
+#include <absl/log/absl_check.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_join.h>
 
@@ -26,23 +27,25 @@ namespace {
 //   host    the fields below
 //           for each parameter, whether it is used
 //           for each parameter, its sparse dimensions, or infinity if it is dense
-//           each rank's pace
+//           each rank's seconds per micro-batch
 //   device  non-finite, rank * non-finite, rank^2 * non-finite
 //           the loss's sum, and each metric's
 //
-// A hash goes in as a few digits and their squares. The trainers' digits are all the same exactly
-// if their variance is zero.
+// A hash goes in as a few digits and their squares. The sums of those give the variance over the
+// trainers, which is zero exactly if all trainers have the same digits.
 constexpr int64_t kHashDigits = 8;
 constexpr int kDigitMask = 15;
 static_assert(kDigitMask * kDigitMask * kMaxTrainers <= 1 << 24);
 
+// The weight is split into a quotient and a remainder by kLimb, so that float32 holds the sums of
+// both exactly.
 constexpr int64_t kWeightOverLimb = 0;
 constexpr int64_t kWeightModuloLimb = 1;
 constexpr int64_t kBadWeight = 2;
 constexpr int64_t kHalt = 3;
 constexpr int64_t kCompare = 4;
 constexpr int64_t kInterrupt = 5;
-// The number of trainers that have given the two hashes.
+// This field counts the trainers that have given the two hashes.
 constexpr int64_t kHashes = 6;
 constexpr int64_t kLayoutHash = 7;
 constexpr int64_t kSpotHash = kLayoutHash + (2 * kHashDigits);
@@ -84,25 +87,25 @@ at::Tensor StackValues(const Loss& loss, c10::Device device) {
   return at::stack(values);
 }
 
-Tally::Tally(std::vector<std::string> metrics, int64_t parameters, int trainers,
-             int64_t packed_buffers, c10::Device device)
+TailPacker::TailPacker(std::vector<std::string> metrics, int64_t parameters, int trainers,
+                       int64_t packed_buffers, c10::Device device)
     : metrics_(std::move(metrics)),
       device_(device),
       parameters_(parameters),
-      paces_offset_(kHostFields + (2 * parameters)),
-      host_size_(paces_offset_ + trainers),
+      timings_offset_(kHostFields + (2 * parameters)),
+      host_size_(timings_offset_ + trainers),
       device_size_(kFlagFields + 1 + std::ssize(metrics_)),
       packed_buffers_(packed_buffers),
       sums_(at::zeros({1 + std::ssize(metrics_)}, at::TensorOptions(device).dtype(at::kFloat))) {}
 
-void Tally::Clear() {
+void TailPacker::Clear() {
   weight_ = 0;
   device_weights_.clear();
   sums_.zero_();
   buffers_.reset();
 }
 
-void Tally::CheckMetrics(const Loss& loss) const {
+void TailPacker::CheckMetrics(const Loss& loss) const {
   if (!std::ranges::equal(std::views::keys(loss.metrics), metrics_)) {
     FailJob(absl::StrCat(
         "the loss function gave the metrics [", absl::StrJoin(std::views::keys(loss.metrics), ", "),
@@ -110,19 +113,19 @@ void Tally::CheckMetrics(const Loss& loss) const {
   }
 }
 
-void Tally::Add(const Loss& loss, double weight) {
+void TailPacker::Add(const Loss& loss, double weight) {
   CheckMetrics(loss);
   weight_ += weight;
   sums_.add_(StackValues(loss, device_), weight);
 }
 
-void Tally::Add(const Loss& loss, const at::Tensor& weight) {
+void TailPacker::Add(const Loss& loss, const at::Tensor& weight) {
   CheckMetrics(loss);
   device_weights_.push_back(weight);
   sums_.add_(StackValues(loss, device_).mul_(weight));
 }
 
-void Tally::WriteDeviceWeights(const at::Tensor& tail) const {
+void TailPacker::WriteDeviceWeights(const at::Tensor& tail) const {
   const at::Tensor weights = at::stack(device_weights_);
   const at::Tensor total = weights.sum().add_(weight_);
   const at::Tensor bad = weights.gt(0).logical_and_(weights.lt(INFINITY)).all().logical_not_();
@@ -130,20 +133,23 @@ void Tally::WriteDeviceWeights(const at::Tensor& tail) const {
       .copy_(at::stack({total.div(kLimb).floor_(), total.fmod(kLimb), bad.to(at::kDouble)}));
 }
 
-void Tally::Write(const Gradients& gradients, const Remarks& remarks) const {
+void TailPacker::Write(const Gradients& gradients, const RankReport& report) const {
   const at::Tensor& tail = gradients.tail();
+  ABSL_CHECK_EQ(tail.numel(), size());
+  ABSL_CHECK_EQ(std::ssize(gradients.used()), parameters_);
+  ABSL_CHECK_LT(timings_offset_ + report.rank, host_size_);
   const at::Tensor host = at::zeros({host_size_ + kFlagFields},
                                     at::TensorOptions(at::kFloat).pinned_memory(!device_.is_cpu()));
   const std::span values(host.data_ptr<float>(), host.numel());
   values[kWeightOverLimb] = static_cast<float>(std::floor(weight_ / kLimb));
   values[kWeightModuloLimb] = static_cast<float>(std::fmod(weight_, kLimb));
-  values[kHalt] = remarks.requests.halt ? 1 : 0;
-  values[kCompare] = remarks.requests.compare ? 1 : 0;
-  values[kInterrupt] = remarks.requests.interrupt ? 1 : 0;
-  const at::Tensor& spot_check = remarks.spot_check;
+  values[kHalt] = report.requests.halt ? 1 : 0;
+  values[kCompare] = report.requests.compare ? 1 : 0;
+  values[kInterrupt] = report.requests.interrupt ? 1 : 0;
+  const at::Tensor& spot_check = report.spot_check;
   if (spot_check.defined()) {
     values[kHashes] = 1;
-    WriteHash(remarks.layout, values.subspan(kLayoutHash));
+    WriteHash(report.layout, values.subspan(kLayoutHash));
     if (spot_check.is_cpu())
       WriteHash(*spot_check.const_data_ptr<int64_t>(), values.subspan(kSpotHash));
   }
@@ -154,8 +160,8 @@ void Tally::Write(const Gradients& gradients, const Remarks& remarks) const {
     values[kHostFields + parameters_ + index] =
         sparse_dim > 0 ? static_cast<float>(sparse_dim) : INFINITY;
   }
-  values[paces_offset_ + remarks.rank] = remarks.pace;
-  const auto rank = static_cast<float>(remarks.rank);
+  values[timings_offset_ + report.rank] = report.micro_batch_seconds;
+  const auto rank = static_cast<float>(report.rank);
   values[host_size_] = 1;
   values[host_size_ + 1] = rank;
   values[host_size_ + 2] = rank * rank;
@@ -176,7 +182,7 @@ void Tally::Write(const Gradients& gradients, const Remarks& remarks) const {
   }
 }
 
-void Tally::Download(const at::Tensor& tail) {
+void TailPacker::Download(const at::Tensor& tail) {
   const at::Tensor sums = tail.narrow(0, 0, host_size_ + device_size_);
   downloaded_ = device_.is_cpu()
                     ? sums
@@ -185,19 +191,20 @@ void Tally::Download(const at::Tensor& tail) {
   summed_buffers_ = tail.narrow(0, sums.numel(), packed_buffers_);
 }
 
-Totals Tally::Read() const {
+StepTotals TailPacker::Read() const {
+  ABSL_CHECK(downloaded_.defined()) << "Read() comes before Download()";
   const std::span<const float> values(downloaded_.const_data_ptr<float>(), downloaded_.numel());
   const std::span<const float> flags = values.subspan(host_size_, kFlagFields);
   const std::span<const float> sums = values.subspan(host_size_ + kFlagFields);
 
-  Totals totals{.weight = (values[kWeightOverLimb] * kLimb) + values[kWeightModuloLimb],
-                .requests = {.halt = values[kHalt] > 0,
-                             .compare = values[kCompare] > 0,
-                             .interrupt = values[kInterrupt] > 0},
-                .layouts_differ = HashesDiffer(values.subspan(kLayoutHash), values[kHashes]),
-                .parameters_differ = HashesDiffer(values.subspan(kSpotHash), values[kHashes]),
-                .bad_weight = values[kBadWeight] > 0,
-                .non_finite = flags[0] > 0};
+  StepTotals totals{.weight = (values[kWeightOverLimb] * kLimb) + values[kWeightModuloLimb],
+                    .requests = {.halt = values[kHalt] > 0,
+                                 .compare = values[kCompare] > 0,
+                                 .interrupt = values[kInterrupt] > 0},
+                    .layouts_differ = HashesDiffer(values.subspan(kLayoutHash), values[kHashes]),
+                    .parameters_differ = HashesDiffer(values.subspan(kSpotHash), values[kHashes]),
+                    .bad_weight = values[kBadWeight] > 0,
+                    .non_finite = flags[0] > 0};
   for (int64_t index = 0; index < parameters_; ++index) {
     const float users = values[kHostFields + index];
     const float sparse_dims = values[kHostFields + parameters_ + index];
@@ -205,10 +212,10 @@ Totals Tally::Read() const {
     const bool sparse = users > 0 && std::isfinite(sparse_dims);
     totals.sparse_dims.push_back(sparse ? std::lround(sparse_dims / users) : 0);
   }
-  totals.paces.assign(values.begin() + paces_offset_, values.begin() + host_size_);
+  totals.timings.assign(values.begin() + timings_offset_, values.begin() + host_size_);
   // The flagged ranks are all the same one exactly if their variance is zero.
   if (totals.non_finite && double{flags[0]} * flags[2] == double{flags[1]} * flags[1]) {
-    totals.culprit = static_cast<int>(flags[1] / flags[0]);
+    totals.non_finite_rank = static_cast<int>(flags[1] / flags[0]);
   }
   totals.loss = sums[0] / totals.weight;
   for (size_t i = 0; i < metrics_.size(); ++i) {

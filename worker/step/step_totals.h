@@ -9,77 +9,87 @@
 #include "lockstep/run.h"
 #include "worker/step/gradients.h"
 
+// The small values that travel with a step's gradients: the loss, the metrics, and the flags and
+// timings by which trainers agree on what to do next.
 namespace lockstep::engine {
 
-// What one trainer can ask of all within a step's reduction.
-struct Requests {
-  // All halt after the step.
+// What any one trainer can ask of all trainers, within a step's reduction.
+struct StepRequests {
+  // All trainers stop stepping in this generation after the step.
   bool halt = false;
-  // All compare their whole states after the step.
+  // All trainers compare their whole states after the step.
   bool compare = false;
-  // The trainer has computed nothing, and all compare their states before they begin the step anew.
+  // The asking trainer has computed nothing. All trainers compare their states, and then begin the
+  // step again.
   bool interrupt = false;
 };
 
 // What all trainers know about a step once its reduction is done.
-struct Totals {
+struct StepTotals {
   double weight = 0;
-  // Weighted means, if the weight is not zero.
+  // These are weighted means, and are valid if the weight is not zero.
   double loss = 0;
   std::map<std::string, double> metrics;
-  // What any trainer has asked for.
-  Requests requests;
-  // The trainers' Remarks::layout or Remarks::spot_check were not all the same.
+  // Each request is set if any trainer has made it.
+  StepRequests requests;
+  // True if the trainers' RankReport::layout or RankReport::spot_check were not all the same.
   bool layouts_differ = false;
   bool parameters_differ = false;
-  // Some weight that was taken on trust was not a positive number, so nothing else here holds.
+  // True if a weight that was assumed to be positive was not. The step's sums are then invalid.
   bool bad_weight = false;
-  // Some loss or gradient was not finite; and whose, if only one trainer's.
+  // True if some loss or gradient was not finite. The rank is set if that happened on one trainer
+  // only.
   bool non_finite = false;
-  std::optional<int> culprit;
+  std::optional<int> non_finite_rank;
+  // Tells for each trainable parameter whether any trainer had a gradient for it.
   std::vector<bool> used;
-  // See Gradients::sparse_dims().
+  // This is Gradients::sparse_dims() over all trainers.
   std::vector<int64_t> sparse_dims;
-  // Each rank's Remarks::pace.
-  std::vector<float> paces;
-  // Micro-batch 0's buffers, as Buffers::Pack() gave them.
+  // This is each rank's RankReport::micro_batch_seconds.
+  std::vector<float> timings;
+  // These are micro-batch 0's buffers, as Buffers::Pack() gave them.
   at::Tensor buffers;
 };
 
 // What a trainer tells the others within a step's reduction.
-struct Remarks {
+struct RankReport {
   int rank = 0;
-  Requests requests;
-  // Its seconds per micro-batch in the step before, or 0.
-  float pace = 0;
-  // A hash of what it reduces where, and a digest of this step's part of its parameters. Both count
-  // only if the second is defined.
+  StepRequests requests;
+  // The trainer's seconds per micro-batch in the step before, or 0 if that was not measured.
+  float micro_batch_seconds = 0;
+  // A hash of where the trainer puts each tensor in the reduction, and the digest of this step's
+  // SpotCheck. Both are compared only if `spot_check` is defined.
   uint64_t layout = 0;
   at::Tensor spot_check;
 };
 
-// Writes a trainer's small values into the gradients' tail, and reads their sums back. Everything
-// but the loss and the metrics is a whole number below 2^24 or is added to zeros, which float32
-// does exactly. Nothing here waits for the device.
-class Tally {
+// Packs a trainer's small values into the tail of the gradients, and reads their sums back as
+// StepTotals. Everything but the loss and the metrics is a whole number below 2^24 or is added only
+// to zeros, so float32 sums it exactly.
+//
+// A step calls Clear(), Add() for each micro-batch, and Write(), and after the reduction Download()
+// and Read(). No method waits for the device. Not thread-safe.
+class TailPacker {
  public:
-  Tally(std::vector<std::string> metrics, int64_t parameters, int trainers, int64_t packed_buffers,
-        c10::Device device);
+  TailPacker(std::vector<std::string> metrics, int64_t parameters, int trainers,
+             int64_t packed_buffers, c10::Device device);
 
+  // Returns the number of float32 elements that the tail needs.
   int64_t size() const { return host_size_ + device_size_ + packed_buffers_; }
 
   void Clear();
-  // `loss` must have exactly the metrics that were named.
+  // Adds one micro-batch. Fails the job unless `loss` has exactly the metrics that the constructor
+  // was given.
   void Add(const Loss& loss, double weight);
-  // The same with a float64 scalar on the device, which is taken on trust to be positive.
+  // Does the same with a float64 scalar on the device, which is assumed to be positive.
   void Add(const Loss& loss, const at::Tensor& weight);
   void SetBuffers(at::Tensor packed) { buffers_ = std::move(packed); }
 
-  // `gradients` must be sealed.
-  void Write(const Gradients& gradients, const Remarks& remarks) const;
+  // Fills the tail of `gradients`, whose buckets must all be sealed.
+  void Write(const Gradients& gradients, const RankReport& report) const;
   // Starts copying the sums to the host. Read() may follow once the current stream has done that.
   void Download(const at::Tensor& tail);
-  Totals Read() const;
+  StepTotals Read() const;
 
  private:
   void CheckMetrics(const Loss& loss) const;
@@ -88,7 +98,7 @@ class Tally {
   const std::vector<std::string> metrics_;
   const c10::Device device_;
   const int64_t parameters_;
-  const int64_t paces_offset_;
+  const int64_t timings_offset_;
   const int64_t host_size_;
   const int64_t device_size_;
   const int64_t packed_buffers_;
@@ -97,12 +107,13 @@ class Tally {
   std::vector<at::Tensor> device_weights_;
   at::Tensor sums_;
   at::Tensor buffers_;
-  // What Download() leaves for Read().
+  // Download() leaves these for Read().
   at::Tensor downloaded_;
   at::Tensor summed_buffers_;
 };
 
-// The loss and then the metrics in the order of their names, detached, as one float32 vector.
+// Returns the loss and then the metrics in the order of their names, detached, as one float32
+// vector.
 at::Tensor StackValues(const Loss& loss, c10::Device device);
 
 }  // namespace lockstep::engine

@@ -17,6 +17,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 #include <absl/functional/function_ref.h>
+#include <absl/log/absl_check.h>
 
 #include "common/base/status.h"
 #include "worker/state/tensors.h"
@@ -29,8 +30,8 @@ using collective::Bracketing;
 using collective::Operation;
 using collective::Pieces;
 
-// Sums subtrees that are pushed from left to right, joining two as soon as they form a larger one.
-// It always adds into the right one, so the total ends up in the last term.
+// Sums subtrees that are pushed from left to right, and joins two as soon as they form a larger
+// one. It always adds into the right one, so the total ends up in the last term.
 template <typename Term>
 class TreeSum {
  public:
@@ -42,6 +43,8 @@ class TreeSum {
   using Add = absl::FunctionRef<void(const Term& into, const Term& from)>;
 
   void Push(Subtree subtree, Add add) {
+    ABSL_CHECK(stack_.empty() || stack_.back().begin + stack_.back().size == subtree.begin)
+        << "a micro-batch was skipped or added twice";
     stack_.push_back(std::move(subtree));
     while (stack_.size() > 1 && left().size == stack_.back().size &&
            left().begin % (2 * left().size) == 0) {
@@ -49,7 +52,8 @@ class TreeSum {
     }
   }
 
-  // If the leaves are no power of two, the subtrees that remain are joined from the right.
+  // Joins the remaining subtrees from the right. There are several if the number of leaves is not a
+  // power of two.
   void Close(Add add) {
     while (stack_.size() > 1) Join(add);
   }
@@ -71,14 +75,15 @@ class TreeSum {
 
 void AddPieces(const Pieces& into, const Pieces& from) { at::_foreach_add_(into, from); }
 
-// The rest of the tree, above each trainer's subtrees.
-Bracketing BracketingOf(const Deal& deal) {
+// Returns the additions that finish the tree above each trainer's subtrees.
+Bracketing BracketingOf(const Assignment& assignment) {
   Bracketing bracketing;
   const auto note = [&](int into, int from) { bracketing.additions.push_back({into, from}); };
   TreeSum<int> tree;
-  for (int rank = 0, term = 0; rank < deal.trainers(); ++rank) {
+  for (int rank = 0, term = 0; rank < assignment.trainers(); ++rank) {
     TreeSum<int> share;
-    for (int64_t leaf = deal.of(rank).begin; leaf < deal.of(rank).end; ++leaf) {
+    for (int64_t leaf = assignment.ShareOf(rank).begin; leaf < assignment.ShareOf(rank).end;
+         ++leaf) {
       share.Push({leaf, 1, 0}, [](int /*into*/, int /*from*/) {});
     }
     bracketing.terms_by_rank.push_back(static_cast<int>(share.subtrees().size()));
@@ -93,21 +98,22 @@ class TreeReducer final : public Reducer {
  public:
   explicit TreeReducer(const Context& context)
       : context_(context),
-        share_(context.deal.of(context.group.rank())),
-        bracketing_(BracketingOf(context.deal)),
+        share_(context.assignment.ShareOf(context.group.rank())),
+        bracketing_(BracketingOf(context.assignment)),
         sums_(context.gradients.bucket_count()) {}
 
   void Backward(int64_t /*micro_batch*/, const at::Tensor& loss, const Scale& scale) override {
     context_.gradients.Backward(loss, scale);
   }
 
-  // The last micro-batch's gradients stay, and take the result.
+  // Pushes the micro-batch's gradients as a leaf. The last micro-batch's stay in the buckets, which
+  // later receive the result.
   void EndMicroBatch(int64_t micro_batch) override {
     Gradients& gradients = context_.gradients;
     const bool last = micro_batch + 1 == share_.end;
-    gradients.SealRest();
-    context_.tally.Write(gradients,
-                         last ? context_.remarks : Remarks{.rank = context_.remarks.rank});
+    gradients.SealRemaining();
+    context_.tail_packer.Write(gradients,
+                               last ? context_.report : RankReport{.rank = context_.report.rank});
     for (size_t bucket = 0; bucket < sums_.size(); ++bucket) {
       const Pieces& pieces = gradients.pieces(bucket);
       const bool overwritten = gradients.storage().flat && !last;
@@ -116,11 +122,13 @@ class TreeReducer final : public Reducer {
     }
     if (last) return;
     gradients.Clear();
-    context_.tally.Clear();
+    context_.tail_packer.Clear();
   }
 
   absl::Status Finish() override {
-    context_.gradients.SealRest();  // For a trainer without a share.
+    ABSL_CHECK_EQ(std::ssize(sums_[0].subtrees()),
+                  bracketing_.terms_by_rank[context_.group.rank()]);
+    context_.gradients.SealRemaining();  // A trainer without a share has sealed nothing yet.
     if (context_.group.size() > 1 && context_.gradients.storage().flat) return FinishInSlices();
     for (size_t bucket = 0; bucket < sums_.size(); ++bucket) {
       if (context_.group.size() == 1) {

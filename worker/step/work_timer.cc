@@ -8,7 +8,7 @@ namespace lockstep::engine {
 
 WorkTimer::WorkTimer(c10::Device device) : device_(device) {
   if (device.is_cpu()) return;
-  // PyTorch's own default keeps no time.
+  // An event with PyTorch's own default flag does not record the time.
   start_.emplace(device.type(), c10::EventFlag::BACKEND_DEFAULT);
   stop_.emplace(device.type(), c10::EventFlag::BACKEND_DEFAULT);
 }

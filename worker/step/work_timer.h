@@ -8,7 +8,7 @@
 
 namespace lockstep::engine {
 
-// Times work that is handed to a device, without waiting for it.
+// Times work that is queued on a device, without waiting for it. Not thread-safe.
 class WorkTimer {
  public:
   explicit WorkTimer(c10::Device device);
@@ -16,9 +16,10 @@ class WorkTimer {
   void Start();
   void Stop();
 
-  // On a GPU, these two may be asked only once its stream has passed the stop.
+  // Returns the device's time between Start() and Stop(). On a GPU, call this and lag() only once
+  // the stream has passed the stop.
   absl::Duration elapsed() const;
-  // How much longer the device took than the host.
+  // Returns how much longer the device took than the host.
   absl::Duration lag() const;
 
  private:

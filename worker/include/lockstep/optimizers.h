@@ -25,7 +25,7 @@ class Optimizer : public Stateful {
   // norm before that, without waiting for the device.
   at::Tensor clip_grad_norm(double max_norm);
 
-  // Named PARAMETER.SLOT, as in "fc.weight.exp_avg".
+  // The tensors are named PARAMETER.SLOT, as in "fc.weight.exp_avg".
   StateDict state_dict() const override;
   void load_state_dict(const StateDict& state) override;
 
@@ -86,7 +86,8 @@ class AdamW final : public Optimizer {
 
 // A learning rate that follows from the step's number alone, so no change of membership affects it.
 struct Schedule {
-  // The rate of `step`, which counts from 1. It rises linearly to `lr` at step `warmup_steps`.
+  // Returns the rate of `step`, which counts from 1. The rate rises linearly to `lr` at step
+  // `warmup_steps`.
   double at(int64_t step) const;
 
   double lr = 0;

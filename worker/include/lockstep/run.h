@@ -37,15 +37,16 @@ namespace engine {
 class Loop;
 }
 
-// What a micro-batch gave.
+// The result of the loss function on one micro-batch.
 struct Loss {
-  // The mean over the micro-batch: a scalar.
+  // The mean loss over the micro-batch, as a scalar.
   at::Tensor value;
-  // What that is a mean over, such as labelled tokens. Default: the number of samples.
+  // The number of things that the mean is over, such as labelled tokens. Default: the number of
+  // samples.
   std::optional<double> weight;
   // Further scalar means, under the same names for every micro-batch.
   std::map<std::string, at::Tensor> metrics;
-  // What evaluate() is to gather, such as a class for each sample. Training ignores it.
+  // Tensors for evaluate() to gather, such as a class for each sample. Training ignores them.
   std::map<std::string, at::Tensor> predictions;
 };
 
@@ -71,16 +72,16 @@ struct RunOptions {
   bool shuffle = true;
   // Leaves out an epoch's last step if it is short.
   bool drop_last = false;
-  // Takes the place of shuffling. An epoch then has `epoch_size` positions; default: the data's
-  // size.
+  // An order takes the place of shuffling. An epoch then has `epoch_size` positions. Default: the
+  // data's size.
   SampleOrder order;
   std::optional<int64_t> epoch_size;
   // Runs the loss function under bfloat16 autocast.
   bool bf16 = false;
   // Makes the result the same bit for bit on any number of trainers.
   bool reproducible = false;
-  // Whatever else decides the result, such as the learning rate. A trainer or a checkpoint that
-  // differs in it is refused.
+  // Whatever else decides the result, such as the learning rate. A trainer or a checkpoint whose
+  // definition differs from the job's is rejected.
   std::map<std::string, std::string> definition;
   // Cuts a step into smaller micro-batches where the trainers could not share the given ones
   // evenly. That assumes a loss in which no sample depends on the others of its micro-batch.
@@ -91,24 +92,24 @@ struct RunOptions {
 };
 
 struct EvaluateOptions {
-  // What its events call it.
+  // The evaluation's name in the job's events.
   std::string name = "eval";
   // Default: micro_batch.
   std::optional<int64_t> batch_size;
 };
 
 struct Step {
-  // Counts from 1, across epochs.
+  // Steps count from 1, across epochs.
   int64_t number = 0;
   // Weighted means over the step's micro-batches.
   double loss = 0;
   std::map<std::string, double> metrics;
-  // The sum of their weights.
+  // The sum of the micro-batches' weights.
   double weight = 0;
 };
 
-// What a range-based for statement runs over, once. Leaving it by `break` ends the job, with a
-// final checkpoint. Leaving it by an exception gives up this trainer's state.
+// A sequence for one range-based for statement. Leaving the statement by `break` ends the job, with
+// a final checkpoint. Leaving it by an exception discards this trainer's state.
 template <typename Item>
 class Range {
  public:
@@ -123,7 +124,8 @@ class Range {
     Range* range_;
   };
 
-  // `leave` is called if the range is left before `next` has run dry, and told if by an exception.
+  // `leave` is called if the range is left before `next` has returned nothing. Its argument tells
+  // whether an exception is the cause.
   Range(std::function<std::optional<Item>()> next, std::function<void(bool)> leave)
       : next_(std::move(next)), leave_(std::move(leave)) {}
   Range(const Range&) = delete;
@@ -147,10 +149,11 @@ class Range {
 
 class Epoch {
  public:
-  // The epoch's remaining steps. It ends once every trainer holds the last one.
+  // Returns the epoch's remaining steps. The range ends once every trainer holds the last step's
+  // state.
   Range<Step> steps(LossFunction loss) const;
 
-  // Counts from 0.
+  // Epochs count from 0.
   int64_t number;
 
  private:
@@ -160,7 +163,8 @@ class Epoch {
   engine::Loop* loop_;
 };
 
-// One trainer's part in a job. Started without a worker, a program is its job's only trainer.
+// One trainer's part in a job. A program that is started without a worker is its job's only
+// trainer.
 class Run {
  public:
   // The model must be on lockstep::device(). The first three arguments must outlive the Run.
@@ -173,30 +177,31 @@ class Run {
 
   // Adds `thing` to the state, before the loop. `name` may hold letters, digits and underscores.
   void register_state(const std::string& name, Stateful& thing);
-  // Numbers that are part of the state, such as the best score so far.
+  // Returns numbers that are part of the state, such as the best score so far.
   std::map<std::string, double>& values();
 
   int64_t steps_per_epoch() const;
 
-  // The job's remaining epochs, out of `count`; the job also ends after step `max_steps`. The range
-  // ends once the final checkpoint is committed. A trainer that the job has no use for exits
-  // instead of returning from it.
+  // Returns the job's remaining epochs, out of `count`. The job also ends after step `max_steps`.
+  // The range ends once the final checkpoint is committed. A trainer that the job does not need
+  // exits instead of leaving the range.
   Range<Epoch> epochs(int64_t count, std::optional<int64_t> max_steps = std::nullopt);
-  // The same loop without epochs: the job's remaining steps.
+  // Returns the job's remaining steps, for a loop without epochs.
   Range<Step> steps(LossFunction loss, int64_t max_steps);
 
-  // Goes over all of `data`, in eval mode and without gradients. The trainers share the work, so
-  // all must make the same calls. The state is left as it was.
+  // Evaluates `loss` on all of `data`, in eval mode and without gradients. The trainers share the
+  // work, so all of them must make the same calls. The state is left as it was.
   Scores evaluate(const Dataset& data, const LossFunction& loss,
                   const EvaluateOptions& options = {});
 
-  // Has a checkpoint taken before the next step, with `files` (their contents by name) in it. A
+  // Asks for a checkpoint before the next step, with `files` (their contents by name) in it. A
   // tag's newest checkpoint is never pruned.
   void save(const std::optional<std::string>& tag = std::nullopt,
             const std::map<std::string, std::string>& files = {});
   // Sends figures to the coordinator, which records them once, however many trainers call this.
   void log(const std::map<std::string, double>& figures);
-  // True on one trainer at most, within and after the loop. When that one is lost, another leads.
+  // Returns true on one trainer at most, within and after the loop. When that trainer is lost,
+  // another becomes the leader.
   bool is_leader() const;
 
  private:

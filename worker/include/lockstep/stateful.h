@@ -14,12 +14,12 @@ class Stateful {
  public:
   virtual ~Stateful() = default;
 
-  // The live tensors, not copies. Lockstep may write a received state straight into them, and then
-  // calls load_state_dict.
+  // Returns the live tensors, not copies. Lockstep may write a received state straight into them,
+  // and then calls load_state_dict().
   virtual StateDict state_dict() const = 0;
 
-  // Takes over what state_dict returned on some trainer. The tensors may be on another device, and
-  // are only valid during the call: copy them.
+  // Loads what state_dict() returned on some trainer. The tensors may be on another device, and are
+  // valid only during the call, so copy them.
   virtual void load_state_dict(const StateDict& state) = 0;
 };
 

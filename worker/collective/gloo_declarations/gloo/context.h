@@ -1,9 +1,12 @@
 #pragma once
 
-// libtorch contains Gloo but ships none of its headers, though ProcessGroupGloo.hpp includes five.
-// That header holds Gloo's types only through pointers, so these declarations stand in for all
-// five. They don't match the real layouts: nothing may be called through them, and only gloo.cc may
-// see them.
+// libtorch contains Gloo but ships none of its headers, though ProcessGroupGloo.hpp includes five
+// of them. Headers from a separate Gloo package would have to match the revision inside each
+// PyTorch build, and would add a dependency only to parse that one file.
+//
+// ProcessGroupGloo.hpp holds Gloo's types only through pointers, so these declarations stand in for
+// all five headers, and the other four files here just include this one. They do not match the real
+// layouts: nothing may be called through them, and only gloo.cc may see them.
 
 #include <chrono>
 #include <string>

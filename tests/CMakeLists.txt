@@ -28,9 +28,11 @@ function(lockstep_add_gtest name)
 endfunction()
 
 add_subdirectory(coordinator)
-lockstep_add_gtest(simulation_tests LABEL simulation LIBRARIES lockstep_core
-  SOURCES simulation/model_trainer.cc simulation/simulation.cc simulation/simulation_test.cc)
+lockstep_add_gtest(simulation_tests LABEL simulation LIBRARIES lockstep_core lockstep_protocol
+  SOURCES simulation/simulated_trainer.cc simulation/simulation.cc simulation/simulation_test.cc)
 target_compile_options(simulation_tests PRIVATE -O1)
+lockstep_add_gtest(protocol_tests LABEL protocol LIBRARIES lockstep_protocol
+  SOURCES worker/protocol_test.cc)
 lockstep_add_gtest(daemon_tests LABEL daemon LIBRARIES lockstep_daemon SOURCES worker/daemon_test.cc)
 add_library(broken_driver SHARED programs/broken_driver.cc)
 set_target_properties(broken_driver PROPERTIES
@@ -62,6 +64,8 @@ lockstep_add_gtest(engine_tests LABEL engine LIBRARIES lockstep nccl_stand_in
   SOURCES worker/balancer_test.cc worker/group_test.cc worker/nccl_test.cc worker/reducer_test.cc
           worker/restore_test.cc worker/resume_test.cc worker/shared_memory_test.cc
           worker/shuffle_test.cc worker/vote_test.cc)
+lockstep_add_gtest(replica_tests LABEL replica LIBRARIES lockstep
+  SOURCES worker/replica_test.cc)
 lockstep_add_gtest(gpu_tests LABEL gpu LIBRARIES lockstep SOURCES worker/gpu_test.cc)
 if(TARGET torch_cuda)
   target_sources(gpu_tests PRIVATE worker/nccl_header_test.cc)

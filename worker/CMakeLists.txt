@@ -1,9 +1,21 @@
-add_library(lockstep_rpc STATIC rpc/grpc_client.cc rpc/grpc_store.cc
-  rpc/in_process_client.cc rpc/activity.cc)
-target_link_libraries(lockstep_rpc PUBLIC lockstep_common PRIVATE lockstep_core)
-lockstep_precompile(lockstep_rpc)
+# The trainer's side of the protocol does no I/O and needs no libtorch, so the simulation links it.
+add_library(lockstep_protocol STATIC
+  protocol/evaluation_protocol.cc
+  protocol/folder_protocol.cc
+  protocol/outbox.cc
+  protocol/trainer_protocol.cc)
+target_link_libraries(lockstep_protocol PUBLIC lockstep_common)
 
-# The engine, the collectives and the link. Users link them as the one library `lockstep`.
+add_library(lockstep_rpc STATIC
+  rpc/grpc_client.cc
+  rpc/grpc_store.cc
+  rpc/in_process_client.cc
+  runtime/activity.cc
+  runtime/fault_points.cc)
+target_link_libraries(lockstep_rpc PUBLIC lockstep_protocol PRIVATE lockstep_core)
+lockstep_precompile(lockstep_protocol lockstep_rpc)
+
+# The training engine. Users link it as the one library `lockstep`.
 add_library(lockstep SHARED
   collective/c10d.cc
   collective/cuda.cc
@@ -26,12 +38,16 @@ add_library(lockstep SHARED
   loop/run.cc
   replica/byte_stream.cc
   replica/checkpoint_writer.cc
+  replica/connect.cc
+  replica/group_manager.cc
   replica/replica.cc
   replica/restore.cc
   replica/transfer.cc
+  runtime/failure.cc
   runtime/kernel_settings.cc
   runtime/process.cc
-  runtime/runtime.cc
+  runtime/random.cc
+  runtime/torch_settings.cc
   state/digest.cc
   state/layout.cc
   state/model.cc

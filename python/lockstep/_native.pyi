@@ -17,7 +17,7 @@ class Part(Protocol):
     def load_state_dict(self, state: dict[str, Tensor], /) -> None: ...
 
 class Model(Part, Protocol):
-    """engine::Model"""
+    """What the engine asks of a model; see engine::Model."""
 
     def changed_tensors(self) -> list[list[tuple[str, Tensor]]] | None: ...
     def names(self) -> list[str]: ...
@@ -26,13 +26,13 @@ class Model(Part, Protocol):
     def compiles(self) -> bool: ...
 
 class Feed(Protocol):
-    """engine::Feed. It gives each batch with the number of its samples."""
+    """An engine::BatchIterator. It gives each batch with the number of its samples."""
 
     def __next__(self) -> tuple[Any, int]: ...
     def prefetch(self) -> None: ...
 
 class Source(Protocol):
-    """engine::Source"""
+    """Where the engine gets batches from; see engine::DataSource."""
 
     def __len__(self) -> int: ...
     def open(self, plan: Callable[[], Picks | None]) -> Feed: ...
@@ -65,7 +65,7 @@ class Step:
     weight: float
 
 class Loop:
-    """engine::Loop"""
+    """Binds engine::Loop, whose header describes the methods."""
 
     def __init__(
         self,

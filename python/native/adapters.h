@@ -13,19 +13,21 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "worker/data/source.h"
+#include "worker/runtime/undo.h"
 #include "worker/state/model.h"
 #include "worker/step/forward.h"
 
-// The engine's interfaces, over the Python objects that _native.pyi describes. The engine runs
-// without the GIL, so each of these takes it for as long as it is in Python.
+// These classes implement the engine's interfaces over the Python objects that _native.pyi
+// describes. The engine runs without the GIL, so each of these takes it for as long as it is in
+// Python.
 namespace lockstep::python {
 
 namespace py = pybind11;
 
 // A Python object that may be copied and dropped without the GIL.
-class Held {
+class SharedObject {
  public:
-  explicit Held(py::object object)
+  explicit SharedObject(py::object object)
       : object_(new py::object(std::move(object)), [](const py::object* last) {
           const py::gil_scoped_acquire gil;
           delete last;
@@ -37,8 +39,8 @@ class Held {
   Result Call(const char* method, Arguments&&... arguments) const {
     const py::gil_scoped_acquire gil;
     py::object result = object_->attr(method)(std::forward<Arguments>(arguments)...);
-    if constexpr (std::is_same_v<Result, Held>) {
-      return Held(std::move(result));
+    if constexpr (std::is_same_v<Result, SharedObject>) {
+      return SharedObject(std::move(result));
     } else if constexpr (!std::is_void_v<Result>) {
       return result.cast<Result>();
     }
@@ -59,10 +61,10 @@ class WithState : public Base {
   }
 
  protected:
-  const Held& object() const { return object_; }
+  const SharedObject& object() const { return object_; }
 
  private:
-  Held object_;
+  SharedObject object_;
 };
 
 using Part = WithState<Stateful>;
@@ -86,54 +88,54 @@ class Model final : public WithState<engine::Model> {
     return object().Call<std::vector<std::string>>("names");
   }
   engine::Undo EnterEvalMode() override {
-    return [undo = object().Call<Held>("enter_eval_mode")] { undo.Call<void>("__call__"); };
+    return [undo = object().Call<SharedObject>("enter_eval_mode")] { undo.Call<void>("__call__"); };
   }
   bool compiles() const override { return object().Call<bool>("compiles"); }
 };
 
-class Feed final : public engine::Feed {
+class BatchIterator final : public engine::BatchIterator {
  public:
-  explicit Feed(Held batches) : batches_(std::move(batches)) {}
+  explicit BatchIterator(SharedObject batches) : batches_(std::move(batches)) {}
 
-  engine::Loaded Next() override {
+  engine::LoadedBatch Next() override {
     const py::gil_scoped_acquire gil;
     auto [batch, samples] = batches_.Call<std::pair<py::object, int64_t>>("__next__");
-    return {Held(std::move(batch)), samples};
+    return {SharedObject(std::move(batch)), samples};
   }
   void Prefetch() override { batches_.Call<void>("prefetch"); }
 
  private:
-  Held batches_;
+  SharedObject batches_;
 };
 
-class Source final : public engine::Source {
+class Source final : public engine::DataSource {
  public:
   explicit Source(py::object object)
       : size_(static_cast<int64_t>(py::len(object))), object_(std::move(object)) {}
 
   int64_t size() const override { return size_; }
 
-  std::unique_ptr<engine::Feed> Open(engine::Plan plan) override {
+  std::unique_ptr<engine::BatchIterator> Open(engine::BatchSampler sampler) override {
     const py::gil_scoped_acquire gil;
-    const py::cpp_function next([plan = std::move(plan)]() -> py::object {
-      const std::optional<engine::Picks> picks = plan();
-      if (!picks) return py::none();
-      return py::make_tuple(picks->indices, picks->seeds);
+    const py::cpp_function next([sampler = std::move(sampler)]() -> py::object {
+      const std::optional<engine::BatchIndices> batch = sampler();
+      if (!batch) return py::none();
+      return py::make_tuple(batch->indices, batch->seeds);
     });
-    return std::make_unique<Feed>(object_.Call<Held>("open", next));
+    return std::make_unique<BatchIterator>(object_.Call<SharedObject>("open", next));
   }
 
  private:
   int64_t size_;
-  Held object_;
+  SharedObject object_;
 };
 
-inline engine::LossOf AsLoss(py::object function) {
-  return [held = Held(std::move(function))](const std::any& batch) {
+inline engine::AnyLossFunction AsLoss(py::object function) {
+  return [object = SharedObject(std::move(function))](const std::any& batch) {
     using Fields = std::tuple<at::Tensor, std::optional<double>, std::optional<at::Tensor>,
                               StateDict, StateDict>;
     auto [value, weight, tensor_weight, metrics, predictions] =
-        held.Call<Fields>("__call__", *std::any_cast<const Held&>(batch));
+        object.Call<Fields>("__call__", *std::any_cast<const SharedObject&>(batch));
     return engine::LossResult{
         {std::move(value), weight, std::move(metrics), std::move(predictions)},
         std::move(tensor_weight).value_or(at::Tensor())};
@@ -142,10 +144,10 @@ inline engine::LossOf AsLoss(py::object function) {
 
 inline SampleOrder AsOrder(py::object function) {
   if (function.is_none()) return nullptr;
-  return [held = Held(std::move(function))](int64_t epoch, std::span<const int64_t> positions,
-                                            uint64_t seed) {
-    return held.Call<std::vector<int64_t>>("__call__", epoch, positions.front(), positions.size(),
-                                           seed);
+  return [object = SharedObject(std::move(function))](
+             int64_t epoch, std::span<const int64_t> positions, uint64_t seed) {
+    return object.Call<std::vector<int64_t>>("__call__", epoch, positions.front(), positions.size(),
+                                             seed);
   };
 }
 

@@ -1,4 +1,5 @@
-// lockstep._native: the engine's loop, for the package's own use. _native.pyi has the signatures.
+// This defines lockstep._native, which binds the engine for the package's own use. _native.pyi has
+// the signatures.
 
 #include <sys/prctl.h>
 #include <unistd.h>
@@ -15,7 +16,8 @@
 #include "lockstep/process.h"
 #include "python/native/adapters.h"
 #include "worker/loop/loop.h"
-#include "worker/rpc/activity.h"
+#include "worker/runtime/activity.h"
+#include "worker/runtime/failure.h"
 
 namespace lockstep::python {
 namespace {
@@ -31,7 +33,8 @@ constexpr int kStacksSignal = SIGURG;
 constexpr absl::Duration kTimeToPrint = absl::Milliseconds(20);
 constexpr int kChildrenSignalled = 32;
 
-// It needs no GIL, which the hung thread may hold. The children are the processes that load data.
+// Has this process and its children, which load the data, print their Python stacks. It needs no
+// GIL, which the hung thread may hold.
 void SignalForStacks() {
   std::cerr << "lockstep: this trainer hangs; its stacks follow, and then its loading workers'\n";
   (void)std::raise(kStacksSignal);
@@ -61,7 +64,7 @@ py::object MakeWitness(const py::list& flag) {
   return py::reinterpret_steal<py::object>(PyCapsule_New(flag.inc_ref().ptr(), nullptr, on_drop));
 }
 
-// The engine's loop, with all that it refers to.
+// Owns an engine::Loop, with all that it refers to.
 class Loop {
  public:
   Loop(py::object model, py::object optimizer, py::object values, py::object train,
@@ -108,9 +111,9 @@ class Loop {
   std::unique_ptr<engine::Loop> loop_;
 };
 
-// A method of the engine's loop as one of Loop's, which runs without the GIL.
+// Turns a method of engine::Loop into one of Loop's, which runs without the GIL.
 template <typename Result, typename... Arguments>
-auto Released(Result (engine::Loop::*method)(Arguments...)) {
+auto WithoutGil(Result (engine::Loop::*method)(Arguments...)) {
   return [method](Loop& self, Arguments... arguments) {
     const py::gil_scoped_release release;
     return (self.engine().*method)(arguments...);
@@ -153,25 +156,25 @@ void BindLoop(py::module_& module) {
       .def("register", &Loop::Register)
       .def("steps_per_epoch", [](Loop& self) { return self.engine().steps_per_epoch(); })
       .def("is_leader", [](Loop& self) { return self.engine().IsLeader(); })
-      .def("open", Released(&engine::Loop::Open))
-      .def("next_epoch", Released(&engine::Loop::NextEpoch))
-      .def("leave_epochs", Released(&engine::Loop::LeaveEpochs))
-      .def("next_step", Released(&engine::Loop::NextStep))
-      .def("leave_steps", Released(&engine::Loop::LeaveSteps))
-      .def("leave_steps_unapplied", Released(&engine::Loop::LeaveStepsUnapplied))
-      .def("warn", Released(&engine::Loop::Warn))
-      .def("save", Released(&engine::Loop::Save))
-      .def("log", Released(&engine::Loop::Log))
+      .def("open", WithoutGil(&engine::Loop::Open))
+      .def("next_epoch", WithoutGil(&engine::Loop::NextEpoch))
+      .def("leave_epochs", WithoutGil(&engine::Loop::LeaveEpochs))
+      .def("next_step", WithoutGil(&engine::Loop::NextStep))
+      .def("leave_steps", WithoutGil(&engine::Loop::LeaveSteps))
+      .def("leave_steps_unapplied", WithoutGil(&engine::Loop::LeaveStepsUnapplied))
+      .def("warn", WithoutGil(&engine::Loop::Warn))
+      .def("save", WithoutGil(&engine::Loop::Save))
+      .def("log", WithoutGil(&engine::Loop::Log))
       .def("open_steps",
            [](Loop& self, py::object function) {
-             const engine::LossOf loss = AsLoss(std::move(function));
+             const engine::AnyLossFunction loss = AsLoss(std::move(function));
              const py::gil_scoped_release release;
              self.engine().OpenSteps(loss);
            })
       .def("evaluate", [](Loop& self, py::object data, py::object function, const std::string& name,
                           std::optional<int64_t> batch_size) {
         Source source(std::move(data));
-        const engine::LossOf loss = AsLoss(std::move(function));
+        const engine::AnyLossFunction loss = AsLoss(std::move(function));
         const py::gil_scoped_release release;
         Scores scores = self.engine().Evaluate(source, loss, {name, batch_size});
         return std::pair(std::move(scores.means), std::move(scores.predictions));

@@ -1,5 +1,4 @@
-// The probe's faults. To place them inside the engine without hooks in the product, it interposes
-// three functions that liblockstep calls.
+// This carries out the probe's faults, at the engine's fault points and within fsync().
 
 #include <dlfcn.h>
 #include <fcntl.h>
@@ -17,8 +16,7 @@
 #include <thread>
 
 #include "tests/programs/probe.h"
-#include "worker/collective/host_memory.h"
-#include "worker/rpc/coordinator_client.h"
+#include "worker/runtime/fault_points.h"
 
 namespace probe {
 namespace {
@@ -84,29 +82,24 @@ void Reach(const std::string& point, const std::string& file) {
   }
 }
 
+namespace {
+
+void OnFaultPoint(std::string_view name) {
+  static const std::map<std::string_view, std::string> points{
+      {"ACTIVITY_REDUCING", "reducing"},
+      {"ACTIVITY_FORMING", "forming"},
+      {"ACTIVITY_TRANSFERRING", "transferring"},
+      {"ACTIVITY_WAITING", "waiting"},
+      {lockstep::kSummingFaultPoint, "summing"}};
+  if (const auto point = points.find(name); point != points.end()) Reach(point->second);
+}
+
+[[gnu::constructor]] void InstallFaultHandler() { lockstep::SetFaultHandler(OnFaultPoint); }
+
+}  // namespace
 }  // namespace probe
 
-void lockstep::engine::Beat(v1::Activity activity) {
-  static const auto real = reinterpret_cast<decltype(&Beat)>(
-      dlsym(RTLD_NEXT, "_ZN8lockstep6engine4BeatENS_2v18ActivityE"));
-  static const std::map<v1::Activity, std::string> points{
-      {v1::ACTIVITY_REDUCING, "reducing"},
-      {v1::ACTIVITY_FORMING, "forming"},
-      {v1::ACTIVITY_TRANSFERRING, "transferring"},
-      {v1::ACTIVITY_WAITING, "waiting"}};
-  real(activity);
-  if (const auto point = points.find(activity); point != points.end()) probe::Reach(point->second);
-}
-
-// A sum passes two barriers. Before the second, the peers lack only this trainer's slice.
-void lockstep::collective::HostMemory::Barrier() {
-  static const auto real = reinterpret_cast<void (*)(HostMemory*)>(
-      dlsym(RTLD_NEXT, "_ZN8lockstep10collective10HostMemory7BarrierEv"));
-  if (arrivals_ / size_ % 2 == 1) probe::Reach("summing");
-  real(this);
-}
-
-// Only the saver syncs regular files.
+// Only the checkpoint writer syncs regular files.
 extern "C" int fsync(int fd) {
   static const auto real = reinterpret_cast<decltype(&fsync)>(dlsym(RTLD_NEXT, "fsync"));
   if ((static_cast<unsigned>(fcntl(fd, F_GETFL)) & O_DIRECTORY) == 0) {
@@ -121,7 +114,7 @@ extern "C" int fsync(int fd) {
   return real(fd);
 }
 
-// For probe_trainer.py.
+// probe_trainer.py calls these through ctypes.
 extern "C" void ProbeSetStep(int64_t step) { probe::SetStep(step); }
 extern "C" void ProbeNote(const char* json) { probe::Note(probe::Json::parse(json)); }
 extern "C" bool ProbeReachThrows(const char* point) {

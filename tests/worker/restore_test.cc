@@ -19,7 +19,7 @@ absl::Status Resume(JobFingerprint saved, JobFingerprint wanted) {
   CHECK_OK(store.Mark(name.ToString()));
   v1::Restore order;
   order.set_dir(folder.path());
-  return FindCheckpoint(order, wanted).status();
+  return CheckpointFinder().Find(order, wanted).status();
 }
 
 JobFingerprint KernelsAt(const std::string& matmul_precision) {

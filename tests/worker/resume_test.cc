@@ -42,7 +42,7 @@ class Resuming : public testing::Test {
   }
 
   absl::StatusOr<Restoration> Find(const JobPlan& plan = {}) {
-    return FindCheckpoint(order_, job_, plan);
+    return CheckpointFinder().Find(order_, job_, plan);
   }
 
   const test::TemporaryFolder folder_;

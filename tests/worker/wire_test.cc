@@ -31,8 +31,8 @@ class Wire : public testing::Test {
     self.set_name("node");
     self.set_device("cpu");
     self.set_slots(1);
-    uplink_.emplace(address_, Credentials{.token = kToken}, self);
-    supervisor_.emplace(std::vector<daemon::Slot>(1), *uplink_);
+    connection_.emplace(address_, Credentials{.token = kToken}, self);
+    supervisor_.emplace(std::vector<daemon::Slot>(1), *connection_);
     stub_.emplace(OpenChannel(address_, {.token = kToken}));
   }
   ~Wire() override { StopCoordinator(); }
@@ -84,8 +84,8 @@ class Wire : public testing::Test {
   // Does the daemon's work until `done`.
   void Supervise(const std::function<bool()>& done) {
     while (!done()) {
-      AwaitReadable(uplink_->fd(), absl::Milliseconds(5));
-      if (const auto orders = uplink_->TakeNews().orders) supervisor_->Assign(*orders);
+      AwaitReadable(connection_->fd(), absl::Milliseconds(5));
+      if (const auto orders = connection_->TakeNews().orders) supervisor_->Assign(*orders);
       supervisor_->Service(absl::Now());
     }
   }
@@ -102,28 +102,31 @@ class Wire : public testing::Test {
     setenv(kJobVariable, job_.c_str(), 1);
     setenv(kTrainerVariable, (job_ + ".00000001").c_str(), 1);
     setenv(kAddressVariable, "127.0.0.1", 1);
-    std::unique_ptr<engine::CoordinatorClient> control = engine::Connect({}).value();
-    control->Update([](v1::TrainerStatus& status) { status.set_phase(v1::PHASE_STARTING); });
-    control->Await([](const v1::TrainerOrders& orders) { return orders.has_restore(); });
-    control->Update([](v1::TrainerStatus& status) {
+    std::unique_ptr<engine::CoordinatorClient> client =
+        engine::Connect({}, [](const absl::Status& cause) {
+          ADD_FAILURE() << "the trainer was ended: " << cause;
+        }).value();
+    client->Update([](v1::TrainerStatus& status) { status.set_phase(v1::PHASE_STARTING); });
+    client->Await([](const v1::TrainerOrders& orders) { return orders.has_restore(); });
+    client->Update([](v1::TrainerStatus& status) {
       status.set_phase(v1::PHASE_HALTED);
       status.set_epoch(0);
       status.mutable_restored()->set_run(1);
       status.mutable_holding();
     });
-    control->Await([](const v1::TrainerOrders& orders) { return orders.seat().generation() == 1; });
-    control->Update([](v1::TrainerStatus& status) {
+    client->Await([](const v1::TrainerOrders& orders) { return orders.seat().generation() == 1; });
+    client->Update([](v1::TrainerStatus& status) {
       status.set_phase(v1::PHASE_TRAINING);
       status.set_halted_after(0);
     });
-    return control;
+    return client;
   }
 
   test::TemporaryFolder folder_;
   Address address_{"127.0.0.1", 0};
   std::unique_ptr<coordinator::Server> server_;
   std::jthread thread_;
-  std::optional<daemon::CoordinatorConnection> uplink_;
+  std::optional<daemon::CoordinatorConnection> connection_;
   std::optional<daemon::Supervisor> supervisor_;
   std::optional<v1::JobService::Stub> stub_;
   std::string job_;
@@ -160,8 +163,8 @@ TEST_F(Wire, Worker_TrainerIgnoresSigterm_IsKilled) {
   EXPECT_NE(kill(pid, 0), 0);
 }
 
-TEST_F(Wire, Link_StepsWhileTheCoordinatorIsAway_AreAllRecorded) {
-  const auto control = Impersonate();
+TEST_F(Wire, Client_StepsWhileTheCoordinatorIsAway_AreAllRecorded) {
+  const auto client = Impersonate();
   for (int64_t step = 1; step <= 600; ++step) {
     if (step == 100) StopCoordinator();
     if (step == 500) StartCoordinator();
@@ -171,9 +174,9 @@ TEST_F(Wire, Link_StepsWhileTheCoordinatorIsAway_AreAllRecorded) {
     // More than one message could hold.
     if (step >= 100 && step < 500)
       (*event.mutable_step()->mutable_metrics())[std::string(200'000, 'm')] = 1;
-    control->ReportStep(event);
+    client->ReportStep(event);
   }
-  control->Await([](const v1::TrainerOrders& orders) { return orders.recorded_step() == 600; });
+  client->Await([](const v1::TrainerOrders& orders) { return orders.recorded_step() == 600; });
   v1::ReadEventsRequest request;
   request.set_job(job_);
   std::vector<int64_t> steps;
@@ -190,13 +193,13 @@ TEST_F(Wire, Link_StepsWhileTheCoordinatorIsAway_AreAllRecorded) {
   EXPECT_EQ(Status().generation(), 1);
 }
 
-TEST_F(Wire, Link_ClosedRightAfterAStep_StillReportsIt) {
-  auto control = Impersonate();
+TEST_F(Wire, Client_ClosedRightAfterAStep_StillReportsIt) {
+  auto client = Impersonate();
   v1::Event event;
   event.mutable_step()->set_generation(1);
   event.mutable_step()->set_step(1);
-  control->ReportStep(event);
-  control.reset();
+  client->ReportStep(event);
+  client.reset();
   v1::ReadEventsRequest request;
   request.set_job(job_);
   request.set_since(1);
@@ -204,9 +207,9 @@ TEST_F(Wire, Link_ClosedRightAfterAStep_StillReportsIt) {
   EXPECT_EQ(Call(&v1::JobService::Stub::ReadEvents, request).events_size(), 1);
 }
 
-TEST_F(Wire, Link_StoreWait_EndsWithTheKeyOrWithCancel) {
-  const auto control = Impersonate();
-  const auto store = control->OpenStore(1);
+TEST_F(Wire, Client_StoreWait_EndsWithTheKeyOrWithCancel) {
+  const auto client = Impersonate();
+  const auto store = client->OpenStore(1);
   const auto wait_for = [&](const char* key) {
     return std::async(std::launch::async, [=] { return store->Get({key}, absl::Minutes(5)); });
   };
@@ -217,7 +220,7 @@ TEST_F(Wire, Link_StoreWait_EndsWithTheKeyOrWithCancel) {
   EXPECT_EQ(store->Add("count", 2).value(), 2);
   store->Cancel();
   EXPECT_TRUE(absl::IsCancelled(never.get().status()));
-  EXPECT_TRUE(absl::IsAborted(control->OpenStore(2)->Set("early", "")));
+  EXPECT_TRUE(absl::IsAborted(client->OpenStore(2)->Set("early", "")));
 }
 
 }  // namespace

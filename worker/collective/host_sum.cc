@@ -16,6 +16,8 @@
 #include <ATen/Dispatch.h>
 #include <absl/log/absl_check.h>
 
+#include "worker/runtime/fault_points.h"
+
 namespace lockstep::collective {
 namespace {
 
@@ -65,6 +67,7 @@ class HostSum {
       ForEachSegment(end, size, &HostSum::Stage);
       memory_.Barrier();
       ForEachSegment(begin, end, &HostSum::AddUp);
+      ReachFaultPoint(kSummingFaultPoint);
       memory_.Barrier();
       ForEachSegment(0, begin, &HostSum::Fetch);
       ForEachSegment(end, size, &HostSum::Fetch);

@@ -12,7 +12,8 @@
 #include <absl/log/absl_check.h>
 #include <absl/strings/str_cat.h>
 
-#include "worker/runtime/runtime.h"
+#include "worker/runtime/failure.h"
+#include "worker/runtime/random.h"
 
 namespace lockstep::engine {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <absl/strings/str_cat.h>
 
-#include "worker/runtime/runtime.h"
+#include "worker/runtime/failure.h"
 
 namespace lockstep::engine {
 namespace {

@@ -8,9 +8,11 @@
 #include <absl/cleanup/cleanup.h>
 #include <c10/core/GradMode.h>
 
-#include "common/base/messages.h"
 #include "common/job/scores.h"
-#include "worker/runtime/runtime.h"
+#include "worker/protocol/evaluation_protocol.h"
+#include "worker/runtime/activity.h"
+#include "worker/runtime/failure.h"
+#include "worker/runtime/random.h"
 #include "worker/state/tensors.h"
 #include "worker/step/buffers.h"
 #include "worker/step/step_totals.h"
@@ -80,7 +82,7 @@ std::vector<v1::BatchResult> Compute(const Evaluation& evaluation,
   std::vector<at::Tensor> values;
   std::map<size_t, at::Tensor> unread_weights;
   for (int64_t bytes = 0; const int64_t index : batches) {
-    Beat(v1::ACTIVITY_EVALUATING);
+    BeginActivity(v1::ACTIVITY_EVALUATING);
     const LoadedBatch input = iterator->Next();
     SeedRandom(numerics.device,
                SeedFor(evaluation.seed, RandomUse::kEvaluation, evaluation.key.step(), index));
@@ -121,51 +123,25 @@ Outcome EvaluateAlone(const Evaluation& evaluation) {
   return outcome;
 }
 
-// Follows the coordinator's orders in two stages. First this trainer computes each share of batches
-// that it is given, and reports the results. Then the coordinator sends the scores, with all
-// trainers' predictions in pages.
 Outcome EvaluateTogether(const Evaluation& evaluation, CoordinatorClient& coordinator) {
-  const int64_t batches = BatchCount(evaluation);
-  coordinator.Update([&, samples = evaluation.data.size()](v1::TrainerStatus& status) {
-    v1::EvaluationStatus& mine = *status.mutable_evaluation();
-    *mine.mutable_key() = evaluation.key;
-    mine.set_name(ValidUtf8(evaluation.name));
-    mine.set_samples(samples);
-    mine.set_batches(batches);
-  });
-  const absl::Cleanup leave = [&] {
-    coordinator.Update([](v1::TrainerStatus& status) { status.clear_evaluation(); });
-  };
-  std::vector<std::string> gathered;
-  for (std::vector<int64_t> share;;) {
-    const CoordinatorClient::Orders all =
-        coordinator.Await([&](const v1::TrainerOrders& candidate) {
-          const v1::EvaluationOrders& orders = candidate.evaluation();
-          const bool new_share =
-              !orders.share().empty() && !std::ranges::equal(orders.share(), share);
-          const bool new_page =
-              orders.has_scores() && orders.predictions_from() == std::ssize(gathered);
-          return Same(orders.key(), evaluation.key) && (new_page || orders.alone() || new_share);
-        });
-    const v1::EvaluationOrders& orders = all->evaluation();
-    if (orders.alone()) {
-      Outcome outcome = EvaluateAlone(evaluation);
-      if (orders.has_scores()) outcome.scores = orders.scores();
-      return outcome;
+  using Action = EvaluationProtocol::Action;
+  v1::EvaluationStatus description;
+  *description.mutable_key() = evaluation.key;
+  description.set_name(ValidUtf8(evaluation.name));
+  description.set_samples(evaluation.data.size());
+  description.set_batches(BatchCount(evaluation));
+  for (EvaluationProtocol protocol(coordinator, description);;) {
+    const auto [action, orders] = coordinator.AwaitAction(
+        [&](const v1::TrainerOrders& newest) { return protocol.Next(newest); });
+    if (action == Action::kComputeShare) {
+      protocol.OnComputed(Compute(evaluation, protocol.share(), kReportBytes));
+      continue;
     }
-    std::vector<v1::BatchResult> results;
-    if (orders.has_scores()) {
-      gathered.insert(gathered.end(), orders.predictions().begin(), orders.predictions().end());
-      if (gathered.empty() || std::ssize(gathered) >= batches)
-        return {orders.scores(), std::move(gathered)};
-    } else {
-      share.assign(orders.share().begin(), orders.share().end());
-      results = Compute(evaluation, share, kReportBytes);
-    }
-    coordinator.Update([&](v1::TrainerStatus& status) {
-      status.mutable_evaluation()->mutable_results()->Assign(results.begin(), results.end());
-      status.mutable_evaluation()->set_gathered(std::ssize(gathered));
-    });
+    Outcome outcome = action == Action::kComputeAll
+                          ? EvaluateAlone(evaluation)
+                          : Outcome{.predictions = protocol.TakePredictions()};
+    if (orders->evaluation().has_scores()) outcome.scores = orders->evaluation().scores();
+    return outcome;
   }
 }
 

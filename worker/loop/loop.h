@@ -1,50 +1,58 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
-#include "checkpoint/store.h"
 #include "lockstep/run.h"
 #include "worker/data/sampler.h"
 #include "worker/replica/replica.h"
-#include "worker/replica/restore.h"
 #include "worker/state/model.h"
 #include "worker/state/state.h"
 #include "worker/step/step_runner.h"
 
 namespace lockstep::engine {
 
-// Refuses if this trainer's device has none.
+// Returns the collective backend for this trainer's device, or fails the job if there is none.
 collective::BackendKind BackendOfThisTrainer();
 
-// The user's two nested loops, turned inside out: each Next... call does all that lies between two
-// runs of the user's code. State is sent, loaded and saved only in there.
+// Drives a Replica through epochs of steps over an indexable data set, with one loss function. Both
+// the C++ and the Python `Run` are thin layers over it.
+//
+// The user writes two nested loops, and each Next... call does all that lies between two pieces of
+// the user's code. It belongs to the training thread.
 class Loop {
  public:
   // All that is given by reference must outlive the loop.
-  Loop(Model& model, Stateful& optimizer, Stateful& values, Source& train,
+  Loop(Model& model, Stateful& optimizer, Stateful& values, DataSource& train,
        const RunOptions& options, Program program);
 
+  // Adds a part to the state. It must come before Open().
   void Register(const std::string& name, Stateful& thing);
   int64_t steps_per_epoch() const { return batching_.steps_per_epoch(); }
 
-  // Sets the job's length. Call it once, before NextEpoch(). A program without epochs gives
-  // INT64_MAX.
+  // Sets the job's length, and connects to the coordinator. Call it once, before NextEpoch(). A
+  // program that counts only steps gives INT64_MAX epochs.
   void Open(int64_t epochs, std::optional<int64_t> max_steps);
+  // Returns the next epoch's number, or nothing once the job's result is saved.
   std::optional<int64_t> NextEpoch();
+  // Says that the user's code has left the outer loop, by `break` or by an exception.
   void LeaveEpochs(bool by_exception);
 
   // Call it once in each epoch, before NextStep().
-  void OpenSteps(LossOf loss);
+  void OpenSteps(AnyLossFunction loss);
+  // Commits the step whose body has just run, and returns the next with its gradients in .grad.
   std::optional<Step> NextStep();
+  // Says that the user's code has left a step's body for good. After a `break` the step counts.
   void LeaveSteps(bool by_exception);
-  // Like LeaveSteps(false), but the step that is open, if any, was not applied and does not count.
+  // This is like a `break`, but the step that is open, if any, was not applied and does not count.
   void LeaveStepsUnapplied();
 
-  // See Run.
-  Scores Evaluate(Source& data, const LossOf& loss, const EvaluateOptions& options);
+  // These are the methods of the same names in lockstep/run.h.
+  Scores Evaluate(DataSource& data, const AnyLossFunction& loss, const EvaluateOptions& options);
   void Save(const std::optional<std::string>& tag, const std::map<std::string, std::string>& files);
   void Log(const std::map<std::string, double>& figures);
   bool IsLeader() const;
@@ -52,59 +60,45 @@ class Loop {
   void Warn(const std::string& message);
 
  private:
-  JobFingerprint Definition() const;
-  std::optional<int64_t> FirstEpoch();
-  std::optional<int64_t> Restore(const v1::Restore& order, Restoration found);
-  void LoadCheckpoint();
-  void TakeUpRestored();
-  void End();
-  void GiveUp();
-
-  bool Advance();
-  bool RunStep(Requests requests);
-  void AfterStep();
+  v1::Definition Definition() const;
+  void OnJoined(const collective::Group& group);
+  // Returns false if the epoch ends before another step is ready for its body.
+  bool ReduceNextStep();
   void CommitBody();
-  void Skip(const Totals& totals);
+  void Skip(const StepTotals& totals);
   void CloseSteps();
+  void Finish();
+  void GiveUp();
+  void EnterSection(v1::Section section, int64_t step);
   void SendLogs();
-  void Enter(v1::Section section, int64_t step);
-  int64_t EpochEnd() const;
-  int64_t LastEpoch() const { return (total_steps_ - 1) / steps_per_epoch(); }
+  int64_t LastStepOfEpoch() const;
 
   Model& model_;
-  Source& train_;
+  DataSource& train_;
   const Program program_;
   // Its shuffle_version is known from the first epoch on.
   Batching batching_;
   const collective::BackendKind backend_;
   const Numerics numerics_;
-  // What the options and the platform add to the definition.
-  JobFingerprint facts_;
-  // It is empty once it has been given.
+  const JobFingerprint options_fingerprint_;
+  // The user is told this when a batch is first cut. It is empty from then on.
   std::string warning_of_cut_;
   UnsavedBuffers unsaved_buffers_;
   State state_;
-  int64_t total_steps_ = 0;
-  bool shows_epochs_ = true;
+  JobPlan plan_;
 
-  std::unique_ptr<Member> member_;
+  std::unique_ptr<Replica> replica_;
   std::unique_ptr<StepRunner> step_runner_;
-  LossOf loss_;
-
-  // Set on the trainer that restores the job, until its first steps().
-  std::optional<v1::Position> restored_at_;
-  std::optional<checkpoint::Checkpoint> checkpoint_;
-  std::optional<checkpoint::Checkpoint> donor_;
+  AnyLossFunction loss_;
 
   // Where the user's code is, which also names its next evaluation.
   v1::CallKey here_;
-  // The calls of `log` in this section, and those that count only once its effects stand.
-  int32_t log_calls_ = 0;
+  int32_t log_calls_in_section_ = 0;
+  // These calls of `log` count only once the effects of their section stand.
   std::vector<v1::LogCall> held_logs_;
   // The step whose body is running.
   Step step_;
-  // What the members have agreed to do after it.
-  Requests agreed_;
+  // The user's code has left the steps by `break`, or by an exception.
   bool stopped_ = false;
   bool abandoned_ = false;
   int non_finite_in_a_row_ = 0;

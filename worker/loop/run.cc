@@ -1,4 +1,4 @@
-// The C++ API, over the loop.
+// This implements the C++ API over engine::Loop.
 
 #include "lockstep/run.h"
 
@@ -10,16 +10,17 @@
 #include "worker/collective/errors.h"
 #include "worker/data/prefetcher.h"
 #include "worker/loop/loop.h"
+#include "worker/runtime/failure.h"
 #include "worker/state/module.h"
 #include "worker/state/torch_optimizer.h"
 
 namespace lockstep {
 namespace {
 
-// Runs `code`, which calls the user's. What it throws is given to the coordinator as the cause of
-// this trainer's end, ahead of the errors that the end causes on its peers.
+// Runs `code`, which calls the user's code. What it throws is given to the coordinator as the cause
+// of this trainer's end, ahead of the errors that the end causes on its peers.
 template <typename Code>
-auto Reporting(Code code) {
+auto ReportingErrors(Code code) {
   try {
     return code();
   } catch (const Error&) {
@@ -30,7 +31,7 @@ auto Reporting(Code code) {
   }
 }
 
-engine::LossOf OnBatches(LossFunction loss) {
+engine::AnyLossFunction OnBatches(LossFunction loss) {
   return [loss = std::move(loss)](const std::any& batch) {
     return engine::LossResult{loss(std::any_cast<const Batch&>(batch))};
   };
@@ -106,8 +107,8 @@ Range<Epoch> Run::epochs(int64_t count, std::optional<int64_t> max_steps) {
 
 Range<Step> Epoch::steps(LossFunction loss) const {
   engine::Loop* loop = loop_;
-  Reporting([&] { loop->OpenSteps(OnBatches(std::move(loss))); });
-  return {[loop] { return Reporting([&] { return loop->NextStep(); }); },
+  ReportingErrors([&] { loop->OpenSteps(OnBatches(std::move(loss))); });
+  return {[loop] { return ReportingErrors([&] { return loop->NextStep(); }); },
           [loop](bool by_exception) { loop->LeaveSteps(by_exception); }};
 }
 
@@ -115,7 +116,7 @@ Range<Step> Run::steps(LossFunction loss, int64_t max_steps) {
   engine::Loop* loop = &parts_->loop;
   loop->Open(INT64_MAX, max_steps);
   const auto next = [loop, loss = OnBatches(std::move(loss)), in_epoch = false]() mutable {
-    return Reporting([&]() -> std::optional<Step> {
+    return ReportingErrors([&]() -> std::optional<Step> {
       for (;; in_epoch = false) {
         if (!std::exchange(in_epoch, true)) {
           if (!loop->NextEpoch()) return std::nullopt;
@@ -134,7 +135,7 @@ Range<Step> Run::steps(LossFunction loss, int64_t max_steps) {
 Scores Run::evaluate(const Dataset& data, const LossFunction& loss,
                      const EvaluateOptions& options) {
   engine::DatasetSource source(data, device());
-  return Reporting([&] { return parts_->loop.Evaluate(source, OnBatches(loss), options); });
+  return ReportingErrors([&] { return parts_->loop.Evaluate(source, OnBatches(loss), options); });
 }
 
 void Run::save(const std::optional<std::string>& tag,

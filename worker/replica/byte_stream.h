@@ -9,7 +9,7 @@
 
 namespace lockstep::engine {
 
-// The memory of a tensor that has no gaps, in the order in which it lies there.
+// Returns the bytes of a tensor that has no gaps, in the order in which they lie in memory.
 at::Tensor AsBytes(const at::Tensor& dense);
 
 // Reads or writes a list of tensors as one stream of bytes.

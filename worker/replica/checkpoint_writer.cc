@@ -3,21 +3,16 @@
 #include <iostream>
 #include <utility>
 
-#include <absl/algorithm/container.h>
 #include <absl/time/clock.h>
 
 #include "common/base/status.h"
 #include "common/net/protocol.h"
 #include "worker/collective/errors.h"
-#include "worker/data/sampler.h"
+#include "worker/replica/checkpoint_identity.h"
+#include "worker/rpc/coordinator_client.h"
 
 namespace lockstep::engine {
 namespace {
-
-// When a step is due while the previous save is still under way, training waits this long for it.
-// That keeps checkpoints on their steps in a job whose steps are faster than its disk. After that
-// the save is put off.
-constexpr absl::Duration kPatience = absl::Seconds(1);
 
 absl::Status AwaitCopy(const Snapshot& snapshot) {
   try {
@@ -31,7 +26,8 @@ absl::Status AwaitCopy(const Snapshot& snapshot) {
   return absl::OkStatus();
 }
 
-// Calls `chore` with the job's store. It must own all else that it uses.
+// Calls `chore` with the job's store. The chore must own all else that it uses, as it is left
+// behind if it hangs.
 template <typename Chore>
 auto RunWatched(checkpoint::Watchdog& watchdog, const v1::CheckpointOrders& orders,
                 std::string_view action, Chore chore) {
@@ -41,6 +37,39 @@ auto RunWatched(checkpoint::Watchdog& watchdog, const v1::CheckpointOrders& orde
         return chore(checkpoint::Store(dir, progress));
       });
 }
+
+// The folder that the orders name, on the real storage.
+class StoredFolder final : public CheckpointFolder {
+ public:
+  StoredFolder(checkpoint::Watchdog& watchdog, const v1::CheckpointOrders& orders)
+      : watchdog_(watchdog), orders_(orders) {}
+
+  absl::Status Mark(const std::string& name) override {
+    return RunWatched(watchdog_, orders_, "marking " + name,
+                      [name](const checkpoint::Store& store) { return store.Mark(name); });
+  }
+
+  void Sweep(const std::string& marked) override {
+    Remove([name = *checkpoint::FolderName::Parse(marked)](const checkpoint::Store& store) {
+      return store.Sweep(name);
+    });
+  }
+
+  bool Prune(const LeaseId& lease) override {
+    return Remove([lease](const checkpoint::Store& store) { return store.Prune(lease.str()); });
+  }
+
+ private:
+  bool Remove(std::function<absl::Status(const checkpoint::Store&)> chore) {
+    const absl::Status outcome =
+        RunWatched(watchdog_, orders_, "removing old checkpoints", std::move(chore));
+    if (!outcome.ok()) std::cerr << "lockstep: " << outcome.message() << '\n';
+    return outcome.ok();
+  }
+
+  checkpoint::Watchdog& watchdog_;
+  const v1::CheckpointOrders& orders_;
+};
 
 std::optional<checkpoint::Provenance> ProvenanceOf(const v1::CheckpointOrders& orders) {
   if (!orders.has_provenance()) return std::nullopt;
@@ -54,26 +83,8 @@ std::optional<checkpoint::Provenance> ProvenanceOf(const v1::CheckpointOrders& o
 
 }  // namespace
 
-JobFingerprint WithFacts(JobFingerprint definition,
-                         const google::protobuf::Map<std::string, std::string>& added,
-                         int shuffle_version) {
-  definition.insert(added.begin(), added.end());
-  if (shuffle_version != kStoredShuffle) definition[kShuffleFact] = absl::StrCat(shuffle_version);
-  return definition;
-}
-
-absl::Status FolderInUse(std::string_view dir, std::string_view user) {
-  return absl::FailedPreconditionError(
-      absl::StrCat(user, " is still using the checkpoint folder ", dir,
-                   "; stop it, or give this job another name or checkpoint.dir"));
-}
-
-CheckpointWriter::CheckpointWriter(CoordinatorClient& control, JobFingerprint definition,
-                                   std::function<Snapshot()> take_snapshot)
-    : control_(control),
-      definition_(std::move(definition)),
-      take_snapshot_(std::move(take_snapshot)),
-      thread_([this] { Run(); }) {}
+CheckpointWriter::CheckpointWriter(Reporter& reporter, JobFingerprint fingerprint)
+    : fingerprint_(std::move(fingerprint)), protocol_(reporter), thread_([this] { Run(); }) {}
 
 CheckpointWriter::~CheckpointWriter() {
   {
@@ -83,7 +94,7 @@ CheckpointWriter::~CheckpointWriter() {
   thread_.join();
 }
 
-void CheckpointWriter::Follow(const v1::TrainerOrders& orders) {
+void CheckpointWriter::OnOrders(const v1::TrainerOrders& orders) {
   const absl::MutexLock lock(mutex_);
   const bool became_owner = orders.has_checkpoints() && orders_.dir().empty();
   orders_ = orders.checkpoints();
@@ -91,37 +102,10 @@ void CheckpointWriter::Follow(const v1::TrainerOrders& orders) {
       orders_changed_ || became_owner || !orders_.mark().empty() || !orders_.prune().empty();
 }
 
-void CheckpointWriter::AfterStep(const v1::Position& position) {
-  const bool may_wait = !overdue_ && control_.connected();
-  const auto has_lease = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
-    return !orders_.lease().empty() && orders_.lease() != used_lease_;
-  };
-  v1::CheckpointOrders orders;
-  {
-    const absl::MutexLock lock(mutex_);
-    // Only the owner has an interval.
-    const int64_t interval = orders_.every_steps();
-    overdue_ = interval > 0 && (overdue_ || position.step() % interval == 0);
-    if (!overdue_ || !mutex_.AwaitWithTimeout(absl::Condition(&has_lease),
-                                              may_wait ? kPatience : absl::ZeroDuration())) {
-      return;
-    }
-    orders = orders_;
-  }
-  Save(orders, position);
-}
-
-bool CheckpointWriter::CanSave(const v1::TrainerOrders& orders) const {
-  const std::string& lease = orders.checkpoints().lease();
-  return !lease.empty() && lease != used_lease_;
-}
-
-void CheckpointWriter::Save(const v1::CheckpointOrders& orders, const v1::Position& position) {
-  used_lease_ = orders.lease();
-  overdue_ = false;
-  Write write{orders, position, take_snapshot_()};
+void CheckpointWriter::Write(const v1::CheckpointOrders& orders, const v1::Position& position,
+                             Snapshot snapshot) {
   const absl::MutexLock lock(mutex_);
-  write_ = std::move(write);
+  write_ = {orders, position, std::move(snapshot)};
 }
 
 void CheckpointWriter::Run() {
@@ -129,7 +113,7 @@ void CheckpointWriter::Run() {
     return stopping_ || orders_changed_ || write_;
   };
   while (true) {
-    std::optional<Write> write;
+    std::optional<PendingWrite> write;
     v1::CheckpointOrders orders;
     {
       const absl::MutexLock lock(mutex_, absl::Condition(&has_work));
@@ -138,7 +122,8 @@ void CheckpointWriter::Run() {
       orders = orders_;
       orders_changed_ = false;
     }
-    TidyUp(orders);
+    StoredFolder folder(chores_, orders);
+    protocol_.MarkAndPrune(orders, folder);
     // The first call only notes what the folder holds, so it comes as early as it can.
     if (!rivals_) CheckForRival(orders).IgnoreError();
     if (write) Perform(*std::move(write));
@@ -165,14 +150,14 @@ absl::Status CheckpointWriter::CheckForRival(const v1::CheckpointOrders& orders)
   return error;
 }
 
-void CheckpointWriter::Perform(Write write) {
+void CheckpointWriter::Perform(PendingWrite write) {
   const v1::CheckpointOrders& orders = write.orders;
   const checkpoint::FolderName name{orders.run(), write.position.step(), orders.lease()};
   const checkpoint::Manifest manifest{
       .epoch = write.position.epoch(),
       .step = write.position.step(),
       .closed = write.position.closed(),
-      .definition = WithFacts(definition_, orders.facts(), orders.shuffle_version()),
+      .definition = CheckpointFingerprint(fingerprint_, orders.facts(), orders.shuffle_version()),
       .tags = write.snapshot.tags,
       .ties = write.snapshot.ties,
       .provenance = ProvenanceOf(orders)};
@@ -187,60 +172,13 @@ void CheckpointWriter::Perform(Write write) {
   const absl::StatusOr<std::string> weights_hash =
       alone.ok() ? RunWatched(writes_, orders, "writing " + name.ToString(), std::move(save))
                  : alone;
-  control_.Update([&](v1::TrainerStatus& status) {
-    v1::CheckpointStatus& done = *status.mutable_checkpoints();
-    v1::CheckpointRef& written = *done.mutable_written();
-    written.set_lease(name.lease);
-    written.set_folder(name.ToString());
-    *written.mutable_position() = write.position;
-    written.set_weights_hash(weights_hash.value_or(""));
-    written.mutable_tags()->Assign(manifest.tags.begin(), manifest.tags.end());
-    done.set_write_error(ValidUtf8(weights_hash.status().message()));
-    done.set_stalled(absl::IsDeadlineExceeded(weights_hash.status()));
-  });
-}
-
-void CheckpointWriter::TidyUp(const v1::CheckpointOrders& orders) {
-  // A folder that stays behind wastes room, but is no reason to hold up the job.
-  const auto removes = [&](auto chore) {
-    const absl::Status outcome =
-        RunWatched(chores_, orders, "removing old checkpoints", std::move(chore));
-    if (!outcome.ok()) std::cerr << "lockstep: " << outcome.message() << '\n';
-    return outcome.ok();
-  };
-  const auto prune = [&] {
-    while (!unpruned_.empty() &&
-           removes([lease = unpruned_.back()](const checkpoint::Store& store) {
-             return store.Prune(lease);
-           })) {
-      unpruned_.pop_back();
-    }
-  };
-  if (!orders.mark().empty() && orders.mark() != tidied_.mark()) {
-    const absl::Status outcome = RunWatched(
-        chores_, orders, "marking " + orders.mark(),
-        [folder = orders.mark()](const checkpoint::Store& store) { return store.Mark(folder); });
-    tidied_.set_mark(orders.mark());
-    // Before the report, as that may end the job.
-    if (outcome.ok()) {
-      removes([marked = *checkpoint::FolderName::Parse(orders.mark())](
-                  const checkpoint::Store& store) { return store.Sweep(marked); });
-      prune();
-    }
-    control_.Update([&](v1::TrainerStatus& status) {
-      status.mutable_checkpoints()->set_marked(orders.mark());
-      status.mutable_checkpoints()->set_mark_error(ValidUtf8(outcome.message()));
-      status.mutable_checkpoints()->set_stalled(absl::IsDeadlineExceeded(outcome));
-    });
-  }
-  if (!orders.prune().empty() && !absl::c_equal(orders.prune(), tidied_.prune())) {
-    unpruned_.insert(unpruned_.end(), orders.prune().begin(), orders.prune().end());
-    prune();
-    *tidied_.mutable_prune() = orders.prune();
-    control_.Update([&](v1::TrainerStatus& status) {
-      *status.mutable_checkpoints()->mutable_pruned() = orders.prune();
-    });
-  }
+  v1::CheckpointRef written;
+  written.set_lease(name.lease);
+  written.set_folder(name.ToString());
+  *written.mutable_position() = write.position;
+  written.set_weights_hash(weights_hash.value_or(""));
+  written.mutable_tags()->Assign(manifest.tags.begin(), manifest.tags.end());
+  protocol_.OnWritten(written, weights_hash.status());
 }
 
 }  // namespace lockstep::engine

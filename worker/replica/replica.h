@@ -1,125 +1,139 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
-#include <vector>
 
-#include <absl/status/status.h>
-#include <absl/synchronization/mutex.h>
+#include <absl/functional/function_ref.h>
+#include <absl/status/statusor.h>
 
 #include "worker/collective/group.h"
-#include "worker/collective/links.h"
+#include "worker/protocol/trainer_protocol.h"
 #include "worker/replica/checkpoint_writer.h"
+#include "worker/replica/group_manager.h"
+#include "worker/replica/restore.h"
 #include "worker/rpc/coordinator_client.h"
 #include "worker/state/state.h"
-#include "worker/step/step_totals.h"
 
 namespace lockstep::engine {
 
-// A trainer's side of the conversation in trainer.proto: its seat, its process group, and which
-// state it holds. Belongs to the training thread.
-class Member {
+// One trainer's copy of a job's state, which it keeps equal to its peers' while they come and go.
+// It joins each generation, sends or receives the state, compares it, and restores and writes
+// checkpoints. It knows nothing of data or losses: a *driver*, such as Loop, computes the steps.
+//
+//   epoch = replica.Start(plan).epoch;
+//   for (; epoch <= last_epoch; epoch = replica.NextEpoch()) {
+//     replica.BeginEpoch(epoch);
+//     ...                                    // The code before the steps runs.
+//     replica.LoadRestoredState();
+//     replica.BeginSteps();
+//     while (requests = replica.BeginStep(last_step)) {
+//       agreed = ...                         // The gradients are reduced over replica.group().
+//       if (!replica.EndReduction(agreed)) continue;
+//       ...                                  // The optimizer changes the state.
+//       replica.CommitStep(event);
+//     }
+//     replica.EndSteps(samples);
+//   }
+//   replica.Finish();
+//
+// The state is only read or replaced within these calls, so the driver must have it whole then.
+// TrainerProtocol makes every decision, and this class does the I/O. It belongs to the training
+// thread.
+class Replica {
  public:
-  // `state` must outlive the member.
-  Member(std::unique_ptr<CoordinatorClient> control, State& state, collective::BackendKind backend,
-         bool reproducible, const JobFingerprint& definition);
-  ~Member();
+  struct Options {
+    // A checkpoint is restored only if its fingerprint is this one.
+    JobFingerprint fingerprint;
+    collective::BackendKind backend;
+    // The steps need more collectives than an all-reduce.
+    bool uses_all_to_all = false;
+    // This is called when the replica has joined a generation, and holds its state.
+    std::function<void(const collective::Group&)> on_joined = [](const collective::Group&) {};
+    // This is called when a checkpoint has replaced the state.
+    std::function<void()> on_loaded = [] {};
+  };
 
-  CoordinatorClient& control() { return *control_; }
-  bool holds_state() const { return holds_state_; }
-  // Of the state that it holds.
-  const v1::Position& position() const { return position_; }
-  // Null without a seat.
-  collective::Group* group() { return seated_ ? group_.get() : nullptr; }
+  struct StartingPoint {
+    // It is absent if the restored checkpoint leaves nothing to train.
+    std::optional<int64_t> epoch;
+    int shuffle_version = 0;
+  };
 
-  // The state in memory is now the job's, as restored at `position`.
-  void Hold(const v1::Position& position);
-  // The state in memory is no longer to be trusted.
-  void Discard();
-  // The loop has come to `epoch`, and runs the user's code before its steps.
-  void EnterEpoch(int64_t epoch);
+  // `state` must outlive the replica.
+  Replica(State& state, std::unique_ptr<CoordinatorClient> coordinator, Options options);
+  Replica(const Replica&) = delete;
+  Replica& operator=(const Replica&) = delete;
+  ~Replica();
 
-  // That code is done.
-  void EnterSteps();
+  CoordinatorClient& coordinator() { return *coordinator_; }
+  // Whether the state in memory is the job's. A joiner's is not before its first BeginStep().
+  bool holds_state() const { return protocol_.holds_state(); }
+  const v1::Position& position() const { return protocol_.position(); }
+  // Whether this is the one trainer that acts for the job, as in writing its results.
+  bool IsLeader() const;
 
-  // Waits for a seat, forms the group and catches up with it. Returns false instead if the job has
-  // passed this trainer's epoch, so that its loop must move on first.
-  bool TakeSeat();
-  // Completes nothing more in this generation. `cause` is the group's failure, if that is why.
-  void LeaveSeat(const absl::Status& cause = absl::OkStatus());
-  // What this trainer asks of all members in the next step.
-  Requests NextRequests() const;
+  // Waits to learn where the job stands. If no trainer holds the state, this one may be told to
+  // restore it from the newest checkpoint.
+  StartingPoint Start(const JobPlan& plan);
 
-  // Sends the coordinator a digest of the whole state, unless it has one or there are no peers.
-  void Compare();
-  // The same in two halves. Once a step lies between them, the host need not wait for a GPU.
-  void StartComparing();
-  void FinishComparing();
-  bool has_compared() const;
-  // A step has shown that the members differ in `subject`, so the state is worth nothing.
-  void ReportDrift(std::string_view subject);
+  void BeginEpoch(int64_t epoch) { protocol_.BeginEpoch(epoch); }
+  // Loads the checkpoint that Start() has found, if any. That comes after the code before the
+  // epoch's steps, since the checkpoint has that code's effects already.
+  void LoadRestoredState();
+  void BeginSteps() { protocol_.BeginSteps(); }
 
-  // The state has advanced by the step in `event`, which is a step or a skipped event.
-  void Commit(v1::Event event);
-  void SaveIfDue();
-  // Waits for the checkpoint that the program has asked for. Leaves the seat if a regroup comes
-  // first.
-  void AwaitRequestedSave();
+  // Waits until step position().step() + 1 can be reduced over group(), and returns the requests
+  // that must travel with it. Returns nothing once all members hold `last_step`, the epoch's last,
+  // or if the job has left this epoch behind.
+  std::optional<StepRequests> BeginStep(int64_t last_step);
+  collective::Group& group() { return groups_.group(); }
+  // Takes the requests of all members, or the reduction's error, which is DataLoss if their models
+  // differ. Returns whether the step is to be committed. If not, the state must be as it was.
+  bool EndReduction(const absl::StatusOr<StepRequests>& agreed);
+  // Says that the state has advanced by the step. `event` is its step event or skipped event.
+  void CommitStep(v1::Event event);
 
-  // Waits for all members to hold the epoch's last step. Returns false, having left the seat, if a
-  // regroup comes first.
-  bool PassBarrier();
-  // The epoch's steps are over for this trainer, having covered `samples`.
-  void LeaveSteps(int64_t samples);
+  // Says that the epoch's steps are over for this trainer, and have covered so many samples.
+  void EndSteps(int64_t samples) { protocol_.EndSteps(samples); }
+  int64_t NextEpoch() const { return protocol_.NextEpoch(*coordinator_->orders()); }
 
-  // Waits until the state is saved as the job's result. `close` says that user code has run since
-  // the position was last set.
-  void Finish(bool close);
+  // Waits until the state is saved as the job's result. A trainer that does not hold the state
+  // waits until it is dismissed.
+  void Finish();
+  // Says that an exception has left the driver's loop, so the state may be half updated.
+  void GiveUp() { protocol_.GiveUp(); }
 
  private:
-  void OnOrders(const v1::TrainerOrders& orders);
-  void Report(v1::Phase phase, bool awaits_save = false);
-  // Like CoordinatorClient::Await, but saves the state meanwhile if told to.
-  CoordinatorClient::Orders AwaitSaving(absl::FunctionRef<bool(const v1::TrainerOrders&)> wanted);
-  absl::Status Join(const v1::Seat& seat);
-  absl::Status AwaitOldGroup(absl::Duration limit);
-  absl::Status FormGroup(const v1::Seat& seat);
+  using Action = TrainerProtocol::Action;
 
-  std::unique_ptr<CoordinatorClient> control_;
+  // Carries out the actions that `decide` gives, and returns the first that is for the driver.
+  Action RunProtocol(absl::FunctionRef<Action(const v1::TrainerOrders&)> decide);
+  StartingPoint Adopt(Restoration found, const v1::Restore& order, const JobPlan& plan);
+  void LoadCheckpoint();
+  void Join();
+  absl::StatusOr<TrainerProtocol::JoinReport> FormGroupAndTransfer(std::vector<int>& unreachable);
+  void LeaveGroup(const absl::Status& cause, std::vector<int> unreachable = {});
+  void BeginDigest();
+  void SendDigest();
+  void Save(const v1::CheckpointOrders& orders);
+  std::string LogPrefix() const;
+
   State& state_;
-  const collective::BackendKind backend_;
-  const bool reproducible_;
+  const Options options_;
+  std::unique_ptr<CoordinatorClient> coordinator_;
+  TrainerProtocol protocol_;
   CheckpointWriter checkpoint_writer_;
+  GroupManager groups_;
 
-  bool holds_state_ = false;
-  v1::Position position_;
-  int64_t state_generation_ = 0;
-  std::optional<int64_t> epoch_;
-  int64_t epoch_samples_ = 0;
-  // The newest generation that this trainer has acted on.
-  int64_t generation_ = 0;
-  bool seated_ = false;
-  bool finished_ = false;
-  std::string group_error_;
-  // Where the state was last compared in this generation; and whether a checkpoint awaits the next.
-  std::optional<v1::Position> compared_at_;
-  bool saved_since_ = false;
+  // The trainer that restores the job keeps these until LoadRestoredState().
+  Restoration restoration_;
+  std::optional<v1::Position> restored_at_;
+
   std::optional<StateDigest> unsent_digest_;
-  int64_t abandoned_step_ = 0;
-  // Since when it has been waiting for an aborted group to end.
-  std::optional<absl::Time> aborting_since_;
-  // The last group had a communicator, whose memory the next can have.
-  bool left_room_for_nccl_ = false;
-  collective::LinkCheck link_check_;
-  std::vector<int> unreachable_;
-
-  // Lets the control's thread abort the group. Only the training thread replaces it.
-  absl::Mutex mutex_;
-  std::unique_ptr<collective::Group> group_;
-  int64_t group_generation_ ABSL_GUARDED_BY(mutex_) = 0;
-  int64_t ended_generation_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool finished_ = false;
 };
 
 }  // namespace lockstep::engine

@@ -3,17 +3,15 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include <absl/base/no_destructor.h>
 #include <absl/strings/str_split.h>
 #include <absl/time/clock.h>
 
 #include "checkpoint/claim.h"
-#include "checkpoint/watchdog.h"
 #include "common/base/status.h"
 #include "common/job/kernel_facts.h"
 #include "common/net/protocol.h"
 #include "worker/data/sampler.h"
-#include "worker/replica/checkpoint_writer.h"
+#include "worker/replica/checkpoint_identity.h"
 
 namespace lockstep::engine {
 namespace {
@@ -26,11 +24,11 @@ constexpr absl::Duration kClaimRetryDelay = absl::Milliseconds(50);
 // A job that has never reached its store cannot tell an outage of the instance's credential service
 // from having no credentials. It tries for this long.
 constexpr absl::Duration kCredentialsPatience = absl::Seconds(30);
-// A trainer looks around before it has any orders that could give a limit.
-constexpr absl::Duration kLookTimeout = absl::Seconds(10);
-constexpr size_t kMostStuckReads = 4;
+// A trainer inspects the folder before it has any orders that could give a limit.
+constexpr absl::Duration kInspectionTimeout = absl::Seconds(10);
 
-// A job that has had the folder before is the earlier one, and the other stops at its next save.
+// Waits until no other job on this machine has the folder. A job that has had the folder before
+// goes on regardless: it is the earlier one, and the other stops at its next save.
 absl::Status AwaitClaim(const v1::Restore& order, const checkpoint::Progress& progress,
                         v1::Restored& report) {
   const char* job = std::getenv(kJobVariable);
@@ -95,13 +93,14 @@ absl::StatusOr<int64_t> ChooseRun(const checkpoint::Store& store, const v1::Rest
 }
 
 absl::Status CheckSameJob(JobFingerprint job, JobFingerprint saved, const std::string& dir) {
-  // A script's arguments also say what may differ, such as its length and where its data is.
+  // A script's arguments may differ, as they also give its length and where its data is.
   if (job.contains("command") && saved.contains("command")) saved["command"] = job["command"];
   // Cutting a step differently changes the result only in what reproducible mode pins down.
-  if (job["reproducible"] == "false" && saved["reproducible"] == "false") {
-    saved["micro_batch"] = job["micro_batch"];
-  }
-  std::erase_if(job, [&](const auto& fact) { return IsUnrecorded(fact.first, saved); });
+  const auto is_free = [](const JobFingerprint& fingerprint) {
+    return fingerprint.contains("reproducible") && fingerprint.at("reproducible") == "false";
+  };
+  if (is_free(job) && is_free(saved)) saved["micro_batch"] = job["micro_batch"];
+  std::erase_if(job, [&](const auto& entry) { return IsUnrecorded(entry.first, saved); });
   const std::string differences = DescribeDifferences(job, saved);
   if (differences.empty()) return absl::OkStatus();
   return BadInput(dir, " holds a checkpoint of a different job (here ", differences, ")", kWayOut);
@@ -136,7 +135,8 @@ std::string DescribeOtherStart(const v1::Restore& order, const checkpoint::Manif
   return "";
 }
 
-// Returns whether `saved` leaves nothing to train. That is an error if it is not this job's result.
+// Returns whether `saved` leaves nothing to train, which is an error unless it is this job's
+// result.
 absl::StatusOr<bool> CheckEnd(const v1::Restore& order, const JobPlan& plan,
                               const checkpoint::Manifest& saved, v1::Restored& report) {
   if (report.checkpoints().rbegin()->lease() == order.final_lease()) return true;
@@ -147,7 +147,7 @@ absl::StatusOr<bool> CheckEnd(const v1::Restore& order, const JobPlan& plan,
   const bool at_end = stopped_early || saved.step > plan.total_steps ||
                       saved.epoch > plan.last_epoch ||
                       (saved.step == plan.total_steps && saved.closed);
-  // A job that has restored before has been told the rest.
+  // A job that has restored before has had the warnings and errors below.
   if (order.run() != 0) return at_end;
   const std::string other = DescribeOtherStart(order, saved);
   if (!at_end && saved.step < plan.total_steps) {
@@ -183,9 +183,9 @@ v1::CheckpointRef Reference(const checkpoint::Store::Entry& entry) {
   return reference;
 }
 
-absl::StatusOr<checkpoint::Checkpoint> ReadDonor(const std::string& source,
-                                                 JobFingerprint definition,
-                                                 const checkpoint::Progress& progress) {
+absl::StatusOr<checkpoint::Checkpoint> ReadInitFrom(const std::string& source,
+                                                    JobFingerprint fingerprint,
+                                                    const checkpoint::Progress& progress) {
   ASSIGN_OR_RETURN(const bool is_checkpoint, checkpoint::IsMarked(source));
   std::string path = source;
   if (!is_checkpoint) {
@@ -194,29 +194,30 @@ absl::StatusOr<checkpoint::Checkpoint> ReadDonor(const std::string& source,
     if (entries.empty()) return absl::NotFoundError(source + " holds no checkpoint");
     path = store.PathOf(entries.back().name);
   }
-  ASSIGN_OR_RETURN(checkpoint::Checkpoint donor, checkpoint::Read(path, progress));
-  JobFingerprint offered = donor.manifest.definition;
-  for (JobFingerprint* facts : {&definition, &offered}) {
-    std::erase_if(*facts, [](const auto& fact) { return !fact.first.starts_with("tensor "); });
+  ASSIGN_OR_RETURN(checkpoint::Checkpoint initial, checkpoint::Read(path, progress));
+  JobFingerprint offered = initial.manifest.definition;
+  for (JobFingerprint* entries : {&fingerprint, &offered}) {
+    std::erase_if(*entries, [](const auto& entry) { return !entry.first.starts_with("tensor "); });
   }
-  const std::string differences = DescribeDifferences(definition, offered);
+  const std::string differences = DescribeDifferences(fingerprint, offered);
   if (!differences.empty()) return BadInput(path, " holds another model (here ", differences, ")");
-  return donor;
+  return initial;
 }
 
-absl::Status TakeUp(checkpoint::Store::Newest newest, const v1::Restore& order,
-                    const JobFingerprint& definition, const JobPlan& plan,
-                    Restoration& restoration) {
+absl::Status AcceptNewest(checkpoint::Store::Newest newest, const v1::Restore& order,
+                          const JobFingerprint& fingerprint, const JobPlan& plan,
+                          Restoration& restoration) {
   v1::Restored& report = restoration.report;
   const checkpoint::Manifest& manifest = newest.checkpoint.manifest;
-  const bool computed = manifest.definition.contains(kShuffleFact);
+  const bool computed = manifest.definition.contains(kShuffleEntry);
   if (computed && !order.has_provenance()) {
     return BadInput(order.dir(),
                     " holds a run whose shuffle this coordinator does not know; upgrade it");
   }
   report.set_shuffle_version(computed ? kComputedShuffle : kStoredShuffle);
-  RETURN_IF_ERROR(CheckSameJob(WithFacts(definition, order.facts(), report.shuffle_version()),
-                               manifest.definition, order.dir()));
+  RETURN_IF_ERROR(
+      CheckSameJob(CheckpointFingerprint(fingerprint, order.facts(), report.shuffle_version()),
+                   manifest.definition, order.dir()));
   for (const auto& entry : newest.history) *report.add_checkpoints() = Reference(entry);
   ASSIGN_OR_RETURN(restoration.at_end, CheckEnd(order, plan, manifest, report));
   for (const std::string& warning : newest.warnings) {
@@ -226,7 +227,7 @@ absl::Status TakeUp(checkpoint::Store::Newest newest, const v1::Restore& order,
   return absl::OkStatus();
 }
 
-absl::StatusOr<Restoration> Search(const v1::Restore& order, const JobFingerprint& definition,
+absl::StatusOr<Restoration> Search(const v1::Restore& order, const JobFingerprint& fingerprint,
                                    const JobPlan& plan, const checkpoint::Progress& progress) {
   const checkpoint::Store store(order.dir(), progress);
   Restoration restoration;
@@ -250,7 +251,7 @@ absl::StatusOr<Restoration> Search(const v1::Restore& order, const JobFingerprin
       newest->warnings.push_back(
           absl::StrCat("the checkpoint of step ", missing_step, " is no longer in ", order.dir()));
     }
-    RETURN_IF_ERROR(TakeUp(*std::move(newest), order, definition, plan, restoration));
+    RETURN_IF_ERROR(AcceptNewest(*std::move(newest), order, fingerprint, plan, restoration));
   } else if (absl::IsDataLoss(newest.status())) {
     return absl::DataLossError(absl::StrCat(newest.status().message(), kWayOut));
   } else if (!absl::IsNotFound(newest.status())) {
@@ -258,39 +259,38 @@ absl::StatusOr<Restoration> Search(const v1::Restore& order, const JobFingerprin
   } else if (!order.committed().empty()) {
     return absl::NotFoundError("the job's checkpoints are no longer in " + order.dir());
   } else if (!order.init_from().empty()) {
-    absl::StatusOr<checkpoint::Checkpoint> donor =
-        ReadDonor(order.init_from(), definition, progress);
-    RETURN_IF_ERROR(WithContext(donor.status(), "init_from"));
-    restoration.donor = *std::move(donor);
+    absl::StatusOr<checkpoint::Checkpoint> initial =
+        ReadInitFrom(order.init_from(), fingerprint, progress);
+    RETURN_IF_ERROR(WithContext(initial.status(), "init_from"));
+    restoration.init_from = *std::move(initial);
   }
 
-  // Better to learn now than at the first save that there can be none.
+  // A folder that cannot be written to is better found now than at the first save.
   RETURN_IF_ERROR(store.Prepare());
   return restoration;
 }
 
 }  // namespace
 
-absl::StatusOr<Restoration> FindCheckpoint(const v1::Restore& order,
-                                           const JobFingerprint& definition, const JobPlan& plan) {
-  // A trainer restores once, so these span its attempts.
-  static absl::NoDestructor<checkpoint::Watchdog> watchdog(kMostStuckReads);
-  static const absl::Time first_attempt = absl::Now();
+absl::StatusOr<Restoration> CheckpointFinder::Find(const v1::Restore& order,
+                                                   const JobFingerprint& fingerprint,
+                                                   const JobPlan& plan) {
+  if (!first_attempt_) first_attempt_ = absl::Now();
   absl::StatusOr<Restoration> found =
-      watchdog->Run("reading " + order.dir(), absl::Milliseconds(order.stall_timeout_ms()),
-                    [order, definition, plan](const checkpoint::Progress& progress) {
-                      return Search(order, definition, plan, progress);
+      watchdog_.Run("reading " + order.dir(), absl::Milliseconds(order.stall_timeout_ms()),
+                    [order, fingerprint, plan](const checkpoint::Progress& progress) {
+                      return Search(order, fingerprint, plan, progress);
                     });
   const bool credentials_may_come =
       absl::IsUnauthenticated(found.status()) &&
-      (order.run() != 0 || absl::Now() < first_attempt + kCredentialsPatience);
+      (order.run() != 0 || absl::Now() < *first_attempt_ + kCredentialsPatience);
   if (credentials_may_come || absl::IsDeadlineExceeded(found.status())) {
     return absl::UnavailableError(found.status().message());
   }
   return found;
 }
 
-v1::Sighting LookAround() {
+v1::Sighting InspectCheckpointFolder() {
   const char* dir = std::getenv(kCheckpointVariable);
   const char* job = std::getenv(kJobVariable);
   if (dir == nullptr || job == nullptr) return {};
@@ -308,7 +308,7 @@ v1::Sighting LookAround() {
     newest.set_step(name.step);
     return newest;
   };
-  return checkpoint::Watchdog(1).Run("listing", kLookTimeout, look).value_or(v1::Sighting());
+  return checkpoint::Watchdog(1).Run("listing", kInspectionTimeout, look).value_or(v1::Sighting());
 }
 
 }  // namespace lockstep::engine

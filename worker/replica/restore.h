@@ -6,39 +6,52 @@
 #include <absl/status/statusor.h>
 
 #include "checkpoint/store.h"
+#include "checkpoint/watchdog.h"
 #include "lockstep/v1/trainer.pb.h"
 
 namespace lockstep::engine {
 
-// What the program that restores is about to do.
+// What the program that restores a job is about to do.
 struct JobPlan {
   int64_t total_steps = INT64_MAX;
   int64_t last_epoch = INT64_MAX;
-  // A run that begins now takes this; see v1::Restored.shuffle_version.
+  // A run that begins now shuffles in this way; see v1::Restored.shuffle_version.
   int shuffle_version = 0;
+  int64_t steps_per_epoch = 1;
+  // The program has code of its own between the epochs, and does not just count steps.
+  bool has_epochs = true;
 };
 
+// What a job continues from.
 struct Restoration {
-  // All but its epoch, which is for the loop to say.
+  // The report lacks only its epoch, which is for the Replica to say.
   v1::Restored report;
-  // Absent if the job starts from its initial state.
+  // There is no checkpoint if the job starts from its initial state.
   std::optional<checkpoint::Checkpoint> checkpoint;
-  // Where that state's weights come from, if the job has an `init_from`.
-  std::optional<checkpoint::Checkpoint> donor;
+  // That state takes its weights from this checkpoint, if the job names one.
+  std::optional<checkpoint::Checkpoint> init_from;
   // This node does not have Restore.expected, so nothing was read.
   bool lacking = false;
   // The checkpoint leaves nothing to train.
   bool at_end = false;
 };
 
-// Finds the checkpoint that a job with this definition continues from. An error is for the user to
-// resolve: it never means that starting over would be right. Unavailable is worth another try.
-absl::StatusOr<Restoration> FindCheckpoint(const v1::Restore& order,
-                                           const JobFingerprint& definition,
-                                           const JobPlan& plan = {});
+// Finds and reads the checkpoint that a job continues from, in one attempt or several. It is not
+// thread-safe.
+class CheckpointFinder {
+ public:
+  // Unavailable is worth another attempt. Any other error is for the user to resolve: it never
+  // means that starting over would be right.
+  absl::StatusOr<Restoration> Find(const v1::Restore& order, const JobFingerprint& fingerprint,
+                                   const JobPlan& plan = {});
 
-// See TrainerStatus.sees. It also claims the checkpoint folder for this trainer's job, if it is
-// free.
-v1::Sighting LookAround();
+ private:
+  checkpoint::Watchdog watchdog_{/*most_stuck=*/4};
+  std::optional<absl::Time> first_attempt_;
+};
+
+// Returns the newest checkpoint in this node's copy of the job's folder, by which the coordinator
+// tells whether the nodes share that folder. It also claims the folder for the job, if it is free.
+v1::Sighting InspectCheckpointFolder();
 
 }  // namespace lockstep::engine

@@ -23,7 +23,7 @@
 #include "common/base/status.h"
 #include "worker/collective/streams.h"
 #include "worker/replica/byte_stream.h"
-#include "worker/rpc/coordinator_client.h"
+#include "worker/runtime/activity.h"
 #include "worker/state/tensors.h"
 #include "worker/torch_types.h"
 
@@ -62,8 +62,8 @@ class Checksum {
   at::Tensor sums_;
 };
 
-// How chunks get from the sender to the receivers. In each round, every link of a chain passes on
-// the chunk that it got in the round before.
+// Decides how chunks get from the sender to the receivers. In each round, every link of a chain
+// passes on the chunk that it got in the round before.
 class Route {
  public:
   // All members must call it.
@@ -112,7 +112,7 @@ class Route {
 
   collective::Group* group_;
   int source_;
-  // The ranks from the sender on; empty for a broadcast.
+  // The chain lists the ranks from the sender on. It is empty for a broadcast.
   std::vector<int> chain_;
   int64_t link_ = 0;
 };
@@ -120,7 +120,7 @@ class Route {
 // Returns the sender's `text`.
 absl::StatusOr<std::string> BroadcastText(std::string text, collective::Group& group, int source) {
   const auto broadcast = [&](const at::Tensor& tensor) {
-    Beat(v1::ACTIVITY_TRANSFERRING);
+    BeginActivity(v1::ACTIVITY_TRANSFERRING);
     group.Start(collective::Operation::Broadcast(tensor, source));
     return group.Wait();
   };
@@ -149,7 +149,7 @@ std::string ListForSending(const State::Tensors& own, std::vector<at::Tensor>& t
   return checkpoint::EncodeHeader(views);
 }
 
-// A contiguous tensor for `view` to be received into: the one that `state` has, if that fits and
+// Returns a contiguous tensor to receive `view` into: the one that `state` has, if that fits and
 // is not `taken`. Two names may share their memory here though they do not on the sender.
 at::Tensor Target(const checkpoint::TensorView& view, const std::string& name, StateDict& state,
                   c10::Device device, std::set<const void*>& taken) {
@@ -217,9 +217,10 @@ absl::Status MoveChunks(ByteStream stream, int64_t bytes, const at::Tensor& buff
     const at::Tensor incoming = sends ? at::Tensor() : current;
     const at::Tensor outgoing = sends || route.forwards() ? previous : at::Tensor();
     if (incoming.defined() || outgoing.defined()) route.Start(incoming, outgoing);
-    // The host stays one round ahead of a GPU, so that its beats show how the transfer advances.
+    // The host stays one round ahead of a GPU, so that its heartbeats show how the transfer
+    // advances.
     if (last_round != nullptr) last_round->synchronize();
-    Beat(v1::ACTIVITY_COPYING);
+    BeginActivity(v1::ACTIVITY_COPYING);
     if (sends && current.defined()) {
       stream.Read(current);
       checksum.Add(current);
@@ -227,7 +228,7 @@ absl::Status MoveChunks(ByteStream stream, int64_t bytes, const at::Tensor& buff
       stream.Write(previous);
       checksum.Add(previous);
     }
-    Beat(v1::ACTIVITY_TRANSFERRING);
+    BeginActivity(v1::ACTIVITY_TRANSFERRING);
     RETURN_IF_ERROR(group.Fence());
     last_round = collective::RecordEvent(collective::CurrentStream(group.device()));
   }
@@ -243,7 +244,7 @@ absl::StatusOr<int64_t> TransferState(State& state, TransferRole role, collectiv
   const bool receives = !sends && role != TransferRole::kStandBy;
   ASSIGN_OR_RETURN(const Route route, Route::Agree(group, source, receives));
 
-  Beat(v1::ACTIVITY_COPYING);
+  BeginActivity(v1::ACTIVITY_COPYING);
   State::Tensors own =
       sends || role == TransferRole::kReceiveInPlace ? state.Collect() : State::Tensors();
   std::vector<at::Tensor> tensors;
@@ -269,7 +270,7 @@ absl::StatusOr<int64_t> TransferState(State& state, TransferRole role, collectiv
   RETURN_IF_ERROR(group.Wait());
   if (!receives) return bytes;
 
-  Beat(v1::ACTIVITY_COPYING);
+  BeginActivity(v1::ACTIVITY_COPYING);
   if (!expected.equal(checksum.sums())) {
     return absl::DataLossError("the state was damaged on its way from a peer");
   }

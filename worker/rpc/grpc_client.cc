@@ -1,10 +1,10 @@
-// CoordinatorClient over TrainerService.
+// This implements CoordinatorClient over TrainerService.
 
 #include <algorithm>
-#include <cstdio>
 #include <cstdlib>
-#include <deque>
 #include <iostream>
+
+#include <absl/log/absl_log.h>
 
 #include "common/base/status.h"
 #include "common/base/text.h"
@@ -12,7 +12,7 @@
 #include "common/net/protocol.h"
 #include "common/net/reconnecting_stream.h"
 #include "lockstep/v1/trainer_service.grpc.pb.h"
-#include "worker/rpc/activity.h"
+#include "worker/protocol/outbox.h"
 #include "worker/rpc/coordinator_client.h"
 #include "worker/rpc/grpc_store.h"
 
@@ -23,9 +23,6 @@ namespace {
 // wait grows with the age of the generation, so that a recovery shows at once.
 constexpr absl::Duration kShortestStepDelay = absl::Milliseconds(20);
 constexpr absl::Duration kLongestStepDelay = absl::Milliseconds(250);
-// Bounds the memory in a very long absence of the coordinator.
-constexpr size_t kStepsKept = 200'000;
-constexpr size_t kBytesPerMessage = 4 << 20;
 constexpr size_t kMessageBytes = 4 << 10;
 constexpr size_t kTracebackBytes = 32 << 10;
 constexpr absl::Duration kFailureTimeout = absl::Seconds(5);
@@ -34,8 +31,8 @@ constexpr absl::Duration kFailureTimeout = absl::Seconds(5);
 struct Identity {
   Address coordinator;
   Credentials credentials;
-  std::string job;
-  std::string trainer;
+  JobId job;
+  TrainerId trainer;
   std::string address;
 };
 
@@ -47,8 +44,10 @@ absl::StatusOr<Identity> ReadIdentity() {
                      " is not set; start it as a job's command with 'lockstep run'"));
   };
   Identity identity;
-  ASSIGN_OR_RETURN(identity.trainer, read(kTrainerVariable));
-  ASSIGN_OR_RETURN(identity.job, read(kJobVariable));
+  ASSIGN_OR_RETURN(const std::string trainer, read(kTrainerVariable));
+  identity.trainer = TrainerId(trainer);
+  ASSIGN_OR_RETURN(const std::string job, read(kJobVariable));
+  identity.job = JobId(job);
   ASSIGN_OR_RETURN(identity.address, read(kAddressVariable));
   ASSIGN_OR_RETURN(const std::string coordinator, read(kCoordinatorVariable));
   ASSIGN_OR_RETURN(identity.coordinator, Address::Parse(coordinator));
@@ -57,47 +56,39 @@ absl::StatusOr<Identity> ReadIdentity() {
   return identity;
 }
 
-[[noreturn]] void Exit(int status) {
-  (void)std::fflush(stdout);
-  std::_Exit(status);
-}
-
 class GrpcClient final : public CoordinatorClient {
  public:
-  GrpcClient(Identity identity, v1::Definition definition)
+  GrpcClient(Identity identity, v1::Definition definition,
+             std::function<void(const absl::Status&)> on_end)
       : identity_(std::move(identity)),
         definition_(std::move(definition)),
+        on_end_(std::move(on_end)),
         channel_(OpenChannel(identity_.coordinator, identity_.credentials)),
         stub_(channel_),
-        conversation_(
+        stream_(
             {.open = [this](grpc::ClientContext* context) { return stub_.AttachTrainer(context); },
              .compose = [this](bool first) { return Compose(first); },
              .receive =
                  [this](v1::AttachTrainerResponse response) { Receive(std::move(response)); },
              .broken = [this](const absl::Status& status) { OnBroken(status); }}) {
-    conversation_.Start();
+    stream_.Start();
   }
 
   void Update(absl::FunctionRef<void(v1::TrainerStatus&)> change) override {
     {
       const absl::MutexLock lock(mutex_);
-      change(status_);
-      status_.set_sequence(status_.sequence() + 1);
+      outbox_.Update(change);
     }
-    conversation_.Poke();
+    stream_.Poke();
   }
 
   void ReportStep(v1::Event step) override {
     {
       const absl::MutexLock lock(mutex_);
-      // The coordinator took what it wanted of a generation's steps before it began the next.
       const int64_t generation = GenerationAndStep(step).first;
-      DropSteps([&](const v1::Event& old) {
-        return GenerationAndStep(old).first != generation || steps_.size() >= kStepsKept;
-      });
       if (std::exchange(generation_, generation) != generation) first_step_at_ = absl::Now();
-      steps_.push_back(std::move(step));
-      warm_ = true;
+      outbox_.ReportStep(std::move(step));
+      has_stepped_ = true;
     }
     SendSoon();
   }
@@ -105,8 +96,7 @@ class GrpcClient final : public CoordinatorClient {
   void ReportLog(v1::LogCall call) override {
     {
       const absl::MutexLock lock(mutex_);
-      if (logs_.size() >= kStepsKept) logs_.pop_front();
-      logs_.push_back(std::move(call));
+      outbox_.ReportLog(std::move(call));
     }
     SendSoon();
   }
@@ -116,10 +106,10 @@ class GrpcClient final : public CoordinatorClient {
     return orders_;
   }
 
-  Orders Await(absl::FunctionRef<bool(const v1::TrainerOrders&)> wanted) override {
-    Beat(v1::ACTIVITY_WAITING);
-    const auto satisfied = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return wanted(*orders_); };
-    const absl::MutexLock lock(mutex_, absl::Condition(&satisfied));
+  Orders AwaitNewer(const Orders& seen, absl::Time deadline) override {
+    const auto newer = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return orders_ != seen; };
+    const absl::MutexLock lock(mutex_);
+    mutex_.AwaitWithDeadline(absl::Condition(&newer), deadline);
     return orders_;
   }
 
@@ -132,6 +122,8 @@ class GrpcClient final : public CoordinatorClient {
     const absl::MutexLock lock(mutex_);
     return connected_;
   }
+
+  const JobId& job() const override { return identity_.job; }
 
   std::shared_ptr<collective::Store> OpenStore(int64_t generation) override {
     return OpenGrpcStore(channel_, identity_.job, generation);
@@ -147,87 +139,66 @@ class GrpcClient final : public CoordinatorClient {
       if (!orders_->leads()) return;
       age = absl::Now() - first_step_at_;
     }
-    conversation_.Poke(std::clamp(age, kShortestStepDelay, kLongestStepDelay));
+    stream_.Poke(std::clamp(age, kShortestStepDelay, kLongestStepDelay));
   }
 
-  void DropSteps(absl::FunctionRef<bool(const v1::Event&)> obsolete)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    while (!steps_.empty() && obsolete(steps_.front())) {
-      steps_.pop_front();
-      if (steps_sent_ > 0) --steps_sent_;
-    }
-  }
-
-  v1::AttachTrainerRequest Compose(bool first) {
+  v1::AttachTrainerRequest Compose(bool first_of_stream) {
     v1::AttachTrainerRequest request;
-    request.set_job(identity_.job);
-    request.set_trainer(identity_.trainer);
+    request.set_job(identity_.job.str());
+    request.set_trainer(identity_.trainer.str());
     const absl::MutexLock lock(mutex_);
-    *request.mutable_pulse() = ReadPulse();
-    request.mutable_pulse()->set_warm(warm_);
-    if (orders_->timeline_spans() > 0)
+    *request.mutable_pulse() = ReadHeartbeat();
+    request.mutable_pulse()->set_warm(has_stepped_);
+    if (orders_->timeline_spans() > 0) {
       *request.mutable_timeline() = ReadTimeline(orders_->timeline_spans());
-    if (first) {
+    }
+    if (first_of_stream) {
       *request.mutable_definition() = definition_;
-      steps_sent_ = 0;
-      sequence_sent_ = 0;
+      outbox_.Rewind();
     }
-    const bool reports = orders_->leads() || status_.phase() != v1::PHASE_TRAINING;
-    for (size_t bytes = 0; reports && steps_sent_ < steps_.size(); ++steps_sent_) {
-      // What follows must not overtake the steps.
-      if (bytes > kBytesPerMessage) {
-        conversation_.Poke();
-        return request;
-      }
-      bytes += (*request.add_steps() = steps_[steps_sent_]).ByteSizeLong();
-    }
-    size_t bytes = 0;
-    for (auto log = logs_.begin();
-         orders_->leads() && log != logs_.end() && bytes < kBytesPerMessage; ++log) {
-      bytes += (*request.add_logs() = *log).ByteSizeLong();
-    }
-    if (std::exchange(sequence_sent_, status_.sequence()) != status_.sequence()) {
-      *request.mutable_status() = status_;
-    }
+    if (!outbox_.Fill(*orders_, request)) stream_.Poke();
     return request;
   }
 
   void Receive(v1::AttachTrainerResponse response) {
     auto orders = std::make_shared<const v1::TrainerOrders>(std::move(*response.mutable_orders()));
-    if (orders->dismissed()) Exit(0);
+    ABSL_VLOG(2) << "job " << identity_.job << " generation " << orders->seat().generation()
+                 << " rank " << orders->seat().rank() << ": halt " << v1::Halt_Name(orders->halt())
+                 << ", recorded step " << orders->recorded_step();
+    if (orders->dismissed()) {
+      ABSL_VLOG(1) << "job " << identity_.job << ": this trainer is dismissed";
+      on_end_(absl::OkStatus());
+      return;
+    }
     if (orders->print_stacks()) {
       PrintStacks();
-      conversation_.Poke();
+      stream_.Poke();
     }
-    conversation_.SetHeartbeat(absl::Milliseconds(orders->heartbeat_ms()));
+    stream_.SetHeartbeat(absl::Milliseconds(orders->heartbeat_ms()));
     {
       const absl::MutexLock lock(listener_mutex_);
       if (listener_) listener_(*orders);
     }
     const absl::MutexLock lock(mutex_);
-    DropSteps([&](const v1::Event& step) {
-      return GenerationAndStep(step).second <= orders->recorded_step();
-    });
-    while (orders->has_recorded_log() && !logs_.empty() &&
-           Order(logs_.front().key()) <= Order(orders->recorded_log())) {
-      logs_.pop_front();
-    }
+    outbox_.DropRecorded(*orders);
     orders_ = std::move(orders);
     connected_ = true;
-    if (orders_->timeline_spans() > 0) conversation_.Poke();
+    if (orders_->timeline_spans() > 0) stream_.Poke();
   }
 
   void OnBroken(const absl::Status& status) {
     if (absl::IsFailedPrecondition(status) || absl::IsInvalidArgument(status) || IsDenial(status)) {
-      ReportFailure({.message = std::string(status.message()), .permanent = true});
-      Exit(1);
+      on_end_(status);
     }
     const absl::MutexLock lock(mutex_);
-    connected_ = false;
+    if (std::exchange(connected_, false)) {
+      ABSL_VLOG(1) << "job " << identity_.job << ": lost the coordinator: " << status;
+    }
   }
 
   const Identity identity_;
   const v1::Definition definition_;
+  const std::function<void(const absl::Status&)> on_end_;
   const std::shared_ptr<grpc::Channel> channel_;
   v1::TrainerService::Stub stub_;
 
@@ -235,39 +206,37 @@ class GrpcClient final : public CoordinatorClient {
   Listener listener_ ABSL_GUARDED_BY(listener_mutex_);
 
   mutable absl::Mutex mutex_;
-  v1::TrainerStatus status_ ABSL_GUARDED_BY(mutex_);
-  int64_t sequence_sent_ ABSL_GUARDED_BY(mutex_) = 0;
-  std::deque<v1::Event> steps_ ABSL_GUARDED_BY(mutex_);
-  size_t steps_sent_ ABSL_GUARDED_BY(mutex_) = 0;
+  Outbox outbox_ ABSL_GUARDED_BY(mutex_);
+  // The generation of the last step, and when its first step was reported.
   int64_t generation_ ABSL_GUARDED_BY(mutex_) = 0;
   absl::Time first_step_at_ ABSL_GUARDED_BY(mutex_);
-  std::deque<v1::LogCall> logs_ ABSL_GUARDED_BY(mutex_);
-  bool warm_ ABSL_GUARDED_BY(mutex_) = false;
+  bool has_stepped_ ABSL_GUARDED_BY(mutex_) = false;
   Orders orders_ ABSL_GUARDED_BY(mutex_) = std::make_shared<const v1::TrainerOrders>();
   bool connected_ ABSL_GUARDED_BY(mutex_) = false;
 
-  // Last, so that its threads end before anything that they use.
-  ReconnectingStream<v1::AttachTrainerRequest, v1::AttachTrainerResponse> conversation_;
+  // The stream comes last, so that its threads end before anything that they use.
+  ReconnectingStream<v1::AttachTrainerRequest, v1::AttachTrainerResponse> stream_;
 };
 
 }  // namespace
 
 bool HasWorker() { return std::getenv(kTrainerVariable) != nullptr; }
 
-absl::StatusOr<std::unique_ptr<CoordinatorClient>> Connect(const v1::Definition& definition) {
+absl::StatusOr<std::unique_ptr<CoordinatorClient>> Connect(
+    const v1::Definition& definition, std::function<void(const absl::Status&)> on_end) {
   ASSIGN_OR_RETURN(Identity identity, ReadIdentity());
-  return std::make_unique<GrpcClient>(std::move(identity), definition);
+  return std::make_unique<GrpcClient>(std::move(identity), definition, std::move(on_end));
 }
 
 void ReportFailure(const Failure& failure) {
   if (!HasWorker()) return;
   if (const auto identity = ReadIdentity(); identity.ok()) {
     v1::ReportFailureRequest request;
-    request.set_job(identity->job);
-    request.set_trainer(identity->trainer);
+    request.set_job(identity->job.str());
+    request.set_trainer(identity->trainer.str());
     request.set_message(ValidUtf8(failure.message.substr(0, kMessageBytes)));
     request.set_permanent(failure.permanent);
-    // Its end says the most.
+    // A traceback's end says the most.
     const size_t cut =
         failure.traceback.size() - std::min(failure.traceback.size(), kTracebackBytes);
     request.set_traceback(ValidUtf8(failure.traceback.substr(cut)));

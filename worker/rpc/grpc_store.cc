@@ -17,10 +17,9 @@ constexpr absl::Duration kCallTimeout = absl::Seconds(20);
 
 class GrpcStore final : public collective::Store {
  public:
-  GrpcStore(const std::shared_ptr<grpc::Channel>& channel, const std::string& job,
-            int64_t generation)
+  GrpcStore(const std::shared_ptr<grpc::Channel>& channel, const JobId& job, int64_t generation)
       : stub_(channel) {
-    scope_.set_job(job);
+    scope_.set_job(job.str());
     scope_.set_generation(generation);
   }
 
@@ -88,7 +87,7 @@ class GrpcStore final : public collective::Store {
 }  // namespace
 
 std::shared_ptr<collective::Store> OpenGrpcStore(const std::shared_ptr<grpc::Channel>& channel,
-                                                 const std::string& job, int64_t generation) {
+                                                 const JobId& job, int64_t generation) {
   return std::make_shared<GrpcStore>(channel, job, generation);
 }
 

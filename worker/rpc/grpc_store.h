@@ -2,16 +2,16 @@
 
 #include <cstdint>
 #include <memory>
-#include <string>
 
 #include <grpcpp/channel.h>
 
+#include "common/base/ids.h"
 #include "worker/collective/store.h"
 
 namespace lockstep::engine {
 
-// One generation's store on the coordinator.
+// Returns one generation's key-value store, which lives on the coordinator.
 std::shared_ptr<collective::Store> OpenGrpcStore(const std::shared_ptr<grpc::Channel>& channel,
-                                                 const std::string& job, int64_t generation);
+                                                 const JobId& job, int64_t generation);
 
 }  // namespace lockstep::engine

@@ -8,6 +8,7 @@
 #include <absl/synchronization/mutex.h>
 #include <absl/time/clock.h>
 
+#include "common/base/messages.h"
 #include "common/base/status.h"
 #include "common/job/event_text.h"
 #include "common/job/job_spec.h"
@@ -47,6 +48,7 @@ class InProcessClient final : public CoordinatorClient {
   InProcessClient(coordinator::JobRecord record, const v1::Definition& definition,
                   std::function<void()> on_idle)
       : on_idle_(std::move(on_idle)),
+        job_id_(record.id()),
         job_(std::move(record), {}, {.heartbeat = absl::InfiniteDuration()}, absl::Now()) {
     const absl::MutexLock lock(mutex_);
     job_.Take({{WorkerId(kNode), &nodes_.begin()->second, {0}}}, absl::Now());
@@ -84,13 +86,15 @@ class InProcessClient final : public CoordinatorClient {
     return orders_;
   }
 
-  Orders Await(absl::FunctionRef<bool(const v1::TrainerOrders&)> wanted) override {
-    const auto satisfied = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return wanted(*orders_); };
+  Orders AwaitNewer(const Orders& seen, absl::Time deadline) override {
+    const auto newer = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return orders_ != seen; };
     while (true) {
       {
         const absl::MutexLock lock(mutex_);
-        if (!satisfied()) Exchange({});
-        if (mutex_.AwaitWithTimeout(absl::Condition(&satisfied), kTick)) return orders_;
+        if (!newer()) Exchange({});
+        if (mutex_.AwaitWithTimeout(absl::Condition(&newer), kTick) || absl::Now() >= deadline) {
+          return orders_;
+        }
       }
       on_idle_();
     }
@@ -102,6 +106,7 @@ class InProcessClient final : public CoordinatorClient {
   }
 
   bool connected() const override { return true; }
+  const JobId& job() const override { return job_id_; }
   std::shared_ptr<collective::Store> OpenStore(int64_t /*generation*/) override {
     return std::make_shared<NoStore>();
   }
@@ -123,11 +128,13 @@ class InProcessClient final : public CoordinatorClient {
     }
     if (std::optional<v1::TrainerOrders> orders = job_.OrdersFor(trainer_)) {
       if (listener_) listener_(*orders);
+      if (Same(*orders, *orders_)) return;
       orders_ = std::make_shared<const v1::TrainerOrders>(*std::move(orders));
     }
   }
 
   const std::function<void()> on_idle_;
+  const JobId job_id_;
   const std::string address_ = "127.0.0.1";
   const coordinator::Nodes nodes_{
       {WorkerId(kNode), {.name = kNode, .slots = 1, .connected = true}}};

@@ -10,12 +10,12 @@
 #include "common/job/kernel_facts.h"
 #include "common/os/gpu_driver.h"
 #include "worker/collective/cuda.h"
-#include "worker/runtime/runtime.h"
+#include "worker/runtime/failure.h"
 
 namespace lockstep::engine {
 namespace {
 
-// Such as "matmul tf32, conv tf32, rnn ieee".
+// Returns text such as "matmul tf32, conv tf32, rnn ieee".
 std::string Float32Precisions(at::Float32Backend backend) {
   const auto of = [&](at::Float32Op operation) {
     const at::Float32Precision precision = at::globalContext().float32Precision(backend, operation);
@@ -54,19 +54,20 @@ JobFingerprint GpuSettings(const GpuModel& model) {
 }  // namespace
 
 JobFingerprint DescribeKernels(c10::Device device) {
-  JobFingerprint facts{{"pytorch", TORCH_VERSION}};
+  JobFingerprint fingerprint{{"pytorch", TORCH_VERSION}};
   JobFingerprint settings;
   if (device.is_cpu()) {
-    facts["processor"] = at::get_cpu_capability();
+    fingerprint["processor"] = at::get_cpu_capability();
     settings = {{"float32", Float32Precisions(at::Float32Backend::MKLDNN)}};
   } else {
     const absl::StatusOr<GpuModel> model = ModelOfGpu(device.index());
     if (!model.ok()) FailJob(std::string(model.status().message()));
-    facts["processor"] = model->name;
+    fingerprint["processor"] = model->name;
     settings = GpuSettings(*model);
   }
-  for (const auto& [name, value] : settings) facts[absl::StrCat(kKernelFactPrefix, name)] = value;
-  return facts;
+  for (const auto& [name, value] : settings)
+    fingerprint[absl::StrCat(kKernelFactPrefix, name)] = value;
+  return fingerprint;
 }
 
 }  // namespace lockstep::engine

@@ -6,8 +6,9 @@
 
 namespace lockstep::engine {
 
-// What the bits that `device` computes depend on besides the job: the hardware, the libraries'
-// versions, and PyTorch's present settings. All trainers of a reproducible job must share it.
+// Returns what the bits that `device` computes depend on besides the job: the hardware, the
+// libraries' versions, and PyTorch's present settings. All trainers of a reproducible job must
+// share it.
 JobFingerprint DescribeKernels(c10::Device device);
 
 }  // namespace lockstep::engine

@@ -1,3 +1,5 @@
+// This implements the functions of the public API that concern the whole process.
+
 #include "lockstep/process.h"
 
 #include <fcntl.h>
@@ -18,13 +20,17 @@
 #include "common/os/files.h"
 #include "common/os/gpu_driver.h"
 #include "worker/collective/cuda.h"
-#include "worker/rpc/activity.h"
 #include "worker/rpc/coordinator_client.h"
-#include "worker/runtime/runtime.h"
+#include "worker/runtime/activity.h"
+#include "worker/runtime/failure.h"
 
 namespace lockstep {
-
 namespace {
+
+// A node's trainers run the same program, so their calls of once_per_node match by their numbers.
+int once_per_node_calls = 0;
+// A call within another is covered by the outer one, and the trainers that wait never make it.
+bool within_once_per_node = false;
 
 // Without a worker, a program takes the first GPU if its PyTorch can use one.
 absl::StatusOr<c10::Device> ChooseDevice() {
@@ -48,25 +54,22 @@ c10::Device device() {
 void once_per_node(const std::function<void()>& prepare) {
   const absl::Cleanup end_task = engine::BeginLongTask("once_per_node", /*timeout=*/0);
   const char* scratch = std::getenv(kScratchVariable);
-  // A call within another is covered by that one, and the trainers that wait never make it.
-  static bool preparing = false;
-  if (scratch == nullptr || preparing) {
+  if (scratch == nullptr || within_once_per_node) {
     prepare();
     return;
   }
-  static int calls = 0;
   const std::filesystem::path path =
-      std::filesystem::path(scratch) / absl::StrCat("once-", calls++);
+      std::filesystem::path(scratch) / absl::StrCat("once-", once_per_node_calls++);
   const auto check = [&](bool done) {
     if (!done) engine::FailJob(std::string(FileError("use the lock", path).message()));
   };
   const Descriptor lock(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600));
   check(lock.valid());
   while (flock(lock.get(), LOCK_EX) != 0) check(errno == EINTR);
-  preparing = true;
-  // Closing would not release it while a process that `prepare` has forked lives.
+  within_once_per_node = true;
+  // Closing the file would not release the lock while a process that `prepare` has forked lives.
   const absl::Cleanup release = [&] {
-    preparing = false;
+    within_once_per_node = false;
     flock(lock.get(), LOCK_UN);
   };
   // The file is empty until the work is done.
@@ -86,7 +89,7 @@ void fail(std::string_view message) {
   (void)std::fflush(nullptr);
   engine::ReportFailure({.message = ValidUtf8(message), .permanent = true});
   if (!engine::HasWorker()) std::cerr << "lockstep: " << message << '\n';
-  std::_Exit(1);  // Other threads may be running, so no destructors must.
+  engine::ExitAtOnce(1);
 }
 
 }  // namespace lockstep

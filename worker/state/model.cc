@@ -5,6 +5,7 @@
 
 #include <absl/strings/str_cat.h>
 
+#include "worker/runtime/failure.h"
 #include "worker/state/tensors.h"
 #include "worker/torch_types.h"
 

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "lockstep/stateful.h"
-#include "worker/runtime/runtime.h"
+#include "worker/runtime/undo.h"
 
 // The engine's view of the user's model.
 namespace lockstep::engine {

@@ -7,6 +7,7 @@
 #include <ATen/ops/empty.h>
 #include <torch/nn/module.h>
 
+#include "worker/runtime/failure.h"
 #include "worker/state/tensors.h"
 
 namespace lockstep::engine {

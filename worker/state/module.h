@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "worker/runtime/undo.h"
 #include "worker/state/model.h"
 
 namespace torch::nn {

@@ -9,7 +9,7 @@
 
 #include "checkpoint/store.h"
 #include "common/os/files.h"
-#include "worker/runtime/runtime.h"
+#include "worker/runtime/failure.h"
 #include "worker/state/tensors.h"
 
 namespace lockstep::engine {

@@ -49,6 +49,9 @@ class State {
   // Returns the live tensors by part, with the request and the layout. Load() takes the same.
   Tensors Collect() const;
   void Load(const Tensors& tensors);
+  void LoadModel(const StateDict& tensors) {
+    parts_.at(checkpoint::kModelPart)->load_state_dict(tensors);
+  }
 
   // Returns the parts' names, and the type and shape of each of the model's tensors.
   JobFingerprint Describe() const;

@@ -10,7 +10,7 @@
 
 #include "common/base/status.h"
 #include "worker/replica/byte_stream.h"
-#include "worker/runtime/runtime.h"
+#include "worker/runtime/failure.h"
 #include "worker/torch_types.h"
 
 namespace lockstep::engine {

@@ -12,7 +12,7 @@
 #include <torch/optim/rmsprop.h>
 #include <torch/optim/sgd.h>
 
-#include "worker/runtime/runtime.h"
+#include "worker/runtime/failure.h"
 
 namespace lockstep::engine {
 namespace {

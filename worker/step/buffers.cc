@@ -12,7 +12,7 @@
 #include <c10/core/GradMode.h>
 #include <c10/util/accumulate.h>
 
-#include "worker/runtime/runtime.h"
+#include "worker/runtime/failure.h"
 #include "worker/state/tensors.h"
 
 namespace lockstep::engine {

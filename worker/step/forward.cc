@@ -6,7 +6,8 @@
 #include <absl/cleanup/cleanup.h>
 #include <absl/strings/str_cat.h>
 
-#include "worker/runtime/runtime.h"
+#include "worker/runtime/failure.h"
+#include "worker/runtime/torch_settings.h"
 
 namespace lockstep::engine {
 

@@ -11,7 +11,7 @@
 #include <absl/cleanup/cleanup.h>
 #include <c10/core/GradMode.h>
 
-#include "worker/runtime/runtime.h"
+#include "worker/runtime/failure.h"
 #include "worker/state/tensors.h"
 #include "worker/step/buffers.h"
 

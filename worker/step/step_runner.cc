@@ -11,7 +11,9 @@
 #include <c10/core/GradMode.h>
 
 #include "common/base/status.h"
-#include "worker/rpc/coordinator_client.h"
+#include "worker/runtime/activity.h"
+#include "worker/runtime/failure.h"
+#include "worker/runtime/random.h"
 
 namespace lockstep::engine {
 
@@ -55,7 +57,7 @@ void StepRunner::WarmUp(const AnyLossFunction& loss, std::optional<int64_t> step
     // for that second one. So a tiny micro-batch goes first, and the real one second.
     if (model_.compiles() && batching_.recut && HasWorker() && input.samples > 2 &&
         batching_.IsWhole(0)) {
-      const absl::Cleanup report_again = KeepRefusalsHere();
+      const absl::Cleanup report_again = SuppressFailureReports();
       try {
         DryRun(loss, LoadFirst({.micro_batches = batching_.global_batch / 2}), around);
       } catch (const std::exception&) {
@@ -101,7 +103,7 @@ void StepRunner::DryRun(const AnyLossFunction& loss, const LoadedBatch& input,
 void StepRunner::WarmUpEvaluation(const AnyLossFunction& loss, const LoadedBatch& input) {
   const c10::NoGradGuard no_grad;
   const absl::Cleanup restore_mode = model_.EnterEvalMode();
-  const absl::Cleanup report_again = KeepRefusalsHere();
+  const absl::Cleanup report_again = SuppressFailureReports();
   buffers_.Remember();
   try {
     Forward(loss, input, numerics_);
@@ -244,7 +246,7 @@ absl::StatusOr<StepTotals> StepRunner::Run(int64_t step, const AnyLossFunction& 
   ABSL_CHECK(rank_ == group.rank() && balancer_.assignment().trainers() == group.size())
       << "JoinGeneration() was not called with this group";
   NoteStep(step);
-  Beat(v1::ACTIVITY_LOADING);
+  BeginActivity(v1::ACTIVITY_LOADING);
   RelearnLayoutIfStale(loss, step);
   const bool cold = Seek(step);
   buffers_.Remember();
@@ -255,10 +257,10 @@ absl::StatusOr<StepTotals> StepRunner::Run(int64_t step, const AnyLossFunction& 
                     .layout = layout_hash_};
   std::optional<SpotCheck> spot_check;
   if (group.size() > 1) {
-    Beat(v1::ACTIVITY_COMPARING);
+    BeginActivity(v1::ACTIVITY_COMPARING);
     report.spot_check =
         digester_.Digest(spot_check.emplace(model_.tensors().parameters, step).bytes);
-    Beat(v1::ACTIVITY_LOADING);
+    BeginActivity(v1::ACTIVITY_LOADING);
   }
   if (const absl::Status status = Reduce(step, loss, group, report); !status.ok()) {
     cursor_ = {};
@@ -335,12 +337,12 @@ absl::Status StepRunner::Reduce(int64_t step, const AnyLossFunction& loss, colle
       reducer->EndMicroBatch(index);
       continue;
     }
-    Beat(v1::ACTIVITY_LOADING);
+    BeginActivity(v1::ACTIVITY_LOADING);
     const LoadedBatch input = batches_->Next();
     SeedRandom(numerics_.device, SeedFor(batching_.seed, RandomUse::kMicroBatch, step, index));
-    Beat(v1::ACTIVITY_FORWARD);
+    BeginActivity(v1::ACTIVITY_FORWARD);
     const LossResult result = Forward(loss, input, numerics_);
-    Beat(v1::ACTIVITY_BACKWARD);
+    BeginActivity(v1::ACTIVITY_BACKWARD);
     Accumulate(step, index, result, *reducer);
     gradients_->ResetGradFields();
     // The buffers are restored only after the backward pass, in which activation checkpointing runs
@@ -353,13 +355,13 @@ absl::Status StepRunner::Reduce(int64_t step, const AnyLossFunction& loss, colle
     reducer->EndMicroBatch(index);
   }
   timer_.Stop();
-  Beat(v1::ACTIVITY_REDUCING);
+  BeginActivity(v1::ACTIVITY_REDUCING);
   RETURN_IF_ERROR(reducer->Finish());
   tail_packer_->Download(gradients_->tail());
   if (numerics_.uses_streams) {
-    Beat(v1::ACTIVITY_LOADING);
+    BeginActivity(v1::ACTIVITY_LOADING);
     batches_->Prefetch();
-    Beat(v1::ACTIVITY_REDUCING);
+    BeginActivity(v1::ACTIVITY_REDUCING);
   }
   return group.Wait();
 }

@@ -17,7 +17,7 @@
 
 #include "common/job/job_spec.h"
 #include "worker/replica/byte_stream.h"
-#include "worker/runtime/runtime.h"
+#include "worker/runtime/failure.h"
 
 namespace lockstep::engine {
 namespace {

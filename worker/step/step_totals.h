@@ -7,22 +7,12 @@
 #include <vector>
 
 #include "lockstep/run.h"
+#include "worker/protocol/step_requests.h"
 #include "worker/step/gradients.h"
 
 // The small values that travel with a step's gradients: the loss, the metrics, and the flags and
 // timings by which trainers agree on what to do next.
 namespace lockstep::engine {
-
-// What any one trainer can ask of all trainers, within a step's reduction.
-struct StepRequests {
-  // All trainers stop stepping in this generation after the step.
-  bool halt = false;
-  // All trainers compare their whole states after the step.
-  bool compare = false;
-  // The asking trainer has computed nothing. All trainers compare their states, and then begin the
-  // step again.
-  bool interrupt = false;
-};
 
 // What all trainers know about a step once its reduction is done.
 struct StepTotals {

@@ -11,8 +11,9 @@
 #include <absl/strings/str_cat.h>
 
 #include "common/base/hash.h"
+#include "common/job/steps.h"
 #include "coordinator/core/cluster.h"
-#include "tests/simulation/model_trainer.h"
+#include "tests/simulation/simulated_trainer.h"
 
 namespace lockstep::simulation {
 namespace {
@@ -26,18 +27,18 @@ constexpr int kTickOfLastUpgrade = 1500;
 constexpr int kNodes = 3;
 
 struct Child {
-  std::unique_ptr<ModelTrainer> trainer;
+  std::unique_ptr<SimulatedTrainer> trainer;
   v1::TrainerProcess process;
   int64_t frozen_until = 0;
-  // Of the newest orders that it has heard. A real stream never delivers older ones after them.
+  // This numbers the newest orders so far. A real stream never delivers older ones after them.
   int64_t last_orders = 0;
 };
 
-struct ModelWorker {
+struct SimulatedWorker {
   std::string id;
   int exchange_version = 0;
   std::map<std::string, Child> children;
-  // Every trainer that it has ever started.
+  // The worker has started these trainers, and never starts one twice.
   std::set<std::string> started;
   bool closed = false;
   int64_t frozen_until = 0;
@@ -49,6 +50,7 @@ class Simulation {
  public:
   Simulation(uint64_t seed, bool trace) : world_(seed), trace_(trace), workers_(kNodes) {
     for (int node = 0; node < kNodes; ++node) ReplaceWorker(node);
+    ChooseScript();
     v1::SubmitJobRequest request;
     v1::JobSpec& spec = *request.mutable_spec();
     spec.set_name("simulated");
@@ -91,6 +93,21 @@ class Simulation {
   coordinator::Job& job() { return *cluster_->FindJob(JobId(kJob)); }
   static std::string NameOf(int node) { return absl::StrCat("node", node); }
 
+  void ChooseScript() {
+    Script& script = world_.script;
+    if (world_.OneIn(3)) script.last_step = 1 + world_.Below(kTotalSteps);
+    if (world_.OneIn(3)) script.skipped_remainder = world_.Below(7);
+    if (world_.OneIn(2)) script.saved_remainder = world_.Below(5);
+    script.saves_after_epochs = world_.OneIn(3);
+    script.only_leader_saves = world_.OneIn(2);
+    world_.hashes_late = world_.OneIn(2);
+    Note(absl::StrCat("SCRIPT ends at step ", script.last_step, ", skips steps 7n+",
+                      script.skipped_remainder, ", saves at steps 5n+", script.saved_remainder,
+                      script.saves_after_epochs ? " and after epochs" : "",
+                      script.only_leader_saves ? " on the leader" : "",
+                      world_.hashes_late ? ", hashes late" : ""));
+  }
+
   void Note(const std::string& text) {
     hasher_.Add(text);
     if (trace_) std::cout << tick_ << ": " << text << '\n';
@@ -112,13 +129,13 @@ class Simulation {
     Transmit(node, [this, handle, life = coordinator_lives_] {
       if (life != coordinator_lives_ || tick_ < stalled_until_) return;
       handle();
-      // The dispatcher advances after each batch of messages, however those fall.
+      // The event loop advances after each batch of messages, however those fall.
       if (world_.OneIn(4)) Advance();
     });
   }
 
   void ReplaceWorker(int node) {
-    ModelWorker& worker = workers_[node];
+    SimulatedWorker& worker = workers_[node];
     for (auto& [id, child] : worker.children) End(child, SIGKILL, node);
     if (cluster_ != nullptr && world_.OneIn(2)) cluster_->OnWorkerDisconnect(WorkerId(worker.id));
     worker = {.id = absl::StrCat("worker", ++workers_started_),
@@ -128,7 +145,7 @@ class Simulation {
 
   void End(Child& child, int signal, int node) {
     if (child.trainer == nullptr) return;
-    child.trainer->Die();
+    child.trainer->CloseGroup();
     child.trainer.reset();
     child.process.mutable_end()->set_signal(signal);
     SendToCoordinator(
@@ -137,7 +154,7 @@ class Simulation {
 
   void InjectFault() {
     const int node = world_.Below(kNodes);
-    ModelWorker& worker = workers_[node];
+    SimulatedWorker& worker = workers_[node];
     Child* child = nullptr;
     if (!worker.children.empty()) {
       child = &std::next(worker.children.begin(),
@@ -184,7 +201,7 @@ class Simulation {
     }
   }
 
-  // Until then, a job may have too few trainers of either version.
+  // Until the upgrade is finished, a job may have too few trainers of either version.
   void FinishUpgrade() {
     for (int node = 0; node < kNodes; ++node) {
       if (workers_[node].exchange_version == 0) ReplaceWorker(node);
@@ -200,7 +217,7 @@ class Simulation {
   }
 
   void MoveWorker(int node) {
-    ModelWorker& worker = workers_[node];
+    SimulatedWorker& worker = workers_[node];
     if (tick_ < worker.frozen_until) return;
     const bool heartbeat = (tick_ + node) % kTicksPerHeartbeat == 0;
     v1::AttachWorkerRequest report;
@@ -225,7 +242,7 @@ class Simulation {
   void MoveTrainer(int node, Child& child, bool heartbeat) {
     for (int moves = world_.Below(3); moves > 0; --moves) child.trainer->Move();
     if (child.trainer->exited()) return End(child, 0, node);
-    if (!heartbeat && !child.trainer->has_news()) return;
+    if (!heartbeat && !child.trainer->has_new_status()) return;
     SendToCoordinator(node, [this, request = child.trainer->Compose()] {
       job().OnTrainerRequest(request, Now());
       owed_.insert(request.trainer());
@@ -233,15 +250,15 @@ class Simulation {
   }
 
   void Obey(int node, const v1::AttachWorkerResponse& orders) {
-    ModelWorker& worker = workers_[node];
+    SimulatedWorker& worker = workers_[node];
     worker.closed = orders.closed();
     std::set<std::string> assigned;
     for (const v1::Assignment& assignment : orders.assignments()) {
       assigned.insert(assignment.trainer());
       if (!worker.started.insert(assignment.trainer()).second) continue;
       Child& child = worker.children[assignment.trainer()];
-      child.trainer =
-          std::make_unique<ModelTrainer>(world_, assignment.trainer(), worker.exchange_version);
+      child.trainer = std::make_unique<SimulatedTrainer>(world_, TrainerId(assignment.trainer()),
+                                                         worker.exchange_version);
       child.process.set_trainer(assignment.trainer());
       child.frozen_until = tick_ + world_.Below(8);
     }
@@ -252,7 +269,7 @@ class Simulation {
                   [&](const auto& entry) { return !assigned.contains(entry.first); });
   }
 
-  // What the dispatcher does in a round: decide, store, and only then answer.
+  // Does what the event loop does in a round: it decides, stores, and only then answers.
   void Advance() {
     const coordinator::Cluster::Effects effects = cluster_->Advance(Now());
     for (const coordinator::JobChanges& changes : effects.changes) {
@@ -267,12 +284,12 @@ class Simulation {
   }
 
   void SendOrders(int node, bool reordered) {
-    const ModelWorker& worker = workers_[node];
+    const SimulatedWorker& worker = workers_[node];
     if (owed_.contains(worker.id)) {
       Transmit(node,
                [this, node, id = worker.id, orders = cluster_->WorkerOrders()[WorkerId(worker.id)],
                 number = ++orders_sent_] {
-                 ModelWorker& target = workers_[node];
+                 SimulatedWorker& target = workers_[node];
                  if (target.id != id || tick_ < target.frozen_until || number <= target.last_orders)
                    return;
                  target.last_orders = number;
@@ -291,7 +308,7 @@ class Simulation {
         Child& target = found->second;
         if (target.trainer == nullptr || number <= target.last_orders) return;
         target.last_orders = number;
-        target.trainer->Hear(orders);
+        target.trainer->Receive(orders);
       });
     }
   }
@@ -308,11 +325,10 @@ class Simulation {
       last_step_ = event.generation().step();
     } else if (event.has_rollback()) {
       last_step_ = event.rollback().step();
-    } else if (event.has_step()) {
-      world_.Require(event.step().generation() == generation_,
-                     "a step of an old generation was recorded");
-      world_.Require(event.step().step() == ++last_step_,
-                     "a step was reported twice or out of order");
+    } else if (event.has_step() || event.has_skipped()) {
+      const auto [generation, step] = GenerationAndStep(event);
+      world_.Require(generation == generation_, "a step of an old generation was recorded");
+      world_.Require(step == ++last_step_, "a step was reported twice or out of order");
     } else if (event.has_eval()) {
       constexpr double kMean = ((1U << kEvaluationBatches) - 1.0) / kEvaluationBatches;
       world_.Require(event.eval().scores().values().at("loss") == kMean,
@@ -354,13 +370,20 @@ class Simulation {
                        status.waiting_for(), status.error());
       return;
     }
-    const ModelState& result =
+    const FakeState& result =
         world_.disk.at(stored_record_.ledger().kept().rbegin()->lease()).state;
-    world_.Require(result.bodies == kTotalSteps && result.epoch_ends == kEpochs,
+    const Script& script = world_.script;
+    world_.Require(result.steps == script.last_step && result.epoch_ends == script.epochs(),
                    "the final checkpoint is not of the final state");
     world_.Require(world_.leader_ended_script, "no leader ran the script to its end");
-    world_.Require(status.step() == kTotalSteps && std::ssize(epochs_) == kEpochs,
+    world_.Require(status.step() == script.last_step && std::ssize(epochs_) == script.epochs(),
                    "a step or an epoch was never announced");
+    // A call of `save` is lost with its caller, so only one that all trainers make must show. The
+    // one in the body that ends the loop goes into the final checkpoint.
+    for (int64_t step = 1; step <= script.last_step && !script.only_leader_saves; ++step) {
+      world_.Require(!script.Saves(step) || world_.saved_tags.contains(absl::StrCat("step", step)),
+                     "a call of save gave no checkpoint");
+    }
   }
 
   World world_;
@@ -382,7 +405,7 @@ class Simulation {
   std::set<std::string> owed_;
 
   int workers_started_ = 0;
-  std::vector<ModelWorker> workers_;
+  std::vector<SimulatedWorker> workers_;
 
   int64_t last_seq_ = 0;
   int64_t generation_ = 0;

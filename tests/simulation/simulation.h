@@ -16,9 +16,9 @@ struct Outcome {
   std::string digest;
 };
 
-// Runs one job on the real coordinator::Cluster, with model workers and trainers. For a while,
-// messages are lost, delayed and repeated, and anything may crash, freeze, hang or be cut off. Then
-// the faults stop. Everything follows from `seed`. `trace` prints what happens.
+// Runs one job on the real logic of the coordinator and the trainers, with simulated I/O. For a
+// while, messages are lost, delayed and repeated, and anything may crash, freeze, hang or be cut
+// off. Then the faults stop. Everything follows from `seed`. `trace` prints what happens.
 Outcome Simulate(uint64_t seed, bool trace);
 
 }  // namespace lockstep::simulation

@@ -4,11 +4,13 @@
 #include <map>
 #include <optional>
 #include <random>
+#include <set>
 #include <string>
 
 #include "lockstep/v1/trainer.pb.h"
+#include "worker/protocol/step_requests.h"
 
-// What the model trainers of one simulation share: chance, the collectives and the disk.
+// The trainers of one simulation share their chance, their collectives and their disk.
 namespace lockstep::simulation {
 
 inline constexpr int64_t kStepsPerEpoch = 6;
@@ -16,36 +18,55 @@ inline constexpr int64_t kEpochs = 4;
 inline constexpr int64_t kTotalSteps = kStepsPerEpoch * kEpochs;
 inline constexpr int64_t kEvaluationBatches = 5;
 
-// Stands for a trainer's tensors.
-struct ModelState {
-  bool operator==(const ModelState&) const = default;
-  void Absorb(uint64_t value) { bits = (bits ^ value) * 0x9e3779b97f4a7c15 + 1; }
+// What the user's script does besides its steps and an evaluation after each epoch.
+struct Script {
+  bool Skips(int64_t step) const { return step % 7 == skipped_remainder && step != last_step; }
+  bool Saves(int64_t step) const { return step % 5 == saved_remainder && !Skips(step); }
+  int64_t epochs() const { return ((last_step - 1) / kStepsPerEpoch) + 1; }
+
+  // The script leaves its loop by `break` in this step, unless the job ends there anyway.
+  int64_t last_step = kTotalSteps;
+  // These pick the steps whose loss is not finite, and those whose body calls save(tag).
+  int64_t skipped_remainder = -1;
+  int64_t saved_remainder = -1;
+  bool saves_after_epochs = false;
+  bool only_leader_saves = false;
+};
+
+// This stands for a trainer's tensors.
+struct FakeState {
+  bool operator==(const FakeState&) const = default;
+  void Absorb(uint64_t value) { bits = ((bits ^ value) * 0x9e3779b97f4a7c15) + 1; }
 
   // Two generations give one step different bits, as rounding does.
   uint64_t bits = 0;
-  // How often a step's body and the code after an epoch have run on it.
-  int64_t bodies = 0;
+  // How many steps it has been through, and how often the code after an epoch has run on it.
+  int64_t steps = 0;
   int64_t epoch_ends = 0;
 };
 
-// One generation's process group.
-struct ModelGroup {
-  struct Round {
-    std::map<int, ModelState> arrived;
-    bool halt = false;
-    bool compare = false;
+// This stands for one generation's process group.
+struct FakeGroup {
+  struct Contribution {
+    FakeState state;
+    std::set<std::string> requested_tags;
   };
 
-  // By step; -1 is the forming of the group, with the transfer.
-  std::map<int64_t, Round> rounds;
+  struct Collective {
+    std::map<int, Contribution> by_rank;
+    engine::StepRequests requests;
+  };
+
+  // Each member numbers its collectives from 0, which forms the group and transfers the state.
+  std::map<int64_t, Collective> collectives;
   std::optional<int> exchange_version;
   // A member has died or aborted. The others may or may not notice.
   bool broken = false;
 };
 
-struct ModelCheckpoint {
+struct FakeCheckpoint {
   v1::CheckpointRef reference;
-  ModelState state;
+  FakeState state;
   bool marked = false;
   int64_t order = 0;
 };
@@ -64,10 +85,15 @@ struct World {
 
   std::mt19937_64 random;
   bool faulty = true;
-  std::map<int64_t, ModelGroup> groups;
-  // By lease.
-  std::map<std::string, ModelCheckpoint> disk;
+  Script script;
+  // The trainers send a digest only after the next reduction, as they do on GPUs.
+  bool hashes_late = false;
+  std::map<int64_t, FakeGroup> groups;
+  // A checkpoint's folder has the name of its lease.
+  std::map<std::string, FakeCheckpoint> disk;
   int64_t writes = 0;
+  // These are the tags of all checkpoints that were ever marked.
+  std::set<std::string> saved_tags;
   bool leader_ended_script = false;
   std::optional<std::string> violation;
 };

@@ -1,24 +1,32 @@
+# The decisions, which do no I/O and read no clock.
 add_library(lockstep_core STATIC
-  core/job/chart.cc
   core/cluster.cc
-  core/job/drift.cc
-  core/job/evaluations.cc
-  core/job/exchange_version.cc
-  core/job/gang.cc
-  core/job/job.cc
-  core/job/job_ending.cc
-  core/job/job_queue.cc
-  core/job/job_regroup.cc
-  core/job/job_restore.cc
-  core/job/job_roster.cc
-  core/job/job_views.cc
   core/job/event_log.cc
-  core/job/checkpoint_ledger.cc
-  core/scheduling/preemption.cc
-  core/scheduling/scheduler.cc
-  core/job/seating.cc
+  core/job/hang_detector.cc
+  core/job/in_place/checkpoint_ledger.cc
+  core/job/in_place/checkpointing.cc
+  core/job/in_place/drift.cc
+  core/job/in_place/ending.cc
+  core/job/in_place/evaluations.cc
+  core/job/in_place/exchange_version.cc
+  core/job/in_place/failure_handler.cc
+  core/job/in_place/generation_plan.cc
+  core/job/in_place/in_place_recovery.cc
+  core/job/in_place/job_definition.cc
+  core/job/in_place/leavers.cc
+  core/job/in_place/membership.cc
+  core/job/in_place/restore.cc
+  core/job/in_place/watchdog.cc
+  core/job/job.cc
+  core/job/lifecycle.cc
+  core/job/node_filter.cc
+  core/job/profile.cc
+  core/job/queue_entry.cc
+  core/job/restart/restart_recovery.cc
+  core/job/roster.cc
   core/job/trainer.cc
-  core/job/hang_detector.cc)
+  core/scheduling/preemption.cc
+  core/scheduling/scheduler.cc)
 lockstep_add_protos(lockstep_core ${PROJECT_SOURCE_DIR} coordinator/record.proto)
 target_link_libraries(lockstep_core PUBLIC lockstep_common)
 
@@ -33,19 +41,21 @@ foreach(file name IN ZIP_LISTS page_files page_names)
 endforeach()
 file(CONFIGURE OUTPUT generated/coordinator/page_files.h CONTENT "@page_source@}\n" @ONLY)
 
+# The gRPC services, the web page and the database around them.
 add_library(lockstep_server STATIC
+  server/authorizer.cc
   server/bounds.cc
   server/event_loop.cc
-  server/authorizer.cc
   server/metrics.cc
   server/peers.cc
   server/rendezvous.cc
   server/server.cc
   server/services.cc
   web/web_server.cc
-  storage/database.cc
+  storage/chart.cc
+  storage/history_table.cc
   storage/sqlite.cc
-  storage/window.cc)
+  storage/sqlite_database.cc)
 lockstep_add_protos(lockstep_server ${PROJECT_SOURCE_DIR} coordinator/health.proto)
 target_include_directories(lockstep_server SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated ${HTTPLIB_INCLUDE_DIR})
 set_source_files_properties(web/web_server.cc PROPERTIES COMPILE_DEFINITIONS CPPHTTPLIB_OPENSSL_SUPPORT)

@@ -1,3 +1,5 @@
+// This is lockstep-coordinator. It reads its flags, and runs a Server until a signal stops it.
+
 #include <unistd.h>
 
 #include <iostream>
@@ -19,7 +21,7 @@ namespace {
 
 absl::Status Serve(const std::string& listen, const std::string& http, Server::Options options) {
   SignalReader signals({SIGINT, SIGTERM});
-  // Both show as errors instead.
+  // A closed pipe and a file that is too large then show as errors.
   for (const int ignored : {SIGPIPE, SIGXFSZ}) (void)signal(ignored, SIG_IGN);
   RaiseDescriptorLimit();
   ASSIGN_OR_RETURN(options.own_token, TokenFromEnvironment());
@@ -43,7 +45,7 @@ absl::Status Serve(const std::string& listen, const std::string& http, Server::O
     server->Stop();
   });
   const absl::Status status = server->Run();
-  kill(getpid(), SIGTERM);  // Releases the stopper if no signal has.
+  kill(getpid(), SIGTERM);  // This releases the stopper if no signal has.
   return status;
 }
 

@@ -4,12 +4,15 @@
 #include <filesystem>
 #include <ranges>
 
+#include <absl/log/check.h>
+
 #include "common/base/hash.h"
 #include "common/base/messages.h"
 #include "common/base/status.h"
 #include "common/job/code.h"
 #include "common/job/job_spec.h"
 #include "common/net/protocol.h"
+#include "coordinator/core/job/in_place/checkpoint_ledger.h"
 #include "coordinator/core/scheduling/scheduler.h"
 
 namespace lockstep::coordinator {
@@ -69,11 +72,12 @@ void Cluster::LoadJob(JobRecord record, ProgressRecord progress, absl::Time now)
                                                         .live_since = now});
   }
   auto& job = jobs_[JobId(record.id())];
+  CHECK(job == nullptr) << "there are two jobs with the id " << record.id();
   job = std::make_unique<Job>(std::move(record), std::move(progress), timeouts_, now);
   history_.push_back(job.get());
   if (job->finished()) return;
   active_.push_back(job.get());
-  if (job->record().has_gang()) gangs_.insert(job.get());
+  if (!job->recovers_in_place()) without_folder_.insert(job.get());
 }
 
 absl::StatusOr<JobId> Cluster::Submit(const JobId& id, const v1::SubmitJobRequest& request,
@@ -115,28 +119,29 @@ absl::StatusOr<JobId> Cluster::Submit(const JobId& id, const v1::SubmitJobReques
   record.set_has_code(!request.code().entries().empty());
   if (record.has_code()) new_code_[id] = request.code().SerializeAsString();
   record.set_submit_time(UnixSeconds(now));
+  InheritFolder(record);
   LoadJob(std::move(record), {}, now);
-  Inherit(*history_.back());
   return id;
 }
 
-void Cluster::Inherit(Job& heir) const {
-  const std::filesystem::path folder = CheckpointFolder(heir.record().spec());
-  if (IsS3(heir.record().spec().checkpoint().dir())) return;
+void Cluster::InheritFolder(JobRecord& new_job) const {
+  const std::filesystem::path folder = CheckpointFolder(new_job.spec());
+  if (IsS3(new_job.spec().checkpoint().dir())) return;
   for (const Job* job : std::views::reverse(history_)) {
     const auto& kept = job->record().ledger().kept();
     if (!kept.empty() && CheckpointFolder(job->record().spec()) == folder)
-      return heir.Inherit(job->record().ledger());
+      return InheritCheckpoints(job->record().ledger(), new_job);
   }
 }
 
 std::vector<JobId> Cluster::ForgetOldJobs() {
   std::vector<JobId> forgotten;
   while (history_.size() >
-         active_.size() + (std::exchange(crowded_, false) ? 1 : kFinishedJobsKept)) {
+         active_.size() + (std::exchange(forget_one_more_, false) ? 1 : kFinishedJobsKept)) {
     const auto oldest = std::ranges::min_element(history_, {}, [](const Job* job) {
       return std::pair(!job->finished(), job->record().finish_time());
     });
+    CHECK((*oldest)->finished());
     forgotten.push_back((*oldest)->id());
     history_.erase(oldest);
     jobs_.erase(forgotten.back());
@@ -146,7 +151,7 @@ std::vector<JobId> Cluster::ForgetOldJobs() {
 
 absl::Status Cluster::CheckFolderIsFree(const v1::JobSpec& spec, const Job* asking) const {
   for (const Job* other : active_) {
-    if (other != asking && !other->finished() && !gangs_.contains(other) &&
+    if (other != asking && !other->finished() && !without_folder_.contains(other) &&
         CheckpointFolder(other->record().spec()) == CheckpointFolder(spec)) {
       return absl::FailedPreconditionError(
           absl::StrCat("job ", other->id(), " is still using the checkpoint folder ",
@@ -227,7 +232,7 @@ void Cluster::OnWorkerDisconnect(const WorkerId& worker) {
   if (const auto node = nodes_.find(worker); node != nodes_.end()) node->second.connected = false;
 }
 
-void Cluster::WatchNodes(absl::Time now) {
+void Cluster::UpdateNodes(absl::Time now) {
   const auto has_gone = [](const auto& entry) {
     return entry.second.draining && !entry.second.connected;
   };
@@ -248,22 +253,22 @@ std::map<WorkerId, int> Cluster::UsedSlots() const {
 }
 
 Cluster::Effects Cluster::Advance(absl::Time now) {
-  // If the coordinator itself stood still, the silence it sees is its own.
+  // If the coordinator itself has stood still, the silence is no fault of the workers or trainers.
   if (now - std::exchange(last_advance_, now) > timeouts_.heartbeat / 2) {
     for (auto& [worker, node] : nodes_) {
       if (!node.lost) node.last_heard = node.live_since = now;
     }
-    for (Job* job : active_) job->ExcuseSilence(now);
+    for (Job* job : active_) job->RestartDeadlines(now);
   }
-  WatchNodes(now);
+  UpdateNodes(now);
   for (Job* job : active_) {
-    // Only now is it known to need its checkpoint folder.
-    if (!job->record().has_gang() && gangs_.erase(job) > 0 && !job->finished()) {
+    // A command that has just turned out to recover in place needs its checkpoint folder.
+    if (job->recovers_in_place() && without_folder_.erase(job) > 0 && !job->finished()) {
       const absl::Status free = CheckFolderIsFree(job->record().spec(), job);
       if (!free.ok()) job->Fail(std::string(free.message()), now);
     }
     job->Advance(nodes_, now);
-    if (job->finished()) gangs_.erase(job);
+    if (job->finished()) without_folder_.erase(job);
   }
 
   Schedule(nodes_, active_, now);
@@ -273,7 +278,7 @@ Cluster::Effects Cluster::Advance(absl::Time now) {
       if (auto code = new_code_.extract(changes->job)) changes->code = std::move(code.mapped());
       effects.changes.push_back(*std::move(changes));
     }
-    if (job->TakeOrdersChanged()) effects.jobs_with_new_orders.push_back(job->id());
+    if (job->TakeNewOrders()) effects.jobs_with_new_orders.push_back(job->id());
   }
   std::erase_if(active_, [](const Job* job) { return job->finished(); });
   effects.forgotten = ForgetOldJobs();

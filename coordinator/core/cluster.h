@@ -9,8 +9,10 @@
 #include <absl/status/statusor.h>
 #include <absl/time/time.h>
 
+#include "common/base/ids.h"
 #include "coordinator/core/job/job.h"
 #include "coordinator/core/node.h"
+#include "coordinator/core/timeouts.h"
 
 namespace lockstep::coordinator {
 
@@ -18,16 +20,23 @@ inline constexpr size_t kMaxUnfinishedJobs = 1000;
 inline constexpr size_t kFinishedJobsKept = 1000;
 inline constexpr size_t kMaxNodes = 10'000;
 
-// The jobs, the nodes, and which job runs where. It does no I/O and reads no clock: the caller
-// feeds it what was heard, calls Advance(), stores the changes, and only then sends the orders.
-// Not thread-safe.
+// A Cluster makes all of the coordinator's decisions. It owns the jobs and the nodes, and decides
+// which job runs where. It does no I/O and reads no clock, so its caller works in *rounds*:
+//
+//   1. Pass on what workers, trainers and users have said, to the cluster or to a Job.
+//   2. Call Advance().
+//   3. Store the changes that it returns.
+//   4. Only then send WorkerOrders() and Job::OrdersFor(), and answer the users.
+//
+// It is not thread-safe.
 class Cluster {
  public:
+  // Effects is what the caller has to do after a round.
   struct Effects {
     std::vector<JobChanges> changes;
-    // The jobs whose trainers may have new orders.
+    // The trainers of these jobs may have new orders.
     std::vector<JobId> jobs_with_new_orders;
-    // Finished jobs that are now too old to be remembered.
+    // These finished jobs are too old to be remembered, and are to be deleted.
     std::vector<JobId> forgotten;
     // Workers may have new orders if this is set, or if any job's record has changed.
     bool nodes_changed = false;
@@ -35,57 +44,59 @@ class Cluster {
 
   Cluster(const Timeouts& timeouts, absl::Time now) : timeouts_(timeouts), last_advance_(now) {}
 
-  // Takes up a stored job. Call it for the oldest first.
+  // Takes up a stored job. Call it for the oldest job first.
   void LoadJob(JobRecord record, ProgressRecord progress, absl::Time now);
-  // `id` must be new. Returns it, or the id of the job that the same request has already made.
-  // Only such a repeat gets past an error in `room`.
+  // Makes a job with the new `id`, and returns that id. If the same request has made a job before,
+  // it returns that job's id instead. An error in `room` refuses all but such a repeated request.
   absl::StatusOr<JobId> Submit(const JobId& id, const v1::SubmitJobRequest& request, absl::Time now,
                                const absl::Status& room = absl::OkStatus());
 
-  // The job with this id, or null.
+  // Returns the job with this id, or null. The pointer is valid until the job is forgotten.
   Job* FindJob(const JobId& id);
-  // The job with this id, or else the newest with this name.
+  // Returns the job with this id, or else the newest job with this name.
   absl::StatusOr<Job*> ResolveJob(const std::string& id_or_name);
 
   absl::Status OnWorkerRequest(const v1::AttachWorkerRequest& request, absl::Time now);
   void OnWorkerDisconnect(const WorkerId& worker);
-  // See JobService.DrainNode.
+  // Moves the trainers off the node and places none there, or with `undo` opens the node again.
   absl::Status DrainNode(const std::string& name, bool undo);
 
-  // Has the next Advance() forget the job that ended first, unless that is the only one.
-  void ForgetOldestJob() { crowded_ = true; }
+  // Makes the next Advance() forget the job that ended first, unless no other job has ended.
+  void ForgetOldestJob() { forget_one_more_ = true; }
 
-  // Call it after each batch of news, and several times per heartbeat interval in any case.
+  // Call it after each batch of news, and in any case several times per heartbeat interval.
   Effects Advance(absl::Time now);
 
-  // The orders of every worker, by its id.
   std::map<WorkerId, v1::AttachWorkerResponse> WorkerOrders() const;
+  // A `brief` status does not list the trainers.
   v1::GetStatusResponse Describe(bool brief = false) const;
-  // The time of the last Advance().
+  // Returns the time of the last Advance().
   absl::Time now() const { return last_advance_; }
 
  private:
   std::string UniqueName(const std::string& wanted) const;
+  // Fails if another job than `asking` saves to the spec's checkpoint folder.
   absl::Status CheckFolderIsFree(const v1::JobSpec& spec, const Job* asking) const;
-  void WatchNodes(absl::Time now);
-  // By the worker's id.
+  // Tells a new job what the last job with the same checkpoint folder has left there.
+  void InheritFolder(JobRecord& new_job) const;
+  // Marks the silent nodes as lost, and forgets those that are gone.
+  void UpdateNodes(absl::Time now);
   std::map<WorkerId, int> UsedSlots() const;
-  void Inherit(Job& heir) const;
   std::vector<JobId> ForgetOldJobs();
 
   const Timeouts timeouts_;
   Nodes nodes_;
   std::map<JobId, std::unique_ptr<Job>> jobs_;
-  // Both oldest first. A finished job leaves active_ once its end has been handed out.
+  // Both lists are sorted oldest first. A job leaves active_ once its end has been handed out.
   std::vector<Job*> history_;
   std::vector<Job*> active_;
-  // Those that were gangs at the last Advance().
-  std::set<const Job*> gangs_;
-  // By job, until it is handed out to be stored.
+  // These jobs had restart recovery at the last Advance(), so they claim no checkpoint folder.
+  std::set<const Job*> without_folder_;
+  // A new job's code waits here until it is handed out to be stored.
   std::map<JobId, std::string> new_code_;
   absl::Time last_advance_;
   bool nodes_changed_ = false;
-  bool crowded_ = false;
+  bool forget_one_more_ = false;
 };
 
 }  // namespace lockstep::coordinator

@@ -25,7 +25,7 @@ namespace {
 constexpr absl::Duration kRereadAfter = absl::Milliseconds(200);
 constexpr std::string_view kTrainerPrefix = "trainer.";
 
-// Takes as long wherever they differ.
+// The comparison takes the same time wherever the two differ.
 bool IsSameSecret(std::string_view a, std::string_view b) {
   return a.size() == b.size() && CRYPTO_memcmp(a.data(), b.data(), a.size()) == 0;
 }
@@ -51,7 +51,7 @@ bool Allows(Role role, std::string_view method) {
   return false;
 }
 
-absl::Status CheckCall(Authorizer& gate, std::span<const grpc_metadata> metadata) {
+absl::Status CheckCall(Authorizer& authorizer, std::span<const grpc_metadata> metadata) {
   const auto text = [](const grpc_slice& slice) {
     return std::string_view(reinterpret_cast<const char*>(GRPC_SLICE_START_PTR(slice)),
                             GRPC_SLICE_LENGTH(slice));
@@ -63,7 +63,7 @@ absl::Status CheckCall(Authorizer& gate, std::span<const grpc_metadata> metadata
   };
   const std::string_view method = find(":path");
   if (method.starts_with("/grpc.health.v1.Health/")) return absl::OkStatus();
-  RETURN_IF_ERROR(gate.Admit(BearerToken(find("authorization")), method));
+  RETURN_IF_ERROR(authorizer.Admit(BearerToken(find("authorization")), method));
   const std::string_view version = find(kProtocolHeader);
   if (version.empty() || version == absl::StrCat(kProtocolVersion)) return absl::OkStatus();
   return absl::FailedPreconditionError(absl::StrCat(
@@ -72,18 +72,19 @@ absl::Status CheckCall(Authorizer& gate, std::span<const grpc_metadata> metadata
 }
 
 // The C++ API's AuthMetadataProcessor needs TLS, and an interceptor cannot refuse a call.
-class GuardedCredentials final : public grpc::ServerCredentials {
+class CheckingCredentials final : public grpc::ServerCredentials {
  public:
-  GuardedCredentials(grpc_server_credentials* credentials, Authorizer& gate)
+  CheckingCredentials(grpc_server_credentials* credentials, Authorizer& authorizer)
       : ServerCredentials(credentials) {
-    grpc_server_credentials_set_auth_metadata_processor(credentials,
-                                                        {.process = &Process, .state = &gate});
+    grpc_server_credentials_set_auth_metadata_processor(
+        credentials, {.process = &Process, .state = &authorizer});
   }
 
  private:
-  static void Process(void* gate, grpc_auth_context* /*context*/, const grpc_metadata* metadata,
-                      size_t count, grpc_process_auth_metadata_done_cb done, void* call) {
-    const absl::Status status = CheckCall(*static_cast<Authorizer*>(gate), {metadata, count});
+  static void Process(void* authorizer, grpc_auth_context* /*context*/,
+                      const grpc_metadata* metadata, size_t count,
+                      grpc_process_auth_metadata_done_cb done, void* call) {
+    const absl::Status status = CheckCall(*static_cast<Authorizer*>(authorizer), {metadata, count});
     done(call, nullptr, 0, nullptr, 0, static_cast<grpc_status_code>(status.code()),
          std::string(status.message()).c_str());
   }
@@ -102,11 +103,11 @@ Authorizer::Authorizer(std::filesystem::path tokens_file, std::string own_token,
 absl::StatusOr<std::unique_ptr<Authorizer>> Authorizer::Open(std::filesystem::path tokens_file,
                                                              std::string own_token,
                                                              std::string secret) {
-  std::unique_ptr<Authorizer> gate(
+  std::unique_ptr<Authorizer> authorizer(
       new Authorizer(std::move(tokens_file), std::move(own_token), std::move(secret)));
-  const absl::MutexLock lock(gate->mutex_);
-  RETURN_IF_ERROR(gate->Reload());
-  return gate;
+  const absl::MutexLock lock(authorizer->mutex_);
+  RETURN_IF_ERROR(authorizer->Reload());
+  return authorizer;
 }
 
 absl::Status Authorizer::Reload() {
@@ -132,8 +133,8 @@ absl::StatusOr<Authorizer::Caller> Authorizer::Identify(std::string_view token) 
   }
   if (token.starts_with(kTrainerPrefix)) {
     const std::string_view rest = token.substr(kTrainerPrefix.size());
-    const std::string_view job = rest.substr(0, rest.rfind('.'));
-    if (IsSameSecret(token, TrainerToken(job))) return Caller{Role::kTrainer, std::string(job)};
+    const JobId job(std::string(rest.substr(0, rest.rfind('.'))));
+    if (IsSameSecret(token, TrainerToken(job))) return Caller{Role::kTrainer, job};
   }
   const std::string signature = Sign(token);
   const absl::MutexLock lock(mutex_);
@@ -160,7 +161,7 @@ absl::Status Authorizer::Admit(std::string_view token, std::string_view method) 
                    Printable(Clipped(method.substr(method.rfind('/') + 1), 100))));
 }
 
-absl::Status Authorizer::AdmitFor(std::string_view token, std::string_view job) {
+absl::Status Authorizer::AdmitTrainer(std::string_view token, const JobId& job) {
   ASSIGN_OR_RETURN(const Caller caller, Identify(token));
   if (caller.role == Role::kOperator || (caller.role == Role::kTrainer && caller.job == job))
     return absl::OkStatus();
@@ -176,14 +177,15 @@ std::string Authorizer::Sign(std::string_view text) const {
       {reinterpret_cast<const char*>(signature.data()), signature.size()});
 }
 
-std::string Authorizer::TrainerToken(std::string_view job) const {
-  return absl::StrCat(kTrainerPrefix, job, ".", Sign(job));
+std::string Authorizer::TrainerToken(const JobId& job) const {
+  return absl::StrCat(kTrainerPrefix, job, ".", Sign(job.str()));
 }
 
-std::shared_ptr<grpc::ServerCredentials> Authorizer::Guard(const TlsFiles& tls, bool mutual) {
+std::shared_ptr<grpc::ServerCredentials> Authorizer::MakeServerCredentials(const TlsFiles& tls,
+                                                                           bool mutual) {
   const grpc::internal::GrpcLibrary library;
   if (tls.key.empty())
-    return std::make_shared<GuardedCredentials>(grpc_insecure_server_credentials_create(), *this);
+    return std::make_shared<CheckingCredentials>(grpc_insecure_server_credentials_create(), *this);
   const grpc_ssl_pem_key_cert_pair identity{tls.key.c_str(), tls.certificate.c_str()};
   grpc_ssl_server_credentials_options* options =
       grpc_ssl_server_credentials_create_options_using_config(
@@ -191,7 +193,7 @@ std::shared_ptr<grpc::ServerCredentials> Authorizer::Guard(const TlsFiles& tls, 
                  : GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE,
           grpc_ssl_server_certificate_config_create(mutual ? tls.authority.c_str() : nullptr,
                                                     &identity, 1));
-  return std::make_shared<GuardedCredentials>(
+  return std::make_shared<CheckingCredentials>(
       grpc_ssl_server_credentials_create_with_options(options), *this);
 }
 

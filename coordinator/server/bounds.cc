@@ -9,7 +9,7 @@ namespace {
 
 namespace pb = google::protobuf;
 
-// Sums of a few counts cannot overflow.
+// With this limit, the sum of a few counts cannot overflow.
 constexpr int64_t kLargestCount = INT64_MAX / 8;
 constexpr size_t kLongestId = 200;
 constexpr size_t kLongestText = 64 << 10;

@@ -6,8 +6,8 @@
 
 namespace lockstep::coordinator {
 
-// A trainer runs its user's code, and shares the coordinator with other jobs. So what it says is
-// refused if a count is beyond any real job's, or if something that would be stored is too large.
+// Refuses a trainer's request if a count is beyond any real job's, or if something that would be
+// stored is too large. A trainer runs its user's code, and shares the coordinator with other jobs.
 absl::Status CheckBounds(const v1::AttachTrainerRequest& request);
 
 }  // namespace lockstep::coordinator

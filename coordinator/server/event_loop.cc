@@ -6,14 +6,18 @@
 #include <chrono>
 #include <iostream>
 
+#include <absl/log/check.h>
+#include <absl/log/log.h>
+#include <absl/log/vlog_is_on.h>
 #include <absl/time/clock.h>
 
 #include "common/base/status.h"
+#include "common/job/event_text.h"
 
 namespace lockstep::coordinator {
 namespace {
 
-constexpr absl::Duration kLongestQuestion = absl::Seconds(10);
+constexpr absl::Duration kLongestQuery = absl::Seconds(10);
 constexpr absl::Duration kTimeForBulk = absl::Milliseconds(5);
 constexpr absl::Duration kBetweenProbes = absl::Seconds(1);
 // A round looks at every trainer. With thousands of them, news is better left to gather for a
@@ -22,21 +26,15 @@ constexpr int kRestPerCost = 4;
 constexpr int kIdlePerCost = 40;
 constexpr absl::Duration kCheapRound = absl::Milliseconds(1);
 constexpr absl::Duration kTick = absl::Milliseconds(50);
-// By then the streams of a job's last trainers have been freed too.
+// After this delay the streams of a job's last trainers have been freed too.
 constexpr absl::Duration kTrimDelay = absl::Milliseconds(500);
 constexpr int kLargeAllocation = 1 << 20;
 
-// The wall clock as it stood at the start, moved on by the steady clock, so that setting the
-// system's time drops nobody.
-absl::Time Now() {
-  const auto steady = [] {
-    return absl::FromChrono(std::chrono::steady_clock::now().time_since_epoch());
-  };
-  static const absl::Time origin = absl::Now() - steady();
-  return origin + steady();
+absl::Duration SteadyClock() {
+  return absl::FromChrono(std::chrono::steady_clock::now().time_since_epoch());
 }
 
-// This thread's.
+// Returns the processor time that this thread has used.
 absl::Duration ProcessorTime() {
   timespec used{};
   clock_gettime(CLOCK_THREAD_CPUTIME_ID, &used);
@@ -45,18 +43,41 @@ absl::Duration ProcessorTime() {
 
 absl::Status ShuttingDown() { return absl::UnavailableError("the coordinator is shutting down"); }
 
+// Logs the events of a round, and what each job that has changed is waiting for.
+void LogRound(Cluster& cluster, const Cluster::Effects& effects) {
+  for (const JobChanges& changes : effects.changes) {
+    const Job* job = cluster.FindJob(changes.job);
+    if (job == nullptr) continue;
+    const v1::JobStatus status = job->Describe(cluster.now(), /*brief=*/true);
+    const std::string prefix =
+        absl::StrCat("job ", changes.job, " generation ", status.generation(), ": ");
+    for (const v1::Event& event : changes.events) {
+      // Steps and metrics come as often as messages do.
+      VLOG(event.has_step() || event.has_metrics() ? 2 : 1)
+          << prefix << FormatEvent(event).value_or(absl::StrCat("step ", event.step().step()));
+    }
+    if (!changes.record || status.waiting_for().empty()) continue;
+    VLOG(1) << prefix << "waiting for " << Printable(status.waiting_for());
+  }
+  for (const JobId& job : effects.forgotten) VLOG(1) << "job " << job << ": forgotten";
+}
+
 }  // namespace
 
-EventLoop::EventLoop(Database database, Rendezvous& rendezvous, const Authorizer& gate,
-                     const Timeouts& timeouts, int64_t database_bytes)
+EventLoop::EventLoop(std::unique_ptr<Database> database, Rendezvous& rendezvous,
+                     const Authorizer& authorizer, const Timeouts& timeouts, int64_t database_bytes)
     : rendezvous_(rendezvous),
       timeouts_(timeouts),
       database_bytes_(database_bytes),
+      clock_origin_(absl::Now() - SteadyClock()),
       database_(std::move(database)),
-      peers_(gate) {}
+      peers_(authorizer) {}
+
+absl::Time EventLoop::Now() const { return clock_origin_ + SteadyClock(); }
 
 absl::Status EventLoop::Load() {
-  ASSIGN_OR_RETURN(std::vector<Database::StoredJob> jobs, database_.LoadJobs());
+  ASSIGN_OR_RETURN(std::vector<Database::StoredJob> jobs, database_->LoadJobs());
+  VLOG(1) << "loading " << jobs.size() << " stored jobs";
   cluster_ = std::make_unique<Cluster>(timeouts_, Now());
   for (auto& [record, progress] : jobs) {
     if (!record.has_outcome())
@@ -66,7 +87,7 @@ absl::Status EventLoop::Load() {
   return absl::OkStatus();
 }
 
-void EventLoop::Rest() {
+void EventLoop::WaitForNextRound() {
   const absl::Duration longest = timeouts_.heartbeat / 20;
   const absl::Time latest = Now() + std::min(longest, std::max(kTick, kIdlePerCost * cost_));
   const absl::Time earliest = Now() + (cost_ > kCheapRound ? std::min(longest, kRestPerCost * cost_)
@@ -75,28 +96,29 @@ void EventLoop::Rest() {
     const absl::Duration left = (urgent ? earliest : latest) - Now();
     if (left <= absl::ZeroDuration()) return;
     const auto has_news = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
-      return stopping_ || urgent_ != urgent || !new_questions_.empty();
+      return stopping_ || urgent_ != urgent || !new_queries_.empty();
     };
     {
-      const bool behind = std::ranges::any_of(questions_, &Question::due);
+      const bool behind = std::ranges::any_of(queries_, &PendingQuery::due);
       const absl::MutexLock lock(mutex_);
       if (!behind) mutex_.AwaitWithTimeout(absl::Condition(&has_news), left);
       if (stopping_) return;
       urgent = urgent_;
-      questions_.splice(questions_.end(), new_questions_);
+      queries_.splice(queries_.end(), new_queries_);
     }
-    AnswerQuestions(/*changed=*/false, Now());
+    AnswerQueries(/*changed=*/false, Now());
   }
 }
 
 absl::Status EventLoop::Run() {
-  // By default malloc raises this as it sees large messages, and each thread then keeps tens of MB.
+  // By default malloc raises these as it sees large messages, and each thread then keeps tens of
+  // MB.
   mallopt(M_MMAP_THRESHOLD, kLargeAllocation);
   mallopt(M_TRIM_THRESHOLD, 2 * kLargeAllocation);
-  absl::Status status = Round(Now());
+  absl::Status status = RunRound(Now());
   for (bool stopping = false; !stopping;) {
     if (status.ok())
-      Rest();
+      WaitForNextRound();
     else
       Stop();
     std::vector<absl::AnyInvocable<void(absl::Time)>> tasks;
@@ -104,16 +126,16 @@ absl::Status EventLoop::Run() {
       const absl::MutexLock lock(mutex_);
       tasks.swap(tasks_);
       urgent_ = false;
-      questions_.splice(questions_.end(), new_questions_);
+      queries_.splice(queries_.end(), new_queries_);
       stopping = stopping_;
     }
     const absl::Time now = Now();
     for (auto& task : tasks) task(now);
     // After a failure the decisions are ahead of the disk, so none of them may be let out.
-    if (status.ok()) status = Round(now);
+    if (status.ok()) status = RunRound(now);
   }
-  Refuse(ShuttingDown());
-  for (const Question& question : questions_) question.done(ShuttingDown());
+  FailCalls(ShuttingDown());
+  for (const PendingQuery& pending : queries_) pending.done(ShuttingDown());
   return status;
 }
 
@@ -122,7 +144,7 @@ void EventLoop::Stop() {
   stopping_ = true;
 }
 
-void EventLoop::Refuse(const absl::Status& status) {
+void EventLoop::FailCalls(const absl::Status& status) {
   for (const auto& [done, reply] : std::exchange(replies_, {})) done(status);
   peers_.CloseAll(status);
 }
@@ -139,48 +161,51 @@ void EventLoop::Post(absl::AnyInvocable<void(absl::Time)> task, bool urgent, con
   refuse(ShuttingDown());
 }
 
-absl::Status EventLoop::Round(absl::Time now) {
+absl::Status EventLoop::RunRound(absl::Time now) {
   if (outage_.ok()) {
-    const absl::Status status = Decide(now);
+    const absl::Status status = AdvanceStoreAndAnswer(now);
     if (!absl::IsResourceExhausted(status)) return status;
     outage_ = absl::ResourceExhaustedError(
         absl::StrCat("the coordinator's disk is full, so it changes nothing until there is room (",
                      status.message(), ")"));
     std::cerr << absl::StrCat("lockstep-coordinator: ", outage_.message(), "\n");
     probe_at_ = now + kBetweenProbes;
-    Refuse(outage_);
+    FailCalls(outage_);
     RETURN_IF_ERROR(Load());
   } else if (now >= probe_at_) {
     probe_at_ = now + kBetweenProbes;
-    if (database_.Probe().ok()) {
+    if (database_->Probe().ok()) {
       outage_ = absl::OkStatus();
       std::cerr << "lockstep-coordinator: the disk has room again\n";
       RETURN_IF_ERROR(Load());  // All deadlines start anew.
     }
   }
-  AnswerQuestions(/*changed=*/false, now);
+  AnswerQueries(/*changed=*/false, now);
   return absl::OkStatus();
 }
 
-absl::Status EventLoop::Decide(absl::Time now) {
+absl::Status EventLoop::AdvanceStoreAndAnswer(absl::Time now) {
+  CHECK_OK(outage_) << "nothing may be decided that cannot be stored";
   const absl::Duration began = ProcessorTime();
   const Cluster::Effects effects = cluster_->Advance(now);
   cost_ = ProcessorTime() - began;
   const std::vector<Database::JobLine> lines = peers_.TakeLines();
-  RETURN_IF_ERROR(database_.Commit(effects.changes, lines, effects.forgotten));
-  bool crowded = !effects.forgotten.empty();
+  RETURN_IF_ERROR(database_->Commit(effects.changes, lines, effects.forgotten));
+  bool may_be_full = !effects.forgotten.empty();
+  if (VLOG_IS_ON(1)) LogRound(*cluster_, effects);
   for (const JobChanges& changes : effects.changes) {
     if (!changes.record) continue;
     if (changes.record->trainers().empty()) trim_at_ = std::min(trim_at_, now + kTrimDelay);
-    crowded = crowded || changes.record->has_outcome();
+    may_be_full = may_be_full || changes.record->has_outcome();
     rendezvous_.SetGeneration(
         changes.job, changes.record->has_outcome() ? 0 : changes.record->generation().number());
   }
-  if (crowded && database_.BytesUsed().value_or(0) > database_bytes_) cluster_->ForgetOldestJob();
+  if (may_be_full && database_->BytesUsed().value_or(0) > database_bytes_)
+    cluster_->ForgetOldestJob();
   for (const auto& [done, status] : std::exchange(replies_, {})) done(status);
-  AnswerQuestions(
-      !effects.changes.empty() || !effects.jobs_with_new_orders.empty() || !lines.empty(), now);
-  peers_.Answer(*cluster_, effects, now);
+  AnswerQueries(!effects.changes.empty() || !effects.jobs_with_new_orders.empty() || !lines.empty(),
+                now);
+  peers_.SendOrders(*cluster_, effects, now);
   if (now >= trim_at_) {
     trim_at_ = absl::InfiniteFuture();
     malloc_trim(0);
@@ -192,7 +217,7 @@ void EventLoop::Change(Mutation change, const Done& done) {
   Post(
       [this, change = std::move(change), done](absl::Time now) {
         if (!outage_.ok()) return done(outage_);
-        replies_.emplace_back(done, change(*cluster_, database_, now));
+        replies_.emplace_back(done, change(*cluster_, *database_, now));
       },
       /*urgent=*/true, done);
 }
@@ -201,52 +226,52 @@ void EventLoop::Ask(Query query, const Done& done, bool bulk) {
   {
     const absl::MutexLock lock(mutex_);
     if (!stopping_) {
-      new_questions_.push_back({std::move(query), done, Now() + kLongestQuestion, bulk});
+      new_queries_.push_back({std::move(query), done, Now() + kLongestQuery, bulk});
       return;
     }
   }
   done(ShuttingDown());
 }
 
-void EventLoop::AnswerQuestions(bool changed, absl::Time now) {
+void EventLoop::AnswerQueries(bool changed, absl::Time now) {
   const absl::Time enough_at = Now() + kTimeForBulk;
-  std::list<Question> waiting;
-  for (auto next = questions_.begin(); next != questions_.end();) {
-    const auto question = next++;
-    const bool expired = now >= question->deadline;
-    question->due = question->due || changed || expired;
-    if (!question->due || (question->bulk && Now() > enough_at)) continue;
-    question->due = false;
-    const absl::StatusOr<bool> answered = question->query(*cluster_, database_);
+  std::list<PendingQuery> waiting;
+  for (auto next = queries_.begin(); next != queries_.end();) {
+    const auto pending = next++;
+    const bool expired = now >= pending->deadline;
+    pending->due = pending->due || changed || expired;
+    if (!pending->due || (pending->bulk && Now() > enough_at)) continue;
+    pending->due = false;
+    const absl::StatusOr<bool> answered = pending->query(*cluster_, *database_);
     if (answered.ok() && !*answered && !expired) {
-      waiting.splice(waiting.end(), questions_, question);
+      waiting.splice(waiting.end(), queries_, pending);
     } else {
-      question->done(answered.status());
-      questions_.erase(question);
+      pending->done(answered.status());
+      queries_.erase(pending);
     }
   }
-  questions_.splice(questions_.end(), waiting);
+  queries_.splice(queries_.end(), waiting);
 }
 
-template <typename Outlet, typename Request>
-void EventLoop::Hear(Outlet outlet, std::optional<Request> request, bool heartbeat) {
-  const Done refuse = [outlet](const absl::Status& status) { outlet->Close(status); };
+template <typename Handle, typename Request>
+void EventLoop::PostRequest(Handle stream, std::optional<Request> request, bool heartbeat) {
+  const Done refuse = [stream](const absl::Status& status) { stream->Close(status); };
   Post(
-      [this, outlet = std::move(outlet), request = std::move(request)](absl::Time now) mutable {
-        if (!outage_.ok()) return outlet->Close(outage_);
-        peers_.Hear(outlet, std::move(request), *cluster_, now);
+      [this, stream = std::move(stream), request = std::move(request)](absl::Time now) mutable {
+        if (!outage_.ok()) return stream->Close(outage_);
+        peers_.OnRequest(stream, std::move(request), *cluster_, now);
       },
       !heartbeat, refuse);
 }
 
-void EventLoop::OnWorker(WorkerOutlet outlet, std::optional<v1::AttachWorkerRequest> request,
+void EventLoop::OnWorker(WorkerStream stream, std::optional<v1::AttachWorkerRequest> request,
                          bool heartbeat) {
-  Hear(std::move(outlet), std::move(request), heartbeat);
+  PostRequest(std::move(stream), std::move(request), heartbeat);
 }
 
-void EventLoop::OnTrainer(TrainerOutlet outlet, std::optional<v1::AttachTrainerRequest> request,
+void EventLoop::OnTrainer(TrainerStream stream, std::optional<v1::AttachTrainerRequest> request,
                           bool heartbeat) {
-  Hear(std::move(outlet), std::move(request), heartbeat);
+  PostRequest(std::move(stream), std::move(request), heartbeat);
 }
 
 }  // namespace lockstep::coordinator

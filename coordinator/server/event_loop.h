@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <list>
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -15,23 +16,26 @@
 
 namespace lockstep::coordinator {
 
-// Runs the decisions on one thread, in rounds: apply all news, advance, store, answer. Nothing is
-// answered before what it implies is stored, and everything in a round shares one transaction.
+// The EventLoop runs the Cluster on one thread, in rounds: apply all news, advance, store, answer.
+// Nothing is answered before what it implies is stored, and a round is one transaction.
 //
-// If the disk takes no more, it goes back to what is stored, and only answers questions until there
+// If the disk is full, the loop goes back to what is stored, and only answers queries until there
 // is room again. To workers and trainers that is like a restart, through which training goes on.
 //
-// The public methods are thread-safe.
+// The loop owns the cluster and the database. Stop(), Change(), Ask(), OnWorker() and OnTrainer()
+// are thread-safe.
 class EventLoop {
  public:
   using Done = std::function<void(const absl::Status&)>;
-  // Fills in a response. Returns false if there is nothing to say yet and the caller would wait.
+  // A Query fills in a response. It returns false if there is nothing to say yet, and its caller
+  // would rather wait.
   using Query = std::function<absl::StatusOr<bool>(Cluster&, Database&)>;
-
   using Mutation = std::function<absl::Status(Cluster&, const Database&, absl::Time)>;
 
-  EventLoop(Database database, Rendezvous& rendezvous, const Authorizer& gate,
-            const Timeouts& timeouts, int64_t database_bytes);
+  // Finished jobs are forgotten while the database holds over `database_bytes`. The references must
+  // outlive the loop.
+  EventLoop(std::unique_ptr<Database> database, Rendezvous& rendezvous,
+            const Authorizer& authorizer, const Timeouts& timeouts, int64_t database_bytes);
 
   // Loads the stored jobs. Call it once, before Run().
   absl::Status Load();
@@ -41,61 +45,69 @@ class EventLoop {
   absl::Status Run();
   void Stop();
 
+  // Applies `change` in the next round, and calls `done` once that round is stored.
   void Change(Mutation change, const Done& done);
-  // Asks after each round that changed something, for up to 10 seconds, until `query` has an
-  // answer. `bulk` ones take turns, so that readers of history hold up nobody.
+  // Runs `query` now and after each round that changed something, until it has an answer or 10
+  // seconds have passed. `bulk` queries take turns, so that readers of history hold up nobody.
   void Ask(Query query, const Done& done, bool bulk = false);
-  // Without a request, the stream has ended. A `heartbeat` has no news, and waits for the next
-  // round.
-  void OnWorker(WorkerOutlet outlet, std::optional<v1::AttachWorkerRequest> request,
+  // These pass on a stream's request, or without one the stream's end. A `heartbeat` has no news,
+  // so it does not bring the next round forward.
+  void OnWorker(WorkerStream stream, std::optional<v1::AttachWorkerRequest> request,
                 bool heartbeat);
-  void OnTrainer(TrainerOutlet outlet, std::optional<v1::AttachTrainerRequest> request,
+  void OnTrainer(TrainerStream stream, std::optional<v1::AttachTrainerRequest> request,
                  bool heartbeat);
 
-  // What is wrong with the disk, if anything. For a Query.
+  // Returns what is wrong with the disk, if anything. Only a Query may call it.
   const absl::Status& outage() const { return outage_; }
 
  private:
-  struct Question {
+  struct PendingQuery {
     Query query;
     Done done;
     absl::Time deadline;
     bool bulk = false;
+    // The query has not run since the last change.
     bool due = true;
   };
 
-  // `refuse` runs instead of `task` if the dispatcher has stopped.
+  // Returns the wall clock as it stood at the start, moved on by the steady clock, so that setting
+  // the system's time drops nobody.
+  absl::Time Now() const;
+  // Queues `task` for the next round. `refuse` runs instead if the loop has stopped.
   void Post(absl::AnyInvocable<void(absl::Time)> task, bool urgent, const Done& refuse);
-  template <typename Outlet, typename Request>
-  void Hear(Outlet outlet, std::optional<Request> request, bool heartbeat);
-  // Answers questions until the next round is due.
-  void Rest();
-  absl::Status Round(absl::Time now);
-  absl::Status Decide(absl::Time now);
-  void AnswerQuestions(bool changed, absl::Time now);
-  void Refuse(const absl::Status& status);
+  template <typename Handle, typename Request>
+  void PostRequest(Handle stream, std::optional<Request> request, bool heartbeat);
+  // Answers queries until the next round is due.
+  void WaitForNextRound();
+  // Runs a round, or during an outage sees whether the disk has room again.
+  absl::Status RunRound(absl::Time now);
+  absl::Status AdvanceStoreAndAnswer(absl::Time now);
+  void AnswerQueries(bool changed, absl::Time now);
+  // Fails the changes that await their answer, and closes all streams.
+  void FailCalls(const absl::Status& status);
 
   Rendezvous& rendezvous_;
   const Timeouts timeouts_;
   const int64_t database_bytes_;
+  const absl::Time clock_origin_;
 
-  // Used only by the thread in Run().
-  Database database_;
+  // Only the thread in Run() uses these.
+  const std::unique_ptr<Database> database_;
   std::unique_ptr<Cluster> cluster_;
   Peers peers_;
   std::vector<std::pair<Done, absl::Status>> replies_;
-  std::list<Question> questions_;
+  std::list<PendingQuery> queries_;
   absl::Status outage_;
   absl::Time probe_at_;
-  // When to hand back to the system what a job has freed.
+  // At this time, the memory that a job has freed is handed back to the system.
   absl::Time trim_at_ = absl::InfiniteFuture();
-  // What the last round's decisions took.
+  // The last round's decisions took this much processor time.
   absl::Duration cost_;
 
   absl::Mutex mutex_;
   std::vector<absl::AnyInvocable<void(absl::Time)>> tasks_ ABSL_GUARDED_BY(mutex_);
   bool urgent_ ABSL_GUARDED_BY(mutex_) = false;
-  std::list<Question> new_questions_ ABSL_GUARDED_BY(mutex_);
+  std::list<PendingQuery> new_queries_ ABSL_GUARDED_BY(mutex_);
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
 };
 

@@ -6,7 +6,7 @@
 
 namespace lockstep::coordinator {
 
-// The cluster in Prometheus's text format. docs/monitoring.md lists the metrics.
+// Returns the status in Prometheus's text format. docs/monitoring.md lists the metrics.
 std::string FormatMetrics(const v1::GetStatusResponse& status);
 
 }  // namespace lockstep::coordinator

@@ -17,64 +17,75 @@
 
 namespace lockstep::coordinator {
 
-using WorkerOutlet = std::shared_ptr<Outlet<v1::AttachWorkerResponse>>;
-using TrainerOutlet = std::shared_ptr<Outlet<v1::AttachTrainerResponse>>;
+using WorkerStream = std::shared_ptr<StreamHandle<v1::AttachWorkerResponse>>;
+using TrainerStream = std::shared_ptr<StreamHandle<v1::AttachTrainerResponse>>;
 
-// The open streams of workers and trainers. It passes on what they say, and tells each its orders
-// when those have changed: a heartbeat gets no answer, unless it renews a lease. Not thread-safe.
+// Peers holds the open streams of workers and trainers. It passes on what they say, and sends each
+// its orders when those have changed. A heartbeat gets no answer, unless it renews a node's lease.
+// The EventLoop owns this object. It is not thread-safe.
 class Peers {
  public:
-  explicit Peers(const Authorizer& gate) : authorizer_(gate) {}
+  // `authorizer` must outlive this object.
+  explicit Peers(const Authorizer& authorizer) : authorizer_(authorizer) {}
 
-  // See NodeLease.
+  // A node's lease names this address, so that the worker can recognise a proxy.
   void SetOwnAddress(Address own) { own_address_ = std::move(own); }
 
-  // Without a request, the stream has ended.
-  void Hear(const WorkerOutlet& outlet, std::optional<v1::AttachWorkerRequest> request,
-            Cluster& cluster, absl::Time now);
-  void Hear(const TrainerOutlet& outlet, const std::optional<v1::AttachTrainerRequest>& request,
-            Cluster& cluster, absl::Time now);
-  // The output that has been heard. The next Answer() acknowledges it.
+  // These pass on a stream's request, or without one the stream's end.
+  void OnRequest(const WorkerStream& stream, std::optional<v1::AttachWorkerRequest> request,
+                 Cluster& cluster, absl::Time now);
+  void OnRequest(const TrainerStream& stream,
+                 const std::optional<v1::AttachTrainerRequest>& request, Cluster& cluster,
+                 absl::Time now);
+  // Returns the output that workers have sent. The next SendOrders() acknowledges it.
   std::vector<Database::JobLine> TakeLines() { return std::exchange(lines_, {}); }
 
-  // Call it once the round's `effects` are stored.
-  void Answer(Cluster& cluster, const Cluster::Effects& effects, absl::Time now);
+  // Call it only once the round's `effects` and lines are stored.
+  void SendOrders(Cluster& cluster, const Cluster::Effects& effects, absl::Time now);
   void CloseAll(const absl::Status& status);
 
  private:
+  // A Peer is the worker or trainer at the other end of one stream.
+  template <typename PeerId>
   struct Peer {
+    // A worker belongs to no job.
     JobId job;
-    std::string id;
-    // Requests since the last round.
+    // This is empty once a newer stream has replaced the peer's.
+    PeerId id;
+    // The peer has sent this many requests since the last round.
     int heard = 0;
-    // Its last orders, serialized and without the counts that only rise; and those.
+    // These are the last orders sent, serialized, and without the counts that only rise.
     std::optional<std::string> orders;
+    // The peer was last told that its steps, or its lines of output, are stored up to here.
     int64_t acknowledged = 0;
     absl::Time answered_at;
+    // These repeat a worker's last request.
     bool draining = false;
     int64_t clock_ms = 0;
   };
 
-  template <typename Outlet>
+  template <typename Handle, typename PeerId>
   struct Streams {
-    // Null if a newer stream has replaced this one.
-    Peer* Admit(const Outlet& outlet, const JobId& job, const std::string& id);
-    // The peer, if this was its newest stream.
-    std::optional<Peer> End(const Outlet& outlet);
+    // Counts a request. Returns null, and closes the stream, if a newer stream has replaced it or
+    // if its requests differ in their ids.
+    Peer<PeerId>* Admit(const Handle& stream, const JobId& job, const PeerId& id);
+    // Forgets a stream. Returns its peer, unless a newer stream has replaced it.
+    std::optional<Peer<PeerId>> End(const Handle& stream);
 
-    std::unordered_map<Outlet, Peer> peers;
-    std::map<std::pair<JobId, std::string>, Outlet> newest;
+    std::unordered_map<Handle, Peer<PeerId>> peers;
+    std::map<std::pair<JobId, PeerId>, Handle> newest;
   };
 
-  void AnswerTrainers(Cluster& cluster, const std::set<JobId>& reordered, absl::Time now);
-  void AnswerWorkers(const Cluster& cluster, bool reordered);
+  void SendToTrainers(Cluster& cluster, const std::set<JobId>& jobs_with_new_orders,
+                      absl::Time now);
+  void SendToWorkers(const Cluster& cluster, bool new_orders);
 
   const Authorizer& authorizer_;
   Address own_address_;
-  Streams<WorkerOutlet> workers_;
-  Streams<TrainerOutlet> trainers_;
-  // By the worker's id.
+  Streams<WorkerStream, WorkerId> workers_;
+  Streams<TrainerStream, TrainerId> trainers_;
   std::map<WorkerId, v1::AttachWorkerResponse> worker_orders_;
+  // This is the `seq` of each worker's last line of output.
   std::map<WorkerId, int64_t> output_heard_;
   std::vector<Database::JobLine> lines_;
 };

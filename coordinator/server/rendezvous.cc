@@ -12,7 +12,7 @@ namespace {
 constexpr size_t kMaxStoreBytes = 64U << 20U;
 constexpr size_t kMaxAnswerBytes = 32U << 20U;
 constexpr size_t kLongestKey = 1024;
-// What the map adds to an entry.
+// The map adds about this much to an entry.
 constexpr size_t kEntryBytes = 128;
 
 absl::Status Superseded(int64_t generation) {

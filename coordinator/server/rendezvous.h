@@ -14,7 +14,9 @@
 
 namespace lockstep::coordinator {
 
-// The stores behind StoreService, whose contract this implements. Thread-safe.
+// Rendezvous holds the key-value stores through which trainers form their process groups: one for
+// the newest generation of each job. store_service.proto has the contract. The Server owns this
+// object. It is thread-safe.
 class Rendezvous {
  public:
   using Done = std::function<void(const absl::Status&)>;
@@ -26,7 +28,7 @@ class Rendezvous {
   absl::Status Add(const v1::AddRequest& request, v1::AddResponse& response);
   // Calls `done` once, maybe later and from another thread. Both messages must live until then.
   void Get(const v1::GetRequest& request, v1::GetResponse& response, Done done);
-  // Ends that Get if it still waits.
+  // Ends the Get() with this request, if it still waits.
   void Cancel(const v1::GetRequest& request);
 
  private:
@@ -41,11 +43,11 @@ class Rendezvous {
     int64_t generation = 0;
     size_t bytes = 0;
     std::map<std::string, std::string> values;
-    // By the first key that each still lacks.
+    // Each waiter is filed under the first key that it still lacks.
     std::multimap<std::string, Waiter> waiters;
   };
 
-  // Calls to be made once the lock is released.
+  // These calls are made once the lock is released.
   using Answers = std::list<std::pair<Done, absl::Status>>;
 
   absl::Status WithStore(const v1::StoreScope& scope,

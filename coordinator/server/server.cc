@@ -13,6 +13,7 @@
 #include "common/net/rpc.h"
 #include "coordinator/health.pb.h"
 #include "coordinator/server/services.h"
+#include "coordinator/storage/sqlite_database.h"
 #include "coordinator/web/web_server.h"
 
 namespace lockstep::coordinator {
@@ -20,7 +21,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Bounds what one connection can keep waiting.
+// This bounds what one connection can keep waiting.
 constexpr int kCallsPerConnection = 1024;
 
 absl::Status CheckExposure(const Server::Options& options, const TlsFiles& tls) {
@@ -49,9 +50,10 @@ absl::StatusOr<fs::path> FindTokens(const Server::Options& options) {
 
 class GrpcServer final : public Server {
  public:
-  GrpcServer(Database database, std::unique_ptr<Authorizer> gate, const Options& options)
+  GrpcServer(std::unique_ptr<Database> database, std::unique_ptr<Authorizer> authorizer,
+             const Options& options)
       : options_(options),
-        authorizer_(std::move(gate)),
+        authorizer_(std::move(authorizer)),
         event_loop_(std::move(database), rendezvous_, *authorizer_, options.timeouts,
                     options.database_bytes),
         services_(MakeServices(event_loop_, rendezvous_, *authorizer_)) {}
@@ -67,7 +69,7 @@ class GrpcServer final : public Server {
     RETURN_IF_ERROR(event_loop_.Load());
     loaded_ = true;
     if (options_.http) {
-      ASSIGN_OR_RETURN(web_, Web::Start(*options_.http, tls, event_loop_, *authorizer_));
+      ASSIGN_OR_RETURN(web_, WebServer::Start(*options_.http, tls, event_loop_, *authorizer_));
       url_ = absl::StrCat(tls.key.empty() ? "http://" : "https://", options_.http->ToString());
     }
     // A program that knows the port may be waiting already.
@@ -78,7 +80,8 @@ class GrpcServer final : public Server {
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     grpc::ServerBuilder builder;
     builder.AddListeningPort(options_.listen.ToString(),
-                             authorizer_->Guard(tls, options_.mutual_tls), &options_.listen.port);
+                             authorizer_->MakeServerCredentials(tls, options_.mutual_tls),
+                             &options_.listen.port);
     // By default a second coordinator could bind the same port and take half of the calls.
     builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
     builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMs);
@@ -116,6 +119,7 @@ class GrpcServer final : public Server {
   void Stop() override { event_loop_.Stop(); }
 
  private:
+  // Lets the same user's programs on this machine find the operator's token by the port.
   void LeaveOwnToken() {
     if (!options_.credentials.empty() || !options_.own_token.empty()) return;
     const fs::path file = OwnTokenFile(options_.listen);
@@ -143,7 +147,7 @@ class GrpcServer final : public Server {
   Rendezvous rendezvous_;
   EventLoop event_loop_;
   std::vector<std::unique_ptr<grpc::Service>> services_;
-  std::unique_ptr<Web> web_;
+  std::unique_ptr<WebServer> web_;
   std::unique_ptr<grpc::Server> server_;
 };
 
@@ -158,11 +162,11 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const Options& options) {
   // gRPC does not say why it cannot listen, so a plain socket tries first.
   Address probe = options.listen;
   RETURN_IF_ERROR(Listen(probe).status());
-  ASSIGN_OR_RETURN(Database database, Database::Open(options.state_dir));
+  ASSIGN_OR_RETURN(std::unique_ptr<Database> database, OpenSqliteDatabase(options.state_dir));
   ASSIGN_OR_RETURN(const fs::path tokens, FindTokens(options));
-  ASSIGN_OR_RETURN(std::unique_ptr<Authorizer> gate,
-                   Authorizer::Open(tokens, options.own_token, database.secret()));
-  auto server = std::make_unique<GrpcServer>(std::move(database), std::move(gate), options);
+  ASSIGN_OR_RETURN(std::unique_ptr<Authorizer> authorizer,
+                   Authorizer::Open(tokens, options.own_token, database->secret()));
+  auto server = std::make_unique<GrpcServer>(std::move(database), std::move(authorizer), options);
   RETURN_IF_ERROR(server->Open(tls));
   return server;
 }

@@ -8,28 +8,30 @@
 #include <absl/status/statusor.h>
 
 #include "common/net/address.h"
-#include "coordinator/core/node.h"
+#include "coordinator/core/timeouts.h"
 
 namespace lockstep::coordinator {
 
-// A whole coordinator: its database, its decisions its gRPC services and its web page.
+// A Server is a whole coordinator. It owns the database, the event loop that makes the decisions,
+// the gRPC services and the web page. Only Stop() is thread-safe.
 class Server {
  public:
   struct Options {
     // Port 0 picks a free one.
     Address listen;
     std::filesystem::path state_dir;
-    // Without it there is no web page.
+    // Without this address there is no web page.
     std::optional<Address> http;
-    // The folder with the tokens, and for TLS the certificate. Without one, the tokens are made in
+    // This folder holds the tokens, and for TLS the certificate. Without it, the tokens are made in
     // `state_dir`, and unless there is an `own_token`, the operator's is left in OwnTokenFile().
     std::string credentials;
+    // This is one more token with an operator's rights.
     std::string own_token;
     bool mutual_tls = false;
-    // Allows listening beyond loopback without TLS.
+    // This allows listening beyond loopback without TLS.
     bool insecure = false;
     Timeouts timeouts;
-    // While the database holds more, finished jobs are forgotten.
+    // While the database holds more than this, finished jobs are forgotten.
     int64_t database_bytes = 10LL << 30U;
   };
 
@@ -38,11 +40,10 @@ class Server {
   virtual ~Server() = default;
 
   virtual Address address() const = 0;
-  // Empty without a web page.
+  // Returns the web page's address, or an empty string if there is no page.
   virtual std::string url() const = 0;
-  // Serves until Stop() or a failure of the database. Must be called, and only once.
+  // Serves until Stop() or a failure of the database. Call it exactly once.
   virtual absl::Status Run() = 0;
-  // Thread-safe.
   virtual void Stop() = 0;
 };
 

@@ -5,6 +5,8 @@
 #include <list>
 #include <semaphore>
 
+#include <absl/log/log.h>
+
 #include "common/base/messages.h"
 #include "common/base/status.h"
 #include "common/net/address.h"
@@ -39,25 +41,25 @@ std::string TokenOf(const Context* context) {
              : BearerToken({found->second.data(), found->second.size()});
 }
 
-Reactor* Change(EventLoop& dispatcher, Context* context, EventLoop::Mutation change) {
+Reactor* Change(EventLoop& event_loop, Context* context, EventLoop::Mutation change) {
   Reactor* reactor = context->DefaultReactor();
-  dispatcher.Change(std::move(change), Finisher(reactor));
+  event_loop.Change(std::move(change), Finisher(reactor));
   return reactor;
 }
 
-Reactor* Ask(EventLoop& dispatcher, Context* context, EventLoop::Query query, bool bulk = false) {
+Reactor* Ask(EventLoop& event_loop, Context* context, EventLoop::Query query, bool bulk = false) {
   Reactor* reactor = context->DefaultReactor();
-  dispatcher.Ask(std::move(query), Finisher(reactor), bulk);
+  event_loop.Ask(std::move(query), Finisher(reactor), bulk);
   return reactor;
 }
 
-Reactor* Read(EventLoop& dispatcher, Context* context, EventLoop::Query query) {
-  return Ask(dispatcher, context, std::move(query), /*bulk=*/true);
+Reactor* Read(EventLoop& event_loop, Context* context, EventLoop::Query query) {
+  return Ask(event_loop, context, std::move(query), /*bulk=*/true);
 }
 
 class JobService final : public v1::JobService::CallbackService {
  public:
-  explicit JobService(EventLoop& dispatcher) : event_loop_(dispatcher) {}
+  explicit JobService(EventLoop& event_loop) : event_loop_(event_loop) {}
 
   Reactor* SubmitJob(Context* context, const v1::SubmitJobRequest* request,
                      v1::SubmitJobResponse* response) override {
@@ -65,6 +67,7 @@ class JobService final : public v1::JobService::CallbackService {
                   [=](Cluster& cluster, const Database& database, absl::Time now) -> absl::Status {
                     ASSIGN_OR_RETURN(const JobId job, cluster.Submit(JobId(RandomToken()), *request,
                                                                      now, database.CheckRoom()));
+                    VLOG(1) << "job " << job << ": submitted";
                     response->set_job(job.str());
                     return absl::OkStatus();
                   });
@@ -172,7 +175,7 @@ class JobService final : public v1::JobService::CallbackService {
   EventLoop& event_loop_;
 };
 
-// Gives back its turn when its answer has been sent.
+// A Fetch is one call of FetchCode. It gives back its turn when its answer has been sent.
 class Fetch final : public Reactor {
  public:
   explicit Fetch(std::counting_semaphore<>& turns) : turns_(turns) {}
@@ -188,29 +191,30 @@ class Fetch final : public Reactor {
 
 class WorkerService final : public v1::WorkerService::CallbackService {
  public:
-  WorkerService(EventLoop& dispatcher, Authorizer& gate)
-      : event_loop_(dispatcher), authorizer_(gate) {}
+  WorkerService(EventLoop& event_loop, Authorizer& authorizer)
+      : event_loop_(event_loop), authorizer_(authorizer) {}
 
   grpc::ServerBidiReactor<v1::AttachWorkerRequest, v1::AttachWorkerResponse>* AttachWorker(
       Context* context) override {
     return Stream<v1::AttachWorkerRequest, v1::AttachWorkerResponse>::Open(
         [this, token = TokenOf(context), last = std::string()](
-            WorkerOutlet outlet, std::optional<v1::AttachWorkerRequest> request) mutable {
+            WorkerStream stream, std::optional<v1::AttachWorkerRequest> request) mutable {
           // The token may have been retired since the stream began.
           const absl::Status admitted =
               request ? authorizer_.Admit(token, "/lockstep.v1.WorkerService/AttachWorker")
                       : absl::OkStatus();
-          if (!admitted.ok()) return outlet->Close(admitted);
+          if (!admitted.ok()) return stream->Close(admitted);
+          // A request that only repeats the last one is a heartbeat.
           std::string said;
           if (request && request->output().empty()) {
-            const int64_t clock_ms = request->clock_ms();  // It differs in every request.
+            const int64_t clock_ms = request->clock_ms();  // The clock differs every time.
             request->clear_clock_ms();
             said = SortedBytes(*request);
             request->set_clock_ms(clock_ms);
           }
           const bool heartbeat = !said.empty() && said == last;
           last = std::move(said);
-          event_loop_.OnWorker(std::move(outlet), std::move(request), heartbeat);
+          event_loop_.OnWorker(std::move(stream), std::move(request), heartbeat);
         });
   }
 
@@ -252,7 +256,7 @@ class WorkerService final : public v1::WorkerService::CallbackService {
  private:
   EventLoop& event_loop_;
   Authorizer& authorizer_;
-  // Each holds up to 100 MiB until it has been sent.
+  // Only a few fetches run at once, because each holds up to 100 MiB until it has been sent.
   std::counting_semaphore<> fetches_{4};
   absl::Mutex mutex_;
   std::list<std::future<void>> dials_ ABSL_GUARDED_BY(mutex_);
@@ -260,34 +264,37 @@ class WorkerService final : public v1::WorkerService::CallbackService {
 
 class TrainerService final : public v1::TrainerService::CallbackService {
  public:
-  TrainerService(EventLoop& dispatcher, Authorizer& gate)
-      : event_loop_(dispatcher), authorizer_(gate) {}
+  TrainerService(EventLoop& event_loop, Authorizer& authorizer)
+      : event_loop_(event_loop), authorizer_(authorizer) {}
 
   grpc::ServerBidiReactor<v1::AttachTrainerRequest, v1::AttachTrainerResponse>* AttachTrainer(
       Context* context) override {
     return Stream<v1::AttachTrainerRequest, v1::AttachTrainerResponse>::Open(
         [this, token = TokenOf(context), admitted_for = std::optional<std::string>()](
-            TrainerOutlet outlet, std::optional<v1::AttachTrainerRequest> request) mutable {
+            TrainerStream stream, std::optional<v1::AttachTrainerRequest> request) mutable {
           if (request) {
             absl::Status status = admitted_for == request->job()
                                       ? absl::OkStatus()
-                                      : authorizer_.AdmitFor(token, request->job());
+                                      : authorizer_.AdmitTrainer(token, JobId(request->job()));
             if (status.ok()) status = CheckBounds(*request);
-            if (!status.ok()) return outlet->Close(status);
+            if (!status.ok()) return stream->Close(status);
             admitted_for = request->job();
           }
           const bool heartbeat = request && !request->has_status() && !request->has_definition() &&
                                  !request->has_timeline() && request->steps().empty() &&
                                  request->logs().empty();
-          event_loop_.OnTrainer(std::move(outlet), std::move(request), heartbeat);
+          event_loop_.OnTrainer(std::move(stream), std::move(request), heartbeat);
         });
   }
 
   Reactor* ReportFailure(Context* context, const v1::ReportFailureRequest* request,
                          v1::ReportFailureResponse* /*response*/) override {
-    if (const absl::Status status = authorizer_.AdmitFor(TokenOf(context), request->job());
+    if (const absl::Status status =
+            authorizer_.AdmitTrainer(TokenOf(context), JobId(request->job()));
         !status.ok())
       return Finished(context, status);
+    VLOG(1) << "job " << Printable(request->job()) << ": trainer " << Printable(request->trainer())
+            << " reports a failure: " << Printable(Clipped(request->message(), kMessageBytes));
     return Change(event_loop_, context, [=](Cluster& cluster, const Database&, absl::Time now) {
       if (Job* job = cluster.FindJob(JobId(request->job()))) job->OnTrainerFailure(*request, now);
       return absl::OkStatus();
@@ -299,7 +306,7 @@ class TrainerService final : public v1::TrainerService::CallbackService {
   Authorizer& authorizer_;
 };
 
-// A Get that stops waiting when its caller does. It deletes itself, as gRPC's reactors do.
+// A WaitingGet stops waiting when its caller does. It deletes itself, as gRPC's reactors do.
 class WaitingGet final : public Reactor {
  public:
   WaitingGet(Rendezvous& rendezvous, const v1::GetRequest& request, v1::GetResponse& response)
@@ -317,8 +324,8 @@ class WaitingGet final : public Reactor {
 
 class StoreService final : public v1::StoreService::CallbackService {
  public:
-  StoreService(Rendezvous& rendezvous, Authorizer& gate)
-      : rendezvous_(rendezvous), authorizer_(gate) {}
+  StoreService(Rendezvous& rendezvous, Authorizer& authorizer)
+      : rendezvous_(rendezvous), authorizer_(authorizer) {}
 
   Reactor* Set(Context* context, const v1::SetRequest* request,
                v1::SetResponse* /*response*/) override {
@@ -341,7 +348,7 @@ class StoreService final : public v1::StoreService::CallbackService {
 
  private:
   absl::Status Admit(const Context* context, const v1::StoreScope& scope) {
-    return authorizer_.AdmitFor(TokenOf(context), scope.job());
+    return authorizer_.AdmitTrainer(TokenOf(context), JobId(scope.job()));
   }
 
   Rendezvous& rendezvous_;
@@ -350,7 +357,7 @@ class StoreService final : public v1::StoreService::CallbackService {
 
 }  // namespace
 
-EventLoop::Query StatusQuery(const EventLoop& dispatcher, const v1::GetStatusRequest& request,
+EventLoop::Query StatusQuery(const EventLoop& event_loop, const v1::GetStatusRequest& request,
                              v1::GetStatusResponse& response) {
   return [&](Cluster& cluster, Database& database) -> absl::StatusOr<bool> {
     if (request.job().empty()) {
@@ -359,20 +366,21 @@ EventLoop::Query StatusQuery(const EventLoop& dispatcher, const v1::GetStatusReq
       ASSIGN_OR_RETURN(const Job* job, cluster.ResolveJob(request.job()));
       *response.add_jobs() = job->Describe(cluster.now(), request.brief());
     }
-    const absl::Status disk = dispatcher.outage().ok() ? database.CheckRoom() : dispatcher.outage();
+    const absl::Status disk = event_loop.outage().ok() ? database.CheckRoom() : event_loop.outage();
     if (!disk.ok()) response.set_warning(ValidUtf8(disk.message()));
     response.set_time(UnixSeconds(absl::Now()));
     return true;
   };
 }
 
-std::vector<std::unique_ptr<grpc::Service>> MakeServices(EventLoop& dispatcher,
-                                                         Rendezvous& rendezvous, Authorizer& gate) {
+std::vector<std::unique_ptr<grpc::Service>> MakeServices(EventLoop& event_loop,
+                                                         Rendezvous& rendezvous,
+                                                         Authorizer& authorizer) {
   std::vector<std::unique_ptr<grpc::Service>> services;
-  services.push_back(std::make_unique<JobService>(dispatcher));
-  services.push_back(std::make_unique<WorkerService>(dispatcher, gate));
-  services.push_back(std::make_unique<TrainerService>(dispatcher, gate));
-  services.push_back(std::make_unique<StoreService>(rendezvous, gate));
+  services.push_back(std::make_unique<JobService>(event_loop));
+  services.push_back(std::make_unique<WorkerService>(event_loop, authorizer));
+  services.push_back(std::make_unique<TrainerService>(event_loop, authorizer));
+  services.push_back(std::make_unique<StoreService>(rendezvous, authorizer));
   return services;
 }
 

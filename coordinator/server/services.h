@@ -10,12 +10,14 @@
 
 namespace lockstep::coordinator {
 
-// The services in proto/. They only translate; the arguments must outlive them.
-std::vector<std::unique_ptr<grpc::Service>> MakeServices(EventLoop& dispatcher,
-                                                         Rendezvous& rendezvous, Authorizer& gate);
+// Makes the gRPC services that proto/ defines. They only check calls and pass them on. The
+// arguments must outlive the services.
+std::vector<std::unique_ptr<grpc::Service>> MakeServices(EventLoop& event_loop,
+                                                         Rendezvous& rendezvous,
+                                                         Authorizer& authorizer);
 
-// JobService.GetStatus. The arguments must outlive the query.
-EventLoop::Query StatusQuery(const EventLoop& dispatcher, const v1::GetStatusRequest& request,
+// Returns the query behind JobService.GetStatus. The arguments must outlive the query.
+EventLoop::Query StatusQuery(const EventLoop& event_loop, const v1::GetStatusRequest& request,
                              v1::GetStatusResponse& response);
 
 }  // namespace lockstep::coordinator

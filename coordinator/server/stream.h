@@ -12,25 +12,30 @@
 
 namespace lockstep::coordinator {
 
-// Where answers to one worker or trainer go. Thread-safe, and harmless once the peer has gone.
+// A StreamHandle is the event loop's end of the stream of one worker or trainer. It is shared and
+// thread-safe, and its methods do nothing once the peer has gone.
 template <typename Response>
-class Outlet {
+class StreamHandle {
  public:
-  virtual ~Outlet() = default;
+  virtual ~StreamHandle() = default;
   // A response that is still waiting to be written is replaced, so a slow peer costs no memory.
   virtual void Send(Response response) = 0;
   virtual void Close(const absl::Status& status) = 0;
-  // Says that so many of its requests have been dealt with. Only a few are read ahead, and beyond
-  // those gRPC's flow control holds the peer back.
+  // Says that so many of the peer's requests have been dealt with. Only a few are read ahead, and
+  // beyond those gRPC's flow control holds the peer back.
   virtual void Release(int requests) = 0;
 };
 
-// The server's end of a two-way stream. It keeps itself alive until gRPC is done with it.
+// A Stream is gRPC's reactor for the server's end of a two-way stream. It keeps itself alive until
+// gRPC is done with it. It is thread-safe.
 template <typename Request, typename Response>
-class Stream final : public grpc::ServerBidiReactor<Request, Response>, public Outlet<Response> {
+class Stream final : public grpc::ServerBidiReactor<Request, Response>,
+                     public StreamHandle<Response> {
  public:
-  // Called on one of gRPC's threads for each request, and at the stream's end without one.
-  using Handler = std::function<void(std::shared_ptr<Outlet<Response>>, std::optional<Request>)>;
+  // The handler runs on one of gRPC's threads for each request, and at the stream's end without
+  // one.
+  using Handler =
+      std::function<void(std::shared_ptr<StreamHandle<Response>>, std::optional<Request>)>;
 
   static Stream* Open(Handler handler) {
     constexpr int kReadAhead = 3;
@@ -45,13 +50,13 @@ class Stream final : public grpc::ServerBidiReactor<Request, Response>, public O
   void Send(Response response) override {
     const absl::MutexLock lock(mutex_);
     queued_ = std::move(response);
-    Pump();
+    WriteOrFinish();
   }
 
   void Close(const absl::Status& status) override {
     const absl::MutexLock lock(mutex_);
     if (!closing_) closing_ = status;
-    Pump();
+    WriteOrFinish();
   }
 
   void Release(int requests) override {
@@ -80,7 +85,7 @@ class Stream final : public grpc::ServerBidiReactor<Request, Response>, public O
     const absl::MutexLock lock(mutex_);
     writing_ = false;
     if (!ok && !closing_) closing_ = absl::OkStatus();
-    Pump();
+    WriteOrFinish();
   }
 
   void OnCancel() override { Close(absl::CancelledError()); }
@@ -91,7 +96,7 @@ class Stream final : public grpc::ServerBidiReactor<Request, Response>, public O
   }
 
   // gRPC allows one write at a time, and none after Finish().
-  void Pump() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+  void WriteOrFinish() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (writing_) return;
     if (closing_) {
       writing_ = true;

@@ -1,29 +1,26 @@
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
 #include <span>
 #include <string>
 #include <vector>
 
 #include <absl/status/statusor.h>
 
-#include "common/os/files.h"
-#include "coordinator/core/job/job.h"
-#include "coordinator/storage/sqlite.h"
+#include "common/base/ids.h"
+#include "coordinator/core/job/job_changes.h"
 
 namespace lockstep::coordinator {
 
-// Raise it with any change to the tables, and migrate from every earlier version in Open().
-inline constexpr int kDatabaseVersion = 4;
-
-// What is kept of each job: its newest events, older ones that are neither steps nor metrics, and
-// its newest output.
+// Of each job, a database keeps this much of the newest events, of older events that are neither
+// steps nor metrics, and of the newest output.
 inline constexpr int64_t kEventBytesKept = 16 << 20;
 inline constexpr int64_t kMilestoneBytesKept = 8 << 20;
 inline constexpr int64_t kLogBytesKept = 32 << 20;
 
-// The coordinator's jobs, events, logs and code, in STATE_DIR/lockstep.db. Not thread-safe.
+// A Database stores the coordinator's jobs with their events, output and code. Only one coordinator
+// can have it open. sqlite_database.h has the implementation. The EventLoop owns the database. It
+// is not thread-safe.
 class Database {
  public:
   struct StoredJob {
@@ -31,57 +28,41 @@ class Database {
     ProgressRecord progress;
   };
 
-  // A line of output. Its `seq` is given when it is stored.
+  // A JobLine is a line of a job's output. The line gets its `seq` when it is stored.
   struct JobLine {
     JobId job;
     v1::LogLine line;
-    // Who sent it, and its OutputLine.seq. A line that a worker sends again is stored once.
+    // These name the sender and its OutputLine.seq, so that a line sent twice is stored once.
     WorkerId worker;
     int64_t worker_seq = 0;
   };
 
-  // Creates the folder and the tables if need be. Fails if another process has the folder open.
-  static absl::StatusOr<Database> Open(const std::filesystem::path& state_dir);
+  virtual ~Database() = default;
 
-  // Oldest first.
-  absl::StatusOr<std::vector<StoredJob>> LoadJobs();
+  // Returns the jobs oldest first.
+  virtual absl::StatusOr<std::vector<StoredJob>> LoadJobs() = 0;
+  // Returns the secret that was made with the database. Trainers' tokens are derived from it.
+  virtual const std::string& secret() const = 0;
 
-  // Made with the database. Trainers' tokens are derived from it.
-  const std::string& secret() const { return secret_; }
+  // Stores `changes` and `lines`, and deletes the `forgotten` jobs, in one transaction. If any
+  // record has changed, the transaction is on the disk when this returns. ResourceExhausted means
+  // that the disk is full.
+  virtual absl::Status Commit(std::span<const JobChanges> changes, std::span<const JobLine> lines,
+                              std::span<const JobId> forgotten) = 0;
+  // Tries a write, to learn whether a full disk has room again.
+  virtual absl::Status Probe() = 0;
+  // Fails if the disk is nearly full. The rest is kept for the jobs that are there already.
+  virtual absl::Status CheckRoom() const = 0;
+  // Returns the database's size, without the space that is free to be used again.
+  virtual absl::StatusOr<int64_t> BytesUsed() = 0;
 
-  // Stores all of it or nothing, and removes the jobs that are `forgotten`. ResourceExhausted means
-  // that the disk took no more.
-  absl::Status Commit(std::span<const JobChanges> changes, std::span<const JobLine> lines,
-                      std::span<const JobId> forgotten = {});
-  // Whether the disk takes a write again.
-  absl::Status Probe();
-  // An error if the disk is nearly full. What is left is for the jobs that are there.
-  absl::Status CheckRoom() const;
-  // Without the pages that are free to be used again.
-  absl::StatusOr<int64_t> BytesUsed();
-
-  absl::StatusOr<Chart> ReadChart(const JobId& job);
-  // One page each, of at most about 256 KiB. A negative `since` reads so many of the newest lines.
-  absl::StatusOr<std::vector<v1::Event>> ReadEvents(const JobId& job, int64_t since);
-  absl::StatusOr<std::vector<v1::LogLine>> ReadLogs(const JobId& job, int64_t since);
-  // NotFound unless the job has code and has yet to end.
-  absl::StatusOr<v1::Code> ReadCode(const JobId& job);
-
- private:
-  Database(std::filesystem::path folder, Descriptor lock, Sqlite sqlite)
-      : folder_(std::move(folder)), lock_(std::move(lock)), sqlite_(std::move(sqlite)) {}
-
-  absl::Status ReadSecret();
-  absl::Status Transact(bool synced, absl::FunctionRef<absl::Status()> write);
-  absl::Status Store(const JobChanges& changes);
-  absl::Status StoreEvents(const JobId& job, std::span<const v1::Event> events);
-  absl::Status Store(std::span<const JobLine> lines);
-  absl::Status Forget(const JobId& job);
-
-  std::filesystem::path folder_;
-  Descriptor lock_;
-  Sqlite sqlite_;
-  std::string secret_;
+  virtual absl::StatusOr<Chart> ReadChart(const JobId& job) = 0;
+  // These two return one page of about 256 KiB at most, beginning after the `seq` in `since`. With
+  // a negative `since`, ReadLogs() begins so many lines before the end.
+  virtual absl::StatusOr<std::vector<v1::Event>> ReadEvents(const JobId& job, int64_t since) = 0;
+  virtual absl::StatusOr<std::vector<v1::LogLine>> ReadLogs(const JobId& job, int64_t since) = 0;
+  // Returns NotFound unless the job has code and has yet to end.
+  virtual absl::StatusOr<v1::Code> ReadCode(const JobId& job) = 0;
 };
 
 }  // namespace lockstep::coordinator

@@ -17,8 +17,8 @@ struct sqlite3_stmt;
 
 namespace lockstep::coordinator {
 
-// An SQLite connection that keeps its statements prepared. ResourceExhausted means that the disk
-// took no more. Not thread-safe.
+// Sqlite owns a connection to an SQLite file, and keeps its statements prepared. ResourceExhausted
+// from any method means that the disk is full. It is not thread-safe.
 class Sqlite {
  public:
   struct Blob {
@@ -26,7 +26,7 @@ class Sqlite {
   };
   using Value = std::variant<int64_t, std::string_view, Blob>;
 
-  // The current row of a query.
+  // A Row is the current row of a query, and is valid only during its visit.
   class Row {
    public:
     explicit Row(sqlite3_stmt* statement) : statement_(statement) {}

@@ -54,10 +54,10 @@ void Fail(httplib::Response& response, const absl::Status& status) {
   response.set_content(absl::StrCat(status.message(), "\n"), "text/plain; charset=utf-8");
 }
 
-class HttpServer final : public Web {
+class HttpServer final : public WebServer {
  public:
-  HttpServer(std::unique_ptr<httplib::Server> server, EventLoop& dispatcher, Authorizer& gate)
-      : server_(std::move(server)), event_loop_(dispatcher) {
+  HttpServer(std::unique_ptr<httplib::Server> server, EventLoop& event_loop, Authorizer& authorizer)
+      : server_(std::move(server)), event_loop_(event_loop) {
     server_->new_task_queue = [] {
       return new httplib::ThreadPool(kThreads, kMostThreads, kMostThreads);
     };
@@ -74,11 +74,11 @@ class HttpServer final : public Web {
                                   {"X-Content-Type-Options", "nosniff"},
                                   {"Cache-Control", "no-store"}});
     server_->set_pre_routing_handler(
-        [&gate](const httplib::Request& request, httplib::Response& response) {
+        [&authorizer](const httplib::Request& request, httplib::Response& response) {
           const absl::Status status =
               request.path == "/healthz"
                   ? absl::OkStatus()
-                  : gate.Admit(TokenOf(request), "/lockstep.v1.JobService/GetStatus");
+                  : authorizer.Admit(TokenOf(request), "/lockstep.v1.JobService/GetStatus");
           if (status.ok()) return httplib::Server::HandlerResponse::Unhandled;
           Fail(response, status);
           return httplib::Server::HandlerResponse::Handled;
@@ -182,15 +182,16 @@ class HttpServer final : public Web {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Web>> Web::Start(Address& address, const TlsFiles& tls,
-                                                EventLoop& dispatcher, Authorizer& gate) {
+absl::StatusOr<std::unique_ptr<WebServer>> WebServer::Start(Address& address, const TlsFiles& tls,
+                                                            EventLoop& event_loop,
+                                                            Authorizer& authorizer) {
   std::unique_ptr<httplib::Server> server = std::make_unique<httplib::Server>();
   if (!tls.key.empty()) {
     server = std::make_unique<httplib::SSLServer>(httplib::SSLServer::PemMemory{
         tls.certificate.data(), tls.certificate.size(), tls.key.data(), tls.key.size()});
     if (!server->is_valid()) return BadInput(kKeyFile, " is not the key of ", kCertificateFile);
   }
-  auto web = std::make_unique<HttpServer>(std::move(server), dispatcher, gate);
+  auto web = std::make_unique<HttpServer>(std::move(server), event_loop, authorizer);
   RETURN_IF_ERROR(web->Listen(address));
   return web;
 }

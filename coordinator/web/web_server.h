@@ -10,13 +10,16 @@
 
 namespace lockstep::coordinator {
 
-// Serves the web page, /metrics and /healthz until it is destroyed. It changes nothing.
-class Web {
+// A WebServer serves the web page, /metrics and /healthz on threads of its own, until it is
+// destroyed. It only reads. The Server owns it.
+class WebServer {
  public:
-  // Sets the port of `address` if that is 0. It uses TLS if `tls` has a key.
-  static absl::StatusOr<std::unique_ptr<Web>> Start(Address& address, const TlsFiles& tls,
-                                                    EventLoop& dispatcher, Authorizer& gate);
-  virtual ~Web() = default;
+  // Sets the port of `address` if that is 0. The server uses TLS if `tls` has a key. `event_loop`
+  // and `authorizer` must outlive it.
+  static absl::StatusOr<std::unique_ptr<WebServer>> Start(Address& address, const TlsFiles& tls,
+                                                          EventLoop& event_loop,
+                                                          Authorizer& authorizer);
+  virtual ~WebServer() = default;
 };
 
 }  // namespace lockstep::coordinator

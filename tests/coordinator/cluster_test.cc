@@ -1,6 +1,8 @@
+// These tests take one job with in-place recovery through its start, failures and checkpoints.
+
 #include <csignal>
 
-#include "tests/coordinator/script.h"
+#include "tests/coordinator/scenario.h"
 #include "tests/support/matchers.h"
 
 namespace lockstep::coordinator {
@@ -12,9 +14,9 @@ using testing::HasSubstr;
 using testing::IsEmpty;
 using testing::SizeIs;
 
-class Coordinator : public testing::Test, public Script {
+class Coordinator : public testing::Test, public Scenario {
  protected:
-  // One trainer on each of the nodes a, b, ...
+  // Starts a job with one trainer on each of the nodes a, b, ...
   void Start(int trainers, int min = 1) {
     for (int node = 0; node < trainers; ++node) {
       AddNode(std::string(1, static_cast<char>('a' + node)), 1);
@@ -147,7 +149,7 @@ TEST_F(Coordinator, Silence_DropsAfterTheTimeout_AndTheOldStateNeverWins) {
   EXPECT_EQ(Orders(1).halt(), v1::HALT_UNSPECIFIED);
   Pass(absl::Milliseconds(100));
   Halt(1, 7);
-  TakeSeat(1);
+  JoinGeneration(1);
   Wake();
   Halt(2, 8);
   EXPECT_EQ(Orders(1).halt(), v1::HALT_AT_BOUNDARY);
@@ -176,7 +178,7 @@ TEST_F(Coordinator, Barrier_OpensWhenAllHoldTheSameState) {
   EXPECT_EQ(Orders(1).barriers_passed(), 1);
 }
 
-TEST_F(Coordinator, Evaluation_LostShareIsDealtAgain_AndEachBatchCountsOnce) {
+TEST_F(Coordinator, Evaluation_LostShareIsAssignedAgain_AndEachBatchCountsOnce) {
   Start(2);
   Evaluate(1, {});
   Evaluate(2, {});
@@ -192,7 +194,7 @@ TEST_F(Coordinator, Evaluation_LostShareIsDealtAgain_AndEachBatchCountsOnce) {
   EXPECT_THAT(Events(v1::Event::kEval), SizeIs(1));
 }
 
-TEST_F(Coordinator, Evaluation_GenerationBeginsWithoutAReturnedTrainer_ItsShareIsDealtAgain) {
+TEST_F(Coordinator, Evaluation_GenerationBeginsWithoutAReturnedTrainer_ItsShareIsAssignedAgain) {
   Start(2);
   Silence(2);
   Pass(absl::Seconds(4));
@@ -200,7 +202,7 @@ TEST_F(Coordinator, Evaluation_GenerationBeginsWithoutAReturnedTrainer_ItsShareI
   Evaluate(2, {});
   ASSERT_THAT(Orders(2).evaluation().share(), ElementsAre(0));
   Halt(1, 0);
-  TakeSeat(1);
+  JoinGeneration(1);
   Evaluate(1, {});
   EXPECT_THAT(Orders(1).evaluation().share(), ElementsAre(0));
 }
@@ -211,7 +213,7 @@ TEST_F(Coordinator, Checkpoints_AreAnnouncedOnceMarked_AndTheOldestIsRetired) {
   const std::string first_lease = Orders(1).checkpoints().lease();
   for (const int step : {10, 20}) {
     WriteCheckpoint(1, step);
-    TidyUp(1);
+    MarkAndPrune(1);
   }
   WriteCheckpoint(1, 30);
   EXPECT_THAT(Events(v1::Event::kCheckpoint), SizeIs(2));
@@ -267,7 +269,7 @@ TEST_F(Coordinator, Save_ThatTheOwnerWasNotAskedFor_GoesToTheOneThatWas) {
   Pass(absl::Seconds(4));
   WriteCheckpoint(2, 10);
   EXPECT_FALSE(Orders(2).has_saved());
-  TidyUp(2);
+  MarkAndPrune(2);
   EXPECT_EQ(Orders(2).saved().position().step(), 10);
 }
 
@@ -292,7 +294,7 @@ TEST_F(Coordinator, Cancel_EndsOnlyOnceTheSaveHasSucceeded) {
   Pass(absl::Seconds(1));
   EXPECT_THAT(job().Describe(now()).waiting_for(), HasSubstr("no space left"));
   WriteCheckpoint(1, 12);
-  TidyUp(1);
+  MarkAndPrune(1);
   EXPECT_EQ(job().record().outcome().state(), v1::JOB_STATE_CANCELLED);
   EXPECT_TRUE(Orders(1).dismissed());
 }
@@ -356,7 +358,7 @@ TEST_F(Coordinator, Recovery_TellsThePauseAndTheRedoneStep_AndLowersTheGoodput) 
   Exit(2, SIGKILL);
   Report(1, [](auto& status) { status.set_abandoned_step(6); });
   Halt(1, 5);
-  TakeSeat(1);
+  JoinGeneration(1);
   ReportSteps(1, 2, 6, 13, /*first_time=*/110);
   const v1::RecoveryEvent recovery = Events(v1::Event::kRecovery).at(0).recovery();
   EXPECT_EQ(recovery.pause_seconds(), 4);
@@ -373,7 +375,7 @@ TEST_F(Coordinator, Drain_OfTheOnlyHolder_HandsOverBeforeItLeaves) {
   DrainNode("a");
   Halt(1, 9);
   ASSERT_EQ(Orders(2).seat().source_rank(), Orders(1).seat().rank());
-  for (const int trainer : {1, 2}) TakeSeat(trainer);
+  for (const int trainer : {1, 2}) JoinGeneration(trainer);
   for (const int trainer : {1, 2}) Halt(trainer, 10);
   EXPECT_TRUE(Orders(1).dismissed());
   EXPECT_EQ(Orders(2).seat().world_size(), 1);

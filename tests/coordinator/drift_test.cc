@@ -1,12 +1,14 @@
+// These tests cover what follows when the members' states differ.
+
 #include <csignal>
 
-#include "tests/coordinator/script.h"
+#include "tests/coordinator/scenario.h"
 #include "tests/support/matchers.h"
 
 namespace lockstep::coordinator {
 namespace {
 
-class Drifting : public testing::Test, public Script {
+class Drifting : public testing::Test, public Scenario {
  protected:
   Drifting() {
     for (const char* node : {"a", "b", "c"}) AddNode(node, 1);

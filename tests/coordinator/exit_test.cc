@@ -1,8 +1,8 @@
-// What follows when a trainer's process ends: within its loop, or in the code after it.
+// These tests cover what follows when a trainer exits, within its loop or in the code after it.
 
 #include <csignal>
 
-#include "tests/coordinator/script.h"
+#include "tests/coordinator/scenario.h"
 #include "tests/support/matchers.h"
 
 namespace lockstep::coordinator {
@@ -13,7 +13,7 @@ using testing::HasSubstr;
 using testing::IsEmpty;
 using testing::SizeIs;
 
-class Exits : public testing::Test, public Script {
+class Exits : public testing::Test, public Scenario {
  protected:
   // Each trainer has a node of its own, and the job needs all of them.
   void Start(int trainers) {
@@ -43,7 +43,7 @@ class Exits : public testing::Test, public Script {
   void FinishLoop(int trainers) {
     Start(trainers);
     WriteFinalCheckpoint(trainers);
-    TidyUp(1);
+    MarkAndPrune(1);
     ASSERT_TRUE(Orders(1).finished());
   }
 
@@ -58,12 +58,12 @@ class Exits : public testing::Test, public Script {
       status.mutable_restored()->set_run(1);
       *status.mutable_restored()->mutable_checkpoints() = restore.committed();
     });
-    TidyUp(trainer);
+    MarkAndPrune(trainer);
     ASSERT_TRUE(Orders(trainer).finished());
     ASSERT_TRUE(Orders(trainer).leads());
   }
 
-  // It gives up its state and closes its connection, as a script that calls sys.exit() does.
+  // The trainer gives up its state and closes its connection, as sys.exit() makes it do.
   void BeginToExit(int trainer) {
     Report(trainer, [](v1::TrainerStatus& status) {
       status.set_phase(v1::PHASE_BETWEEN_STEPS);
@@ -164,7 +164,7 @@ TEST_F(Exits, AtTheEnd_OwnerGoesWithItsLastReport_AnotherLeads) {
   Start(2);
   WriteFinalCheckpoint(2);
   Exit(1, SIGKILL);
-  TidyUp(2);
+  MarkAndPrune(2);
   EXPECT_TRUE(Orders(2).finished());
   EXPECT_TRUE(Orders(2).leads());
   Exit(2, 0);
@@ -230,12 +230,12 @@ TEST_F(Exits, InTheLoop_StatusZeroWithStepsBetweenOrOnADrain_IsReplaced) {
   Start(1);
   Exit(1, 0);
   Arrive(2);
-  TakeSeat(2);
+  JoinGeneration(2);
   ReportSteps(2, 2, 1, 3);
   Exit(2, 0);
   Pass(absl::Seconds(1));
   Arrive(3);
-  TakeSeat(3);
+  JoinGeneration(3);
   DrainNode("n1");
   Exit(3, 0);
   EXPECT_FALSE(job().finished());

@@ -1,8 +1,10 @@
-// Which trainers form a group, how long they may take, and what happens to one that is stuck in it.
+// These tests cover which trainers form a process group, how long they may take, and what happens
+// to a trainer that is stuck in one.
 
 #include <csignal>
 
-#include "tests/coordinator/script.h"
+#include "coordinator/core/job/in_place/exchange_version.h"
+#include "tests/coordinator/scenario.h"
 #include "tests/support/matchers.h"
 
 namespace lockstep::coordinator {
@@ -11,7 +13,7 @@ namespace {
 using testing::Contains;
 using testing::HasSubstr;
 
-class Generations : public testing::Test, public Script {
+class Generations : public testing::Test, public Scenario {
  protected:
   void Start(int trainers, std::optional<double> connect_timeout = std::nullopt) {
     for (int node = 1; node <= trainers; ++node) AddNode(absl::StrCat("n", node), 1);
@@ -82,8 +84,8 @@ TEST_F(Generations, Upgrade_FewHaveTheNewVersion_TheyWaitAndDisturbNobody) {
   Upgrade(3, 4);
   Halt(1, 5);
   Halt(2, 5);
-  TakeSeat(1);
-  TakeSeat(2);
+  JoinGeneration(1);
+  JoinGeneration(2);
   Arrive(4);
   Pass(absl::Seconds(5));
   EXPECT_EQ(Orders(1).halt(), v1::HALT_UNSPECIFIED);
@@ -95,7 +97,7 @@ TEST_F(Generations, Upgrade_LastOldTrainerIsDrained_TheNewOnesGoOnFromItsLastSte
   Start(2);
   Upgrade(2, 3);
   Halt(1, 5);
-  TakeSeat(1);
+  JoinGeneration(1);
   Arrive(3);
   ReportSteps(1, 2, 6, 9);
   DrainNode("n1");
@@ -103,7 +105,7 @@ TEST_F(Generations, Upgrade_LastOldTrainerIsDrained_TheNewOnesGoOnFromItsLastSte
   Halt(1, 9);
   EXPECT_TRUE(Orders(1).checkpoints().save_now());
   WriteCheckpoint(1, 9);
-  TidyUp(1);
+  MarkAndPrune(1);
   Pass(absl::Seconds(1));
   EXPECT_TRUE(Orders(1).dismissed());
 
@@ -118,16 +120,18 @@ TEST(ExchangeVersionChooser, OlderMajority_WinsOnlyInTime_AndNeverAReproducibleJ
   old.record.set_attached(true);
   old.record.set_node("old");
   const std::vector trainers{&old};
-  JobRecord job;
-  job.set_exchange_version(1);
+  const JobRecord job;
+  JobDefinition definition(job);
   ExchangeVersionChooser chooser(absl::Seconds(60));
   const auto choose_at = [&](int seconds) {
-    return chooser.Choose(trainers, job, absl::FromUnixSeconds(seconds));
+    return chooser.Choose(trainers, /*current=*/1, definition, absl::FromUnixSeconds(seconds));
   };
   EXPECT_EQ(choose_at(0), 1);
   EXPECT_EQ(choose_at(59), 1);
   EXPECT_EQ(choose_at(60), 0);
-  (*job.mutable_definition()->mutable_facts())["kernels.float32"] = "ieee";
+  v1::Definition reproducible;
+  (*reproducible.mutable_facts())["kernels.float32"] = "ieee";
+  ASSERT_THAT(definition.Adopt(reproducible), test::IsOk());
   EXPECT_EQ(choose_at(61), 1);
 }
 
@@ -139,14 +143,14 @@ TEST_F(Generations, Upgrade_OnlyAnOldNodeHasTheCheckpoint_TheJobGoesOnThere) {
   Arrive(5);
   Halt(1, 9);
   WriteCheckpoint(1, 9);
-  TidyUp(1);
+  MarkAndPrune(1);
   // Whoever starts from now on has its node's version, and only n1 finds the checkpoint.
   for (int trainer = 6; Events(v1::Event::kGeneration).size() < 2; ++trainer) {
     ASSERT_LT(trainer, 30) << job().Describe(now()).waiting_for();
     Pass(absl::Seconds(1));
     if (!job().trainers().contains(Id(trainer))) continue;
-    const bool on_keeper = job().trainers().at(Id(trainer)).record.node() == "n1";
-    DefinitionOf(trainer).set_exchange_version(on_keeper ? 0 : 1);
+    const bool has_checkpoint = job().trainers().at(Id(trainer)).record.node() == "n1";
+    DefinitionOf(trainer).set_exchange_version(has_checkpoint ? 0 : 1);
     Report(trainer, [](auto& status) { status.set_phase(v1::PHASE_STARTING); });
     for (int waiting = 6; waiting <= trainer; ++waiting) {
       if (!job().trainers().contains(Id(waiting)) || !Orders(waiting).has_restore()) continue;

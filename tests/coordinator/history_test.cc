@@ -1,7 +1,7 @@
-// What is kept of a long job.
+// These tests cover what the database keeps of a long job.
 
-#include "coordinator/core/job/chart.h"
-#include "coordinator/storage/database.h"
+#include "coordinator/storage/chart.h"
+#include "coordinator/storage/sqlite_database.h"
 #include "tests/support/matchers.h"
 
 namespace lockstep::coordinator {
@@ -32,7 +32,7 @@ TEST(History, MillionSteps_KeepTheDatabaseAndTheChartBounded) {
   constexpr int64_t kSteps = 1'000'000;
   constexpr int64_t kStepsPerCommit = 1000;
   const test::TemporaryFolder folder;
-  auto database = Database::Open(folder.path());
+  const auto database = OpenSqliteDatabase(folder.path()).value();
   int64_t seq = 0;
   for (int64_t step = 0; step < kSteps;) {
     JobChanges changes{
@@ -40,7 +40,7 @@ TEST(History, MillionSteps_KeepTheDatabaseAndTheChartBounded) {
         .events = {Generation(static_cast<double>(step), {"a", absl::StrCat(step)})}};
     while (changes.events.size() <= kStepsPerCommit) changes.events.push_back(Step(++step));
     for (v1::Event& event : changes.events) event.set_seq(++seq);
-    ASSERT_THAT(database->Commit({&changes, 1}, {}), IsOk());
+    ASSERT_THAT(database->Commit({&changes, 1}, {}, {}), IsOk());
   }
   uintmax_t bytes = 0;
   for (const auto& file : std::filesystem::directory_iterator(folder.path()))
@@ -83,7 +83,7 @@ TEST(History, Chart_FollowsWhoWasInTheJob_AndDropsStepsThatWereLost) {
   rollback.mutable_rollback()->set_step(1);
   for (const v1::Event& event :
        {Generation(1, {"a", "a", "b"}), Step(1), Step(2), rollback, Generation(5, {"a", "b"})})
-    Extend(chart, event);
+    ExtendChart(chart, event);
   EXPECT_EQ(chart.points_size(), 1);
   std::vector<std::string> stints;
   for (const Chart::Stint& stint : chart.stints())

@@ -2,7 +2,7 @@
 
 #include <malloc.h>
 
-#include "tests/coordinator/script.h"
+#include "tests/coordinator/scenario.h"
 #include "tests/support/matchers.h"
 
 namespace lockstep::coordinator {
@@ -10,7 +10,7 @@ namespace {
 
 constexpr int64_t kPredictionBytes = 1 << 20;
 
-class Predictions : public testing::Test, public Script {
+class Predictions : public testing::Test, public Scenario {
  protected:
   void SetUp() override {
     AddNode("a", 1);

@@ -1,7 +1,9 @@
+// These tests cover how several jobs share the slots.
+
 #include <random>
 
 #include "common/job/event_text.h"
-#include "tests/coordinator/pool.h"
+#include "tests/coordinator/model_cluster.h"
 #include "tests/support/matchers.h"
 
 namespace lockstep::coordinator {
@@ -14,10 +16,10 @@ using testing::HasSubstr;
 constexpr int kSettle = 20;
 constexpr int kAging = 600;
 
-class Scheduling : public testing::Test, public Pool {
+class Scheduling : public testing::Test, public ModelCluster {
  protected:
-  void Start(const std::string& name, const Wish& wish) {
-    Submit(name, wish);
+  void Start(const std::string& name, const JobOptions& options) {
+    Submit(name, options);
     Pass(kSettle);
   }
   void End(const std::string& job) {
@@ -70,7 +72,7 @@ TEST_F(Scheduling, UrgentJob_ShrinksTheLeastUrgent_AtNoCostInSteps) {
   Start("low", {.min = 1, .max = 3});
   Start("urgent", {.min = 3, .priority = 5});
   EXPECT_EQ(std::tuple(Size("low"), Size("middle"), Size("urgent")), std::tuple(1, 2, 3));
-  EXPECT_EQ(Story("low"), "shrunk");
+  EXPECT_EQ(History("low"), "shrunk");
   End("urgent");
   EXPECT_EQ(std::tuple(Size("low"), Size("middle")), std::tuple(3, 3));
 }
@@ -80,12 +82,12 @@ TEST_F(Scheduling, UrgentJob_SuspendsBehindACheckpoint_AndNoMoreThanItMust) {
   Start("rigid", {.min = 3, .priority = 1});
   Start("elastic", {.min = 2, .max = 3, .priority = 2});
   Start("urgent", {.min = 3, .priority = 5});
-  EXPECT_EQ(Story("rigid"), "suspended checkpoint");
-  EXPECT_EQ(Story("elastic"), "");
+  EXPECT_EQ(History("rigid"), "suspended checkpoint");
+  EXPECT_EQ(History("elastic"), "");
   EXPECT_EQ(Status("rigid").state(), v1::JOB_STATE_WAITING);
   const int64_t step = Status("rigid").step();
   End("urgent");
-  EXPECT_EQ(Story("rigid"), "suspended checkpoint restored");
+  EXPECT_EQ(History("rigid"), "suspended checkpoint restored");
   EXPECT_GT(Status("rigid").step(), step);
 }
 
@@ -94,7 +96,7 @@ TEST_F(Scheduling, UrgentJob_ThatWouldStillLackSlots_DisturbsNobody) {
   Start("top", {.min = 2, .priority = 9});
   Start("low", {.min = 1, .max = 2});
   Start("urgent", {.min = 3, .priority = 5});
-  EXPECT_EQ(Story("low"), "");
+  EXPECT_EQ(History("low"), "");
   EXPECT_THAT(Status("urgent").waiting_for(), HasSubstr("other jobs are using them"));
 }
 
@@ -105,7 +107,7 @@ TEST_F(Scheduling, Gang_IsSuspendedWhole_AndGetsWholeNodes) {
   Start("gang", {.min = 2, .priority = 1, .per_node = 2});
   EXPECT_EQ(Places("gang"), "bb");
   Start("urgent", {.min = 3, .priority = 5});
-  EXPECT_EQ(Story("gang"), "suspended");
+  EXPECT_EQ(History("gang"), "suspended");
   EXPECT_EQ(std::tuple(Size("elastic"), Size("urgent")), std::tuple(1, 3));
   End("urgent");
   EXPECT_EQ(Size("gang"), 2);
@@ -129,7 +131,7 @@ TEST_F(Scheduling, WaitingJob_ShrinksItsEqualOnceItHasAged_ButNeverSuspendsIt) {
   EXPECT_EQ(Size("second"), 0);
   Pass(3 * kAging);
   EXPECT_EQ(std::tuple(Size("first"), Size("second"), Size("third")), std::tuple(2, 1, 0));
-  EXPECT_EQ(Story("first"), "shrunk");
+  EXPECT_EQ(History("first"), "shrunk");
 }
 
 TEST_F(Scheduling, LowJob_UnderAStreamOfUrgentOnes_StillEnds) {
@@ -142,7 +144,7 @@ TEST_F(Scheduling, LowJob_UnderAStreamOfUrgentOnes_StillEnds) {
     Pass(100);
   }
   EXPECT_LT(submitted, 40);
-  EXPECT_EQ(Story("low"), "");
+  EXPECT_EQ(History("low"), "");
 }
 
 TEST_F(Scheduling, TwoJobs_ThatEachKeepHalfOfTheirSlots_DoNotWaitForEachOther) {
@@ -152,10 +154,10 @@ TEST_F(Scheduling, TwoJobs_ThatEachKeepHalfOfTheirSlots_DoNotWaitForEachOther) {
   LoseNode("b");
   LoseNode("d");
   Pass(kSettle);
-  EXPECT_EQ(Story("second"), "checkpoint");
+  EXPECT_EQ(History("second"), "checkpoint");
   Pass(kAging / 5);
   EXPECT_EQ(Places("first"), "ac");
-  EXPECT_EQ(Story("second"), "checkpoint suspended");
+  EXPECT_EQ(History("second"), "checkpoint suspended");
 }
 
 TEST_F(Scheduling, Job_ThatTheClusterHasBecomeTooSmallFor_MakesWay) {
@@ -178,7 +180,7 @@ TEST_F(Scheduling, UrgentJob_WhoseTrainerIsBrieflySilent_DisturbsNobody) {
   Freeze("urgent", false);
   Pass(kSettle);
   EXPECT_EQ(Size("urgent"), 1);
-  EXPECT_EQ(Story("low"), "");
+  EXPECT_EQ(History("low"), "");
 }
 
 TEST_F(Scheduling, SuspendedJob_ThatIsSlowToStartAgain_GetsToTrainBeforeItsNextSuspension) {
@@ -207,7 +209,7 @@ TEST_F(Scheduling, Pause_SavesAndFreesTheSlots_AlsoAcrossARestart) {
   EXPECT_EQ(Places("job"), "");
   ASSERT_THAT(cluster().FindJob(JobId("job"))->Resume(now()), IsOk());
   Pass(kSettle);
-  EXPECT_EQ(Story("job"), "paused checkpoint resumed restored");
+  EXPECT_EQ(History("job"), "paused checkpoint resumed restored");
   EXPECT_EQ(Size("job"), 2);
   End("job");
   EXPECT_THAT(cluster().FindJob(JobId("job"))->Pause(now()), FailsWith("has ended"));
@@ -219,28 +221,30 @@ TEST(SchedulingAtRandom, EveryJobEnds_NoStepIsLost_AndNothingChangesWithoutACaus
     SCOPED_TRACE(seed);
     std::minstd_rand random(seed);
     const auto below = [&](int count) { return static_cast<int>(random() % count); };
-    Pool pool;
-    for (const char* node : {"a", "b", "c"}) pool.AddNode(node, 2 + below(2));
+    ModelCluster model;
+    for (const char* node : {"a", "b", "c"}) model.AddNode(node, 2 + below(2));
     std::vector<std::string> jobs;
     while (jobs.size() < kJobs) {
-      Pool::Wish wish{.min = 1 + below(5), .priority = below(3), .steps = 10 + below(60)};
-      wish.max = wish.min + below(4);
-      if (below(4) == 0) wish.min = wish.max = *(wish.per_node = 1 + below(2)) * (1 + below(3));
-      pool.Submit(jobs.emplace_back(absl::StrCat("job", jobs.size())), wish);
-      pool.Pass(below(30));
-      if (below(6) == 0) pool.RestartCoordinator();
+      ModelCluster::JobOptions options{
+          .min = 1 + below(5), .priority = below(3), .steps = 10 + below(60)};
+      options.max = options.min + below(4);
+      if (below(4) == 0)
+        options.min = options.max = *(options.per_node = 1 + below(2)) * (1 + below(3));
+      model.Submit(jobs.emplace_back(absl::StrCat("job", jobs.size())), options);
+      model.Pass(below(30));
+      if (below(6) == 0) model.RestartCoordinator();
     }
     const auto ended = [&](const std::string& job) {
-      return pool.cluster().FindJob(JobId(job))->finished();
+      return model.cluster().FindJob(JobId(job))->finished();
     };
     for (int ticks = 0; ticks < 5 * kAging && !std::ranges::all_of(jobs, ended); ticks += 10)
-      pool.Pass(10);
+      model.Pass(10);
     for (const std::string& job : jobs) {
-      EXPECT_EQ(pool.Status(job).state(), v1::JOB_STATE_CANCELLED)
-          << pool.Status(job).waiting_for();
-      EXPECT_THAT(pool.Story(job), testing::Not(HasSubstr("rollback")));
+      EXPECT_EQ(model.Status(job).state(), v1::JOB_STATE_CANCELLED)
+          << model.Status(job).waiting_for();
+      EXPECT_THAT(model.History(job), testing::Not(HasSubstr("rollback")));
       // Only the others' coming and going may regroup it.
-      EXPECT_LE(pool.Status(job).generation(), kJobs);
+      EXPECT_LE(model.Status(job).generation(), kJobs);
     }
   }
 }

@@ -1,4 +1,4 @@
-// The coordinator's database, and its services over real gRPC.
+// These tests cover the coordinator's database, and its services over real gRPC.
 
 #include "coordinator/server/server.h"
 
@@ -7,7 +7,8 @@
 
 #include "common/net/protocol.h"
 #include "common/net/rpc.h"
-#include "coordinator/storage/database.h"
+#include "coordinator/storage/sqlite.h"
+#include "coordinator/storage/sqlite_database.h"
 #include "lockstep/v1/job_service.grpc.pb.h"
 #include "lockstep/v1/store_service.grpc.pb.h"
 #include "lockstep/v1/worker_service.grpc.pb.h"
@@ -24,47 +25,48 @@ constexpr char kToken[] = "the-operator-of-this-test";
 TEST(Database, NewerFormatOrSecondCoordinator_IsRefused) {
   const test::TemporaryFolder folder;
   {
-    const auto first = Database::Open(folder.path());
+    const auto first = OpenSqliteDatabase(folder.path());
     ASSERT_THAT(first, IsOk());
-    EXPECT_THAT(Database::Open(folder.path()), FailsWith("another coordinator"));
+    EXPECT_THAT(OpenSqliteDatabase(folder.path()), FailsWith("another coordinator"));
   }
   ASSERT_THAT(Sqlite::Open(folder.path() / "lockstep.db")->Script("PRAGMA user_version = 99"),
               IsOk());
-  EXPECT_THAT(Database::Open(folder.path()), FailsWith("format version 99"));
+  EXPECT_THAT(OpenSqliteDatabase(folder.path()), FailsWith("format version 99"));
 }
 
 TEST(Database, Commit_ThatFailsHalfway_StoresNothing) {
   const test::TemporaryFolder folder;
-  auto database = Database::Open(folder.path());
-  JobChanges changes{
-      .job = JobId("job"), .record = JobRecord(), .events = {{}, {}}};  // Twice the same seq.
-  EXPECT_THAT(database->Commit({&changes, 1}, {}), FailsWith("UNIQUE"));
+  const auto database = OpenSqliteDatabase(folder.path()).value();
+  JobChanges changes{.job = JobId("job"),
+                     .record = JobRecord(),
+                     .events = {{}, {}}};  // Both events have the same seq.
+  EXPECT_THAT(database->Commit({&changes, 1}, {}, {}), FailsWith("UNIQUE"));
   EXPECT_TRUE(database->LoadJobs()->empty());
   changes.events.pop_back();
-  EXPECT_THAT(database->Commit({&changes, 1}, {}), IsOk());
+  EXPECT_THAT(database->Commit({&changes, 1}, {}, {}), IsOk());
   EXPECT_EQ(database->LoadJobs()->size(), 1);
 }
 
 TEST(Database, Logs_BeyondTheLimit_LoseTheOldest) {
   const test::TemporaryFolder folder;
-  auto database = Database::Open(folder.path());
+  const auto database = OpenSqliteDatabase(folder.path()).value();
   std::vector<Database::JobLine> lines(40, {.job = JobId("job")});
   for (Database::JobLine& entry : lines) entry.line.set_text(std::string((1 << 20) - 64, 'x'));
   lines.push_back({.job = JobId("other")});
-  ASSERT_THAT(database->Commit({}, lines), IsOk());
+  ASSERT_THAT(database->Commit({}, lines, {}), IsOk());
   EXPECT_EQ(database->ReadLogs(JobId("job"), 0)->front().seq(), 8);
   EXPECT_EQ(database->ReadLogs(JobId("job"), -2)->front().seq(), 39);
   EXPECT_EQ(database->ReadLogs(JobId("other"), 0)->size(), 1);
 }
 
-// A coordinator whose database holds a job in its third generation.
+// The fixture is a coordinator whose database holds a job in its third generation.
 class Services : public testing::Test {
  protected:
   Services() {
     JobChanges changes{.job = JobId("job"), .record = JobRecord()};
     changes.record->set_id("job");
     changes.record->mutable_generation()->set_number(3);
-    CHECK_OK(Database::Open(folder_.path())->Commit({&changes, 1}, {}));
+    CHECK_OK(OpenSqliteDatabase(folder_.path()).value()->Commit({&changes, 1}, {}, {}));
     StartServer();
   }
   ~Services() override { server_->Stop(); }

@@ -1,5 +1,5 @@
-// Reads bytes as a sequence of calls on a coordinator, with any values in their messages. Whatever
-// comes, it must not crash, give a slot away twice, or store what it cannot load.
+// This target reads bytes as a sequence of calls on a coordinator, with any values in their
+// messages. The coordinator must never crash, give a slot away twice, or store what it cannot load.
 
 #include <cmath>
 #include <random>
@@ -8,10 +8,10 @@
 #include <absl/log/check.h>
 
 #include "coordinator/core/cluster.h"
-#include "coordinator/core/job/chart.h"
 #include "coordinator/server/bounds.h"
 #include "coordinator/server/metrics.h"
 #include "coordinator/server/rendezvous.h"
+#include "coordinator/storage/chart.h"
 #include "tests/fuzz/targets.h"
 
 namespace lockstep::fuzz {
@@ -20,7 +20,7 @@ namespace {
 namespace pb = google::protobuf;
 using coordinator::Job;
 
-// Zeros once the bytes are used up.
+// Choices turns the fuzzer's bytes into choices, which are all 0 once the bytes are used up.
 class Choices {
  public:
   explicit Choices(std::string_view bytes) : bytes_(bytes) {}
@@ -145,7 +145,7 @@ class Session {
     cluster_->OnWorkerRequest(request, now_).IgnoreError();
   }
 
-  // It does as it is told, and then something else as well.
+  // The trainer follows its orders, and then some fields of its request are disturbed.
   void AsTrainer() {
     Job* job = AnyJob();
     const coordinator::Trainer* trainer = AnyTrainer(job);
@@ -254,7 +254,7 @@ class Session {
       job.progress = changes.progress;
       for (const v1::Event& event : changes.events) {
         CHECK_EQ(event.seq(), job.chart.seq() + 1);
-        Extend(job.chart, event);
+        ExtendChart(job.chart, event);
         began_ = began_ || event.has_generation();
       }
     }

@@ -1,6 +1,5 @@
-// CoordinatorClient for a program that runs without a worker, as under a debugger. It holds a real
-// coordinator's decisions for a job of one trainer, so such a run takes the same paths as any
-// other.
+// This is the CoordinatorClient for a program that runs without a worker, as under a debugger. It
+// holds a real coordinator::Job with one trainer, so such a run takes the same paths as any other.
 
 #include <filesystem>
 #include <iostream>
@@ -51,7 +50,7 @@ class InProcessClient final : public CoordinatorClient {
         job_id_(record.id()),
         job_(std::move(record), {}, {.heartbeat = absl::InfiniteDuration()}, absl::Now()) {
     const absl::MutexLock lock(mutex_);
-    job_.Take({{WorkerId(kNode), &nodes_.begin()->second, {0}}}, absl::Now());
+    job_.Place({{WorkerId(kNode), &nodes_.begin()->second, {0}}}, absl::Now());
     trainer_ = job_.trainers().begin()->first;
     v1::AttachTrainerRequest request;
     *request.mutable_definition() = definition;
@@ -113,6 +112,7 @@ class InProcessClient final : public CoordinatorClient {
   const std::string& address() const override { return address_; }
 
  private:
+  // Runs one round of the coordinator on `request`.
   void Exchange(v1::AttachTrainerRequest request) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     request.set_trainer(trainer_.str());
     const absl::Time now = absl::Now();
@@ -121,7 +121,8 @@ class InProcessClient final : public CoordinatorClient {
     const coordinator::JobChanges changes = job_.TakeChanges().value_or(coordinator::JobChanges());
     for (const v1::Event& event : changes.events) {
       if (event.has_generation()) {
-        narrator_.Tell(event);  // It learns the job's length from that, which is not worth a line.
+        // The narrator learns the job's length from this event, which is not worth a line.
+        narrator_.Tell(event);
       } else if (const std::optional<std::string> line = narrator_.Tell(event)) {
         std::cerr << "lockstep: " + *line + "\n";
       }

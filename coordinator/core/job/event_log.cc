@@ -6,10 +6,15 @@
 #include "common/net/protocol.h"
 
 namespace lockstep::coordinator {
+namespace {
+
+constexpr size_t kWarningsRemembered = 1000;
+
+}  // namespace
 
 v1::Event& EventLog::Append(v1::Event event) {
   progress_.set_last_seq(progress_.last_seq() + 1);
-  event.set_job(job_);
+  event.set_job(job_.str());
   event.set_seq(progress_.last_seq());
   return events_.emplace_back(std::move(event));
 }
@@ -24,6 +29,16 @@ void EventLog::Warn(std::string message, absl::Time now, const std::string& trac
   v1::WarningEvent& warning = *Add(now).mutable_warning();
   warning.set_message(std::move(message));
   if (!traceback.empty()) warning.set_traceback(traceback);
+}
+
+void EventLog::WarnOnce(std::string message, absl::Time now) {
+  if (warned_.size() < kWarningsRemembered && warned_.insert(message).second)
+    Warn(std::move(message), now);
+}
+
+void EventLog::Finish(const v1::FinishedEvent& outcome, absl::Time now) {
+  *Add(now).mutable_finished() = outcome;
+  warned_.clear();
 }
 
 void EventLog::RecordStep(const v1::Event& reported) {
@@ -81,10 +96,10 @@ void EventLog::NoteAbandoned(int64_t step) {
   progress_.set_begun_step(std::max(progress_.begun_step(), step));
 }
 
-std::optional<double> EventLog::Goodput(bool paused, absl::Time now) const {
+std::optional<double> EventLog::Goodput(bool stalled, absl::Time now) const {
   const double trained = progress_.last_step_time() - progress_.first_step_time();
   if (trained <= 0) return std::nullopt;
-  const double pause = paused ? std::max(0.0, UnixSeconds(now) - progress_.last_step_time()) : 0;
+  const double pause = stalled ? std::max(0.0, UnixSeconds(now) - progress_.last_step_time()) : 0;
   return std::max(0.0, trained - progress_.lost_seconds()) / (trained + pause);
 }
 

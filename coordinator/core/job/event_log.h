@@ -2,44 +2,54 @@
 
 #include <cstdint>
 #include <optional>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include <absl/time/time.h>
 
+#include "common/base/ids.h"
 #include "coordinator/record.pb.h"
 #include "lockstep/v1/event.pb.h"
 
 namespace lockstep::coordinator {
 
-// Numbers a job's events, follows its steps, and accounts for the time that it loses.
+// An EventLog numbers a job's events, tracks its steps, and accounts for the time that it loses. It
+// owns the job's ProgressRecord, and keeps each event only until the event is handed out to be
+// stored. The Job owns it. It is not thread-safe.
 class EventLog {
  public:
-  EventLog(std::string job, ProgressRecord progress)
+  EventLog(JobId job, ProgressRecord progress)
       : job_(std::move(job)), progress_(std::move(progress)) {}
 
-  // A new event, to be given its kind before the next call.
+  // Adds an event. The caller must give it its kind before adding another.
   v1::Event& Add(absl::Time now);
   void Warn(std::string message, absl::Time now, const std::string& traceback = "");
+  // Warns unless this coordinator process has already given the same warning.
+  void WarnOnce(std::string message, absl::Time now);
+  // Adds the job's last event.
+  void Finish(const v1::FinishedEvent& outcome, absl::Time now);
 
-  // Takes a step or skipped event from a trainer, unless that step is recorded already.
+  // Adds a trainer's step event or skipped event, unless that step is recorded already.
   void RecordStep(const v1::Event& reported);
-  // The same for a call of `log`.
+  // Adds a trainer's call of `log`, unless that call is recorded already.
   void RecordLog(const v1::LogCall& call);
-  // The job goes on from `position`. Any later steps are announced as lost.
+  // Notes that the job goes on from `position`, and announces any later steps as lost.
   void ContinueFrom(const v1::Position& position, absl::Time now);
-  // Returns whether `epoch` is still to be announced, and takes it as announced from here on.
+  // Returns whether `epoch` is still to be announced, and counts it as announced from here on.
   bool CloseEpoch(int64_t epoch);
 
-  // A trainer has had to abandon `step`.
+  // Notes that a trainer has had to abandon `step`.
   void NoteAbandoned(int64_t step);
-  // The newest generation began with this transfer, or with none if `bytes` is 0.
+  // Notes the transfer with which the newest generation began. `bytes` is 0 if there was none.
   void NoteTransfer(int64_t bytes, double seconds) { transfer_ = {bytes, seconds}; }
-  // Absent before the second step. `paused` says that no generation is training `now`.
-  std::optional<double> Goodput(bool paused, absl::Time now) const;
+  // Returns the share of the time that was not lost to recoveries, or nothing before the second
+  // step. `stalled` says that no generation is training at present.
+  std::optional<double> Goodput(bool stalled, absl::Time now) const;
 
-  // Returns the failures since the job last came further than ever before, this one included.
+  // Counts a failed attempt. Returns how many there have been since the job last got further than
+  // ever before.
   int CountFailure();
 
   const ProgressRecord& progress() const { return progress_; }
@@ -49,10 +59,11 @@ class EventLog {
   v1::Event& Append(v1::Event event);
   void AccountTime(int64_t generation, int64_t step, double time);
 
-  std::string job_;
+  const JobId job_;
   ProgressRecord progress_;
   std::vector<v1::Event> events_;
   std::pair<int64_t, double> transfer_;
+  std::set<std::string> warned_;
 };
 
 }  // namespace lockstep::coordinator

@@ -6,17 +6,17 @@
 
 namespace lockstep::coordinator {
 
-void HangDetector::Follow(const v1::Pulse& pulse, bool undisturbed, absl::Time now) {
-  if (pulse.beats() < pulse_.beats()) return;  // Overtaken on its way.
-  if (pulse.beats() > pulse_.beats() || pulse.beats() == 0) {
-    if (undisturbed && in_step() && !pulse_.has_long_task()) {
+void HangDetector::OnHeartbeat(const v1::Pulse& heartbeat, bool undisturbed, absl::Time now) {
+  if (heartbeat.beats() < heartbeat_.beats()) return;  // A newer one has overtaken it.
+  if (heartbeat.beats() > heartbeat_.beats() || heartbeat.beats() == 0) {
+    if (undisturbed && in_step() && !heartbeat_.has_long_task()) {
       // A first step is much slower than the rest, but not so much that it says nothing about them.
       absl::Duration& learnt = in_collective() ? learnt_for_waits_ : learnt_for_work_;
-      learnt = std::max(learnt, standstill() * (pulse_.warm() ? kLeniency : 2));
+      learnt = std::max(learnt, standstill() * (heartbeat_.warm() ? kLeniency : 2));
     }
     advanced_at_ = now;
   }
-  pulse_ = pulse;
+  heartbeat_ = heartbeat;
   heard_at_ = now;
   if (undisturbed) undisturbed_at_ = now;
 }
@@ -27,37 +27,39 @@ absl::Duration HangDetector::ignoring_halt() const {
 }
 
 bool HangDetector::in_step() const {
-  return pulse_.activity() >= v1::ACTIVITY_LOADING && pulse_.activity() <= v1::ACTIVITY_STEP_BODY;
+  return heartbeat_.activity() >= v1::ACTIVITY_LOADING &&
+         heartbeat_.activity() <= v1::ACTIVITY_STEP_BODY;
 }
 
 bool HangDetector::in_collective() const {
-  return pulse_.activity() == v1::ACTIVITY_REDUCING || forming() ||
-         pulse_.activity() == v1::ACTIVITY_TRANSFERRING;
+  return heartbeat_.activity() == v1::ACTIVITY_REDUCING || forming() ||
+         heartbeat_.activity() == v1::ACTIVITY_TRANSFERRING;
 }
 
 absl::Duration HangDetector::Allowance(absl::Duration timeout) const {
-  const bool brisk = in_step() ? pulse_.warm() : in_collective();
-  return std::max(timeout * (brisk ? 1 : kLeniency),
+  const bool usually_quick = in_step() ? heartbeat_.warm() : in_collective();
+  return std::max(timeout * (usually_quick ? 1 : kLeniency),
                   in_collective() ? learnt_for_waits_ : learnt_for_work_);
 }
 
 bool HangDetector::Overdue(absl::Duration timeout, bool someone_waits) const {
-  if (!pulse_.has_long_task()) {
+  if (!heartbeat_.has_long_task()) {
     return standstill() > Allowance(timeout) * (someone_waits ? 1 : kLeniency);
   }
-  return pulse_.long_task_timeout() > 0 && standstill() > absl::Seconds(pulse_.long_task_timeout());
+  return heartbeat_.long_task_timeout() > 0 &&
+         standstill() > absl::Seconds(heartbeat_.long_task_timeout());
 }
 
 bool HangDetector::in_unmarked_code() const {
-  return !pulse_.has_long_task() && (pulse_.activity() == v1::ACTIVITY_STEP_BODY ||
-                                     pulse_.activity() == v1::ACTIVITY_USER_CODE);
+  return !heartbeat_.has_long_task() && (heartbeat_.activity() == v1::ACTIVITY_STEP_BODY ||
+                                         heartbeat_.activity() == v1::ACTIVITY_USER_CODE);
 }
 
 std::string HangDetector::activity() const {
-  if (pulse_.has_long_task() && !waiting()) {
-    return absl::StrCat("the long task '", pulse_.long_task(), "'");
+  if (heartbeat_.has_long_task() && !waiting()) {
+    return absl::StrCat("the long task '", heartbeat_.long_task(), "'");
   }
-  switch (pulse_.activity()) {
+  switch (heartbeat_.activity()) {
     case v1::ACTIVITY_LOADING:
       return "the loading of its data";
     case v1::ACTIVITY_FORWARD:

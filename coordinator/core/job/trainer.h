@@ -1,10 +1,12 @@
 #pragma once
 
+#include <cstdint>
 #include <map>
 #include <optional>
 #include <string>
+#include <tuple>
+#include <utility>
 
-#include <absl/strings/str_cat.h>
 #include <absl/time/time.h>
 
 #include "common/base/ids.h"
@@ -14,64 +16,97 @@
 
 namespace lockstep::coordinator {
 
-// What is kept of a failure's or a warning's text, and of a traceback.
+// The coordinator keeps this much of a failure's or a warning's text, and of a traceback.
 inline constexpr size_t kMessageBytes = 8 << 10;
 inline constexpr size_t kTracebackBytes = 64 << 10;
 
-// See WorkersSpec.grace.
+// Returns how long the job's processes get to exit before they are killed.
 inline absl::Duration GraceOf(const v1::JobSpec& spec) {
   return absl::Seconds(spec.workers().has_grace() ? spec.workers().grace() : 30);
 }
 
-// A trainer process, as the coordinator sees it.
+inline bool IsCleanExit(const v1::ProcessEnd& end) {
+  return end.exit_code() == 0 && end.signal() == 0;
+}
+
+// A Trainer is what the coordinator knows of one training process. The job's Roster owns it.
 struct Trainer {
   Trainer(TrainerRecord stored, absl::Time now)
       : id(stored.id()), worker(stored.worker()), record(std::move(stored)), last_heard(now) {}
 
+  // Returns the trainer's name in messages, such as "rank 1 on gpu-7".
   std::string Name() const;
-  // Why it ended, in its own words if it has reported a failure.
+  // Says why the process ended. A failure that the trainer has reported itself comes first.
   std::string DescribeExit(const v1::ProcessEnd& end) const;
+  // Returns the traceback that goes with DescribeExit(), which may be empty.
   const std::string& TracebackAt(const v1::ProcessEnd& end) const;
+  // Returns the trainer's entry in the event that announces its generation.
+  v1::Member AsMember() const;
+  // Returns the trainer's row in `lockstep status`.
+  v1::TrainerSummary Summarize(absl::Duration heartbeat_timeout) const;
 
+  // Returns whether restart recovery has started the process, as one of a gang.
   bool in_gang() const { return !record.local_slots().empty(); }
-  // Whether this coordinator process has heard its status.
+  bool has_rank() const { return record.member() || in_gang(); }
+  // Returns whether this coordinator process has received the trainer's status.
   bool heard() const { return status.sequence() > 0; }
   bool lost() const { return lost_at.has_value(); }
   // A program closes its connection when it begins to exit, which a frozen one does not.
   bool exiting() const { return lost() && disconnected && failure.empty(); }
+  // Returns whether the trainer's state will stay as reported until it gets a new rank.
+  bool halted() const {
+    return status.phase() == v1::PHASE_HALTED && status.halted_after() >= record.generation();
+  }
+  // Returns whether the trainer has left its last epoch.
+  bool at_end() const { return status.phase() == v1::PHASE_AT_END; }
+  bool at_rest() const { return halted() || at_end(); }
+
+  // Returns whether the trainer has a whole training state in memory, though maybe an old one.
   bool holds_state() const {
     return status.has_holding() && status.holding().generation() >= record.trusted_from();
   }
-  // Whether its state will stay as reported until it gets a new seat.
-  bool halted() const {
-    return status.phase() == v1::PHASE_HALTED && status.halted_after() >= record.generation();
+  const v1::Position& position() const { return status.holding().position(); }
+  // Orders states from old to new. A later generation counts for more than a later step, because
+  // the steps of the earlier generation were given up and redone.
+  std::tuple<int64_t, int64_t, int64_t> state_version() const {
+    return {status.holding().generation(), position().step(), position().epoch()};
+  }
+  bool HoldsStateOf(const Trainer& other) const {
+    return holds_state() && state_version() == other.state_version();
   }
 
   const TrainerId id;
   const WorkerId worker;
   TrainerRecord record;
 
-  // The rest is learnt anew after a restart.
+  // The fields below are not stored. A restarted coordinator learns them anew.
   v1::TrainerStatus status;
   absl::Time last_heard;
-  HangDetector vitals;
-  // Its stream was seen to break, and no other has replaced it.
+  HangDetector hang_detector;
+  // The trainer's stream has broken, and no other has replaced it.
   bool disconnected = false;
-  // It was dropped for its silence. It keeps its slot, because it may come back with its state.
+  // This is when the trainer was dropped for its silence. It keeps its slot, because it may come
+  // back with its state.
   std::optional<absl::Time> lost_at;
-  // Its node is draining, or the job has too many.
+  // The trainer is to give up its slot: its node is draining, another job takes the slot, or the
+  // job has too many trainers.
   bool leaving = false;
-  // What it gave as the cause of its coming exit, and where that arose.
+  // The trainer has reported this cause of its coming exit, and where the cause arose.
   std::string failure;
   std::string traceback;
-  // It hangs, and has been asked for its stacks since then.
+  // This is when the trainer was found to hang, and was asked to print its stacks.
   std::optional<absl::Time> hung_at;
-  // For a profile: how many spans it is being asked for, and its answer.
+  // A profile asks the trainer for this many spans, and gets `timeline` as the answer.
   int timeline_spans = 0;
   std::optional<v1::Timeline> timeline;
 };
 
-// By id, which sorts them oldest first.
+// A job's trainer ids end with a count, so this map is sorted oldest first.
 using Trainers = std::map<TrainerId, Trainer>;
+
+// Returns the name of the trainer that has, or is about to get, `rank`.
+std::string NameOfRank(int rank, const std::string& node);
+// Names `count` trainers by the `first` of them, as in "rank 1 on gpu-7 and 2 more".
+std::string NameOfSeveral(const std::string& first, size_t count);
 
 }  // namespace lockstep::coordinator

@@ -11,22 +11,23 @@
 namespace lockstep::coordinator {
 namespace {
 
-// Bounds a round's work. Further down the queue, jobs only take what is free.
+// This bounds a round's work. Further down the queue, jobs only take what is free.
 constexpr int kBlockedJobsServed = 100;
 
-// A slot that is free, or about to be.
+// A Vacancy is a slot that is free, or about to be.
 struct Vacancy {
   int slot = 0;
   bool free = true;
   const Job* claimant = nullptr;
-  // The claimant cannot start yet in any case.
+  // The claimant cannot start yet in any case, so a job that it could shrink may use the slot.
   bool lendable = false;
 };
 
+// A Room is a ready node with its vacancies.
 struct Room {
   const WorkerId* worker = nullptr;
   const Node* node = nullptr;
-  // The free ones first.
+  // The free ones come first.
   std::vector<Vacancy> vacancies;
 };
 
@@ -39,12 +40,13 @@ int Count(const Room& room, Filter filter) {
 
 int Usable(const Job& job, const Rooms& rooms, Filter filter) {
   int usable = 0;
-  for (const Room* room : rooms) usable += job.Usable(Count(*room, filter));
+  for (const Room* room : rooms) usable += UsableSlots(Count(*room, filter), job.PerNode());
   return usable;
 }
 
-// The order in which `job` takes `wanted` slots, so that it spans few nodes and leaves whole ones
-// to others: its own nodes, then the emptiest, and for the rest the fullest one that will do.
+// Returns the order in which `job` takes `wanted` slots, so that it spans few nodes and leaves
+// whole ones to others: its own nodes, then the emptiest, and for the rest the fullest one that
+// will do.
 Rooms Pack(const Job& job, const Rooms& rooms, int wanted, Filter filter) {
   std::set<WorkerId> own;
   for (const auto& [id, trainer] : job.trainers()) own.insert(trainer.worker);
@@ -68,13 +70,24 @@ Rooms Pack(const Job& job, const Rooms& rooms, int wanted, Filter filter) {
       if (other->count < snug->count) snug = other;
     }
     std::rotate(next, snug, snug + 1);
-    wanted -= job.Usable(next->count);
+    wanted -= UsableSlots(next->count, job.PerNode());
   }
   Rooms packed;
   for (const Choice& choice : choices) packed.push_back(choice.room);
   return packed;
 }
 
+bool WantsSlots(const Job& job, absl::Time now) {
+  const Demand demand = job.SlotDemand();
+  return now >= demand.not_before && demand.wanted > 0 &&
+         (demand.shortfall > 0 || job.queue_entry().MayGrow(now));
+}
+
+void UpdateQueue(std::span<Job* const> jobs, absl::Time now) {
+  for (Job* job : jobs) job->queue_entry().SetWaiting(job->SlotDemand().shortfall > 0, now);
+}
+
+// A Scheduler makes the decisions of one round.
 class Scheduler {
  public:
   Scheduler(const Nodes& nodes, std::span<Job* const> jobs, absl::Time now)
@@ -95,17 +108,18 @@ class Scheduler {
   void Run() {
     std::vector<Job*> queue;
     std::ranges::copy_if(jobs_, std::back_inserter(queue),
-                         [](const Job* job) { return job->record().has_waiting_since(); });
-    std::ranges::stable_sort(queue, {}, [&](const Job* job) { return job->PlaceInQueue(now_); });
-    for (Job* job : queue) job->SetObstacle(Serve(*job));
+                         [](const Job* job) { return job->queue_entry().waiting(); });
+    std::ranges::stable_sort(queue, {},
+                             [&](const Job* job) { return job->queue_entry().OrderAt(now_); });
+    for (Job* job : queue) job->queue_entry().SetObstacle(Serve(*job));
 
     std::vector<Job*> takers(jobs_.begin(), jobs_.end());
     std::ranges::stable_sort(takers, {},
-                             [](const Job* job) { return -job->record().spec().priority(); });
+                             [](const Job* job) { return -job->queue_entry().priority(); });
     for (Job* job : takers) {
       const bool shut_out =
-          job->record().has_waiting_since() && job->trainers().empty() && !admitted_.contains(job);
-      if (!shut_out && job->WantsSlots(now_)) Give(*job);
+          job->queue_entry().waiting() && job->trainers().empty() && !admitted_.contains(job);
+      if (!shut_out && WantsSlots(*job, now_)) Give(*job);
     }
   }
 
@@ -132,7 +146,7 @@ class Scheduler {
     }
   }
 
-  // The rooms that the job could use, for each device, GPUs first.
+  // Returns the rooms that suit the job, for each device, with the GPUs first.
   std::array<Rooms, 2> RoomsFor(const Job& job) {
     std::array<Rooms, 2> rooms;
     for (auto& [worker, room] : rooms_) {
@@ -157,8 +171,9 @@ class Scheduler {
   }
 
   // Claims the job's minimum. Returns what keeps it from that, if anything.
-  Job::Obstacle Serve(Job& job) {
-    const int needed = job.Shortfall();
+  Obstacle Serve(Job& job) {
+    const Demand demand = job.SlotDemand();
+    const int needed = demand.shortfall;
     const auto open = [&](const Vacancy& vacancy) {
       return vacancy.claimant == nullptr || vacancy.claimant == &job;
     };
@@ -171,20 +186,21 @@ class Scheduler {
       return {};
     }
 
-    if (job.Probes()) return {};
-    // Within seconds such a trainer is back, or its slot is free.
-    const bool in_doubt = std::ranges::any_of(job.trainers(), [&](const auto& entry) {
+    if (demand.searching_for_checkpoint) return {};
+    // Within seconds a silent trainer is back or its slot is free, so nobody is preempted for it.
+    const bool has_silent_trainer = std::ranges::any_of(job.trainers(), [&](const auto& entry) {
       return entry.second.lost() && rooms_.contains(entry.second.worker);
     });
     int most = 0;
     const Rooms* possible = nullptr;
     for (const Rooms& rooms : devices) {
       int slots = 0;
-      for (const Room* room : rooms) slots += job.Usable(room->node->slots);
+      for (const Room* room : rooms) slots += UsableSlots(room->node->slots, job.PerNode());
       most = std::max(most, slots);
-      if (slots < job.Least()) continue;
+      if (slots < demand.minimum) continue;
       if (possible == nullptr) possible = &rooms;
-      if (!in_doubt && blocked_ < kBlockedJobsServed && MakeRoom(job, rooms, needed, open)) {
+      if (!has_silent_trainer && blocked_ < kBlockedJobsServed &&
+          MakeRoom(job, rooms, needed, open)) {
         Claim(job, rooms, needed, open, /*lendable=*/false);
         return {"other trainers are giving theirs up"};
       }
@@ -217,43 +233,44 @@ class Scheduler {
     return true;
   }
 
+  // Offers the job all the slots that it may take.
   void Give(Job& job) {
-    const bool may_borrow = !job.record().has_waiting_since();
+    const bool may_borrow = !job.queue_entry().waiting();
     const auto available = [&](const Vacancy& vacancy) {
       return vacancy.free &&
              (vacancy.claimant == nullptr || vacancy.claimant == &job ||
-              (vacancy.lendable && may_borrow && vacancy.claimant->MayShrink(job, now_)));
+              (vacancy.lendable && may_borrow && job.MayBeShrunkBy(*vacancy.claimant, now_)));
     };
     for (const Rooms& rooms : RoomsFor(job)) {
       if (rooms.empty()) continue;
       std::vector<Offer> offers;
-      for (const Room* room : Pack(job, rooms, job.Wanted(), available)) {
+      for (const Room* room : Pack(job, rooms, job.SlotDemand().wanted, available)) {
         Offer& offer = offers.emplace_back(Offer{*room->worker, room->node});
         for (const Vacancy& vacancy : room->vacancies) {
           if (available(vacancy)) offer.slots.push_back(vacancy.slot);
         }
       }
-      const int64_t placed = job.record().trainers_placed();
-      job.Take(std::move(offers), now_);
-      if (job.record().trainers_placed() > placed) return Occupy(job);
+      if (job.Place(std::move(offers), now_)) return Occupy(job);
     }
   }
 
   const std::span<Job* const> jobs_;
   const absl::Time now_;
-  // Those of the nodes that take trainers, by the worker's id.
   std::map<WorkerId, Room> rooms_;
+  // These waiting jobs have found their minimum among the free slots.
   std::set<const Job*> admitted_;
+  // This many waiting jobs could not make room.
   int blocked_ = 0;
 };
 
 }  // namespace
 
 void Schedule(const Nodes& nodes, std::span<Job* const> jobs, absl::Time now) {
-  for (Job* job : jobs) job->NoteWait(now);
-  if (std::ranges::none_of(jobs, [](const Job* job) { return job->Wanted() > 0; })) return;
+  UpdateQueue(jobs, now);
+  if (std::ranges::none_of(jobs, [](const Job* job) { return job->SlotDemand().wanted > 0; }))
+    return;
   Scheduler(nodes, jobs, now).Run();
-  for (Job* job : jobs) job->NoteWait(now);
+  UpdateQueue(jobs, now);
 }
 
 }  // namespace lockstep::coordinator

@@ -1,4 +1,4 @@
-// The charts, as SVG. Text only ever becomes text nodes.
+// This file draws the charts as SVG. Text only ever becomes text nodes, never markup.
 
 const NODES_SHOWN = 64;
 
@@ -23,7 +23,7 @@ export function clock(seconds) {
   return date[today ? "toLocaleTimeString" : "toLocaleString"](undefined, { hourCycle: "h23" });
 }
 
-// Round numbers from `low` to `high`.
+// Returns round numbers from `low` to `high`.
 function ticks(low, high, count) {
   const rough = (high - low) / count;
   if (!(rough > 1e-9 * Math.abs(high))) return [low];
@@ -66,7 +66,7 @@ export function curve(points, changes) {
   return chart;
 }
 
-// A row for each node, with a bar for each time that it had members.
+// Draws a row for each node, with a bar for each period in which the node had members.
 export function timeline(stints, now) {
   const [width, left, row] = [1160, 150, 22];
   const everyone = [...new Set(stints.map(({ node }) => node))];

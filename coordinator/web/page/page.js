@@ -1,4 +1,5 @@
-// Shows the cluster, or the job that the address names after "#". Text only ever becomes text nodes.
+// This file shows the cluster, or the job that the address names after "#". Text only ever becomes
+// text nodes, never markup.
 
 import { clock, curve, timeline } from "./charts.js";
 
@@ -14,7 +15,7 @@ function element(tag, properties, ...children) {
   return node;
 }
 
-// Leaves what has not changed alone, so that it can be selected.
+// Leaves unchanged content alone, so that the reader can select it.
 function show(id, ...children) {
   const target = byId(id);
   const same = (child, index) => target.childNodes[index].isEqualNode(child);

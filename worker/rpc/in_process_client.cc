@@ -9,6 +9,7 @@
 
 #include "common/base/messages.h"
 #include "common/base/status.h"
+#include "common/base/text.h"
 #include "common/job/event_text.h"
 #include "common/job/job_spec.h"
 #include "common/net/protocol.h"

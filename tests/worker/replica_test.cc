@@ -73,7 +73,7 @@ std::optional<at::Tensor> Drive(std::unique_ptr<CoordinatorClient> coordinator,
     replica.BeginSteps();
     while (const auto requests = replica.BeginStep((epoch + 1) * kStepsPerEpoch)) {
       const int64_t step = replica.position().step() + 1;
-      if (dies(step)) return std::nullopt;
+      if (!requests->interrupt && dies(step)) return std::nullopt;
       at::Tensor gradient;
       if (!replica.EndReduction(ReduceStep(replica.group(), step, *requests, gradient))) continue;
       ApplyStep(weights, gradient);

@@ -9,6 +9,7 @@
 #include "common/base/hash.h"
 #include "common/base/messages.h"
 #include "common/base/status.h"
+#include "common/base/text.h"
 #include "common/job/code.h"
 #include "common/job/job_spec.h"
 #include "common/net/protocol.h"

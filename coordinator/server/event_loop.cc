@@ -12,6 +12,7 @@
 #include <absl/time/clock.h>
 
 #include "common/base/status.h"
+#include "common/base/text.h"
 #include "common/job/event_text.h"
 
 namespace lockstep::coordinator {
@@ -111,8 +112,7 @@ void EventLoop::WaitForNextRound() {
 }
 
 absl::Status EventLoop::Run() {
-  // By default malloc raises these as it sees large messages, and each thread then keeps tens of
-  // MB.
+  // By default malloc raises these after large messages, and each thread then keeps tens of MB.
   mallopt(M_MMAP_THRESHOLD, kLargeAllocation);
   mallopt(M_TRIM_THRESHOLD, 2 * kLargeAllocation);
   absl::Status status = RunRound(Now());

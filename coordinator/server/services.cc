@@ -9,6 +9,7 @@
 
 #include "common/base/messages.h"
 #include "common/base/status.h"
+#include "common/base/text.h"
 #include "common/net/address.h"
 #include "common/net/protocol.h"
 #include "common/net/rpc.h"

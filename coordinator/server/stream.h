@@ -32,8 +32,7 @@ template <typename Request, typename Response>
 class Stream final : public grpc::ServerBidiReactor<Request, Response>,
                      public StreamHandle<Response> {
  public:
-  // The handler runs on one of gRPC's threads for each request, and at the stream's end without
-  // one.
+  // The handler runs on a gRPC thread for each request, and at the stream's end without one.
   using Handler =
       std::function<void(std::shared_ptr<StreamHandle<Response>>, std::optional<Request>)>;
 

@@ -5,6 +5,7 @@
 #include <map>
 
 #include "common/base/messages.h"
+#include "common/base/text.h"
 
 namespace lockstep::coordinator {
 namespace {

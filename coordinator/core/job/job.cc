@@ -8,6 +8,7 @@
 
 #include "common/base/messages.h"
 #include "common/base/status.h"
+#include "common/base/text.h"
 #include "common/job/job_spec.h"
 #include "common/net/protocol.h"
 #include "coordinator/core/job/in_place/in_place_recovery.h"

@@ -13,6 +13,7 @@
 
 #include "common/base/hash.h"
 #include "common/base/messages.h"
+#include "common/base/text.h"
 #include "common/net/protocol.h"
 #include "common/os/files.h"
 

@@ -10,8 +10,7 @@
 namespace lockstep::coordinator {
 namespace {
 
-// This is enough for a trainer that starts several epochs late to find the scores that it skips
-// past.
+// With this many results, a trainer that starts several epochs late finds the scores that it skips.
 constexpr int kRemembered = 64;
 // This bounds what a lost trainer wastes, and the size of a status.
 constexpr int64_t kLargestShare = 64;

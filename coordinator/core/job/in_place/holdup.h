@@ -14,6 +14,7 @@ struct Holdup {
   std::string waiting_for;
   // The job lacks trainers or its state, so it counts as waiting and not as running.
   bool cannot_train = false;
+  // A dropped trainer that comes back may then have the last copy of the state.
   bool lacks_state = false;
 };
 

@@ -11,7 +11,6 @@
 #include "common/job/job_spec.h"
 #include "common/job/kernel_facts.h"
 #include "common/job/steps.h"
-#include "common/net/protocol.h"
 #include "coordinator/core/job/in_place/drift.h"
 #include "coordinator/core/job/in_place/leavers.h"
 #include "coordinator/core/job/profile.h"

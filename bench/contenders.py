@@ -6,14 +6,13 @@ import json
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import workloads
-from programs import Program, environment, free_port
+from harness.programs import Program, environment, free_port, program_path
 
 HERE = Path(__file__).parent
 OURS = ("built-in", "reproducible", "python")
@@ -75,7 +74,7 @@ def lockstep(
     with tempfile.TemporaryDirectory() as folder:
         keys = {"checkpoint": {"every_steps": 0}, "workers": {"min": trainers}} | keys
         if contender == "python":
-            keys["command"] = [sys.executable, str(HERE / "module_trainer.py"), kind]
+            keys["command"] = [program_path("python"), str(HERE / "module_trainer.py"), kind]
             job = workloads.write_keys(Path(folder), keys)
         else:
             keys |= {"epochs": 10**6, "reproducible": contender == "reproducible"}
@@ -106,9 +105,7 @@ def pytorch(
         for rank, prefix in enumerate(prefixes):
             env = environment(device == "cuda", **variables, RANK=str(rank))
             arguments = (HERE / "peers.py", peer, kind, "--device", device, *flags)
-            ranks.append(
-                stack.enter_context(Program(sys.executable, *arguments, env=env, prefix=prefix))
-            )
+            ranks.append(stack.enter_context(Program("python", *arguments, env=env, prefix=prefix)))
         training = Training(ranks[0], ranks[0].process.pid, ranks[1:])
         # Or the last to end would report its peers' deaths.
         stack.callback(training.pause)

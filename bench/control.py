@@ -13,7 +13,8 @@ from pathlib import Path
 from statistics import median
 
 from figures import positive, print_row, spread
-from programs import BUILD, Cluster, Event, Program, memory_mb
+from harness.processes import memory_mb
+from harness.programs import BUILD, Cluster, Event, Program
 
 SLOTS_PER_NODE = 8
 BETWEEN_STATUSES = 0.5

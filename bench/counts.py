@@ -2,20 +2,19 @@
 
 import json
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
-from programs import BUILD, NCCL_STAND_IN, TIMEOUT, environment
+from harness.programs import BUILD, NCCL_STAND_IN, TIMEOUT, environment, program_path
 from workloads import write_keys
 
 SCRIPT = Path(__file__).with_name("counted_step.py")
 
 
 def count(folder: Path, contender: str, *case: object, nccl: bool = True) -> tuple[int, int]:
-    """The operator calls and the host waits of the busier of two ranks."""
+    """Returns the operator calls and the host waits of the busier of two ranks."""
     job = {
-        "command": [sys.executable, *map(str, (SCRIPT, contender, *case))],
+        "command": [program_path("python"), *map(str, (SCRIPT, contender, *case))],
         "working_dir": ".",
         "env": {"LD_PRELOAD": str(NCCL_STAND_IN)} if nccl and contender == "lockstep" else {},
         "workers": {"min": 2, "max": 2},

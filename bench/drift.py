@@ -14,7 +14,7 @@ from statistics import mean
 import contenders
 import workloads
 from figures import print_row
-from programs import Cluster
+from harness.programs import Cluster
 
 KINDS = ("mlp", "cnn", "gpt")
 # By default, a job saves and compares all of its state once in this many steps.

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from contenders import Torchft
-from programs import Cluster, Program, environment, free_port
+from harness.programs import Cluster, Program, environment, free_port
 
 SCRIPT = str(Path(__file__).with_name("elastic_peer.py"))
 

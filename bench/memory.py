@@ -10,7 +10,7 @@ from pathlib import Path
 import contenders
 import workloads
 from figures import in_turns, positive, print_row, ratio, spread
-from programs import memory_mb
+from harness.processes import memory_mb
 
 # Each workload runs twice this many, and page faults are counted in the second half.
 STEPS = {"mlp": 100, "cnn": 50, "gpt": 20, "wide": 10}

@@ -18,8 +18,9 @@ from pathlib import Path
 
 import workloads
 from figures import positive, print_row
+from harness.processes import descendants, memory_mb
+from harness.programs import Cluster, Event, Program
 from launchers import LAUNCHERS
-from programs import Cluster, Event, Program, descendants, memory_mb
 
 HEARTBEAT_TIMEOUT = 3
 KILL_INTERVAL = 15

@@ -11,7 +11,7 @@ from pathlib import Path
 import contenders
 import workloads
 from figures import in_turns, positive, print_row, ratio, spread
-from programs import Cluster, Program
+from harness.programs import Cluster, Program
 
 MICRO_BATCHES = 16
 # Two deals' worth.

@@ -1,11 +1,39 @@
+"""Fixtures that many files use, and the choice between forks and new processes."""
+
+import os
 import subprocess
+from pathlib import Path
 
 import pytest
-from forks import Forks
-from network import Network
-from programs import BUILD, NCCL_STAND_IN, ROOT, Cluster
 
-pytest.register_assert_rewrite("chaos", "differential.checks", "harness", "probe")
+pytest.register_assert_rewrite("differential.checks", "harness")
+
+from harness import probe  # noqa: E402
+from harness.network import Network  # noqa: E402
+from harness.programs import FORK_SERVER_OWNER, Cluster  # noqa: E402
+
+# Under CTest this is CTest's pid, so that all files share the fork servers.
+TEST_RUN = os.environ.get(FORK_SERVER_OWNER, str(os.getpid()))
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--real-processes", action="store_true", help="start every trainer anew, and not as a fork"
+    )
+
+
+def pytest_configure():
+    # The benchmarks that the tests run import the harness too.
+    paths = [os.environ.get("PYTHONPATH"), str(Path(__file__).parent)]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("real_processes") or item.config.getoption("--real-processes"):
+        os.environ.pop(FORK_SERVER_OWNER, None)
+    else:
+        os.environ[FORK_SERVER_OWNER] = TEST_RUN
 
 
 @pytest.fixture
@@ -16,34 +44,15 @@ def cluster(tmp_path):
 
 @pytest.fixture
 def impatient_cluster(tmp_path):
+    """A cluster that drops a node after one second of silence."""
     with Cluster(tmp_path / "state", "--heartbeat-timeout", 1) as started:
         yield started
 
 
-@pytest.fixture(scope="module")
-def forks():
-    with Forks() as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
-def backends(forks):
-    with Forks(NCCL_STAND_IN) as nccl:
-        yield {"shared_memory": forks, "nccl": nccl}
-
-
-@pytest.fixture(scope="module")
-def python_probe():
-    with Forks(BUILD / "lib/libprobe_faults.so") as server:
-        yield server.command(ROOT / "tests/programs/probe_trainer.py")
-
-
 @pytest.fixture(params=["c++", "python"])
 def either_probe(request):
-    """Starts the probe in each language."""
-    if request.param == "python":
-        return request.getfixturevalue("python_probe")
-    return [f"{BUILD}/tests/probe-trainer"]
+    """The probe trainer's command, in each language."""
+    return probe.in_python() if request.param == "python" else probe.in_cpp()
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ import threading
 from pathlib import Path
 
 import torch
+from harness import scripts
 
 from . import reference
 from .program import Plan
@@ -15,12 +16,15 @@ TRAINER = Path(__file__).with_name("trainer.py")
 one_reference_at_a_time = threading.Lock()
 
 
-def check(forks, folder, plan, sittings, **keys):
-    """Each sitting is a job of so many trainers, which resumes the last and ends after an epoch."""
+def check(folder, plan, jobs, **keys):
+    """Returns "equal" or "refused". `keys` are as for scripts.run().
+
+    Each of `jobs` is a number of trainers and of epochs, and resumes from the job before it.
+    """
     folder.mkdir()
     (folder / "plan.json").write_text(json.dumps(dataclasses.asdict(plan)))
-    for trainers, epochs in sittings:
-        events = forks.run(folder, trainers, TRAINER, epochs, **keys)
+    for trainers, epochs in jobs:
+        events = scripts.run(folder, trainers, TRAINER, epochs, **keys)
         error = events.finished.get("error", "")
         if any(refusal in error for refusal in plan.refusals):
             return "refused"
@@ -63,7 +67,7 @@ KNOWN_TRAPS = {
 }
 
 
-def check_trap(forks, folder, trap):
-    """It runs on two trainers, one of which is replaced, and then resumes on one."""
+def check_trap(folder, trap, **keys):
+    """Runs the trap on two trainers, one of which is replaced, and then resumes on one."""
     plan = Plan(kills=[(5, "body", "other")], **KNOWN_TRAPS[trap])
-    assert check(forks, folder, plan, [(2, 2), (1, 3)]) == "equal"
+    assert check(folder, plan, [(2, 2), (1, 3)], **keys) == "equal"

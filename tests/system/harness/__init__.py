@@ -1,0 +1,8 @@
+"""What the system tests share. The benchmarks borrow programs.py and processes.py.
+
+programs.py, processes.py, cli.py   start Lockstep's programs, wait on them and signal them
+jobs.py, scripts.py, probe.py       write jobs: built-in, in Python, and with planned faults
+chaos.py, ddp_reference.py          give the results that a job must reach
+services.py, browser.py             run other people's servers and tools
+network.py, pods.py, fake_torch.py  stand in for hosts, a kubelet and other PyTorch releases
+"""

@@ -5,6 +5,9 @@ project(Lockstep VERSION ${version} LANGUAGES CXX)
 
 option(LOCKSTEP_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(LOCKSTEP_BUILD_PYTHON "Build the Python module" ON)
+# Parsing the libraries' headers is most of a build, so this is much quicker from scratch, though
+# slower after an edit. Names in anonymous namespaces must therefore differ within a target.
+option(CMAKE_UNITY_BUILD "Compile each target as one translation unit" ${PROJECT_IS_TOP_LEVEL})
 set(LOCKSTEP_SANITIZE "" CACHE STRING "What to pass to -fsanitize=, such as address,undefined")
 
 include(GNUInstallDirs)
@@ -15,6 +18,7 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+set(CMAKE_UNITY_BUILD_RELOCATABLE ${SKBUILD}) # pip builds in a new folder each time.
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)

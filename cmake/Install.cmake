@@ -1,6 +1,6 @@
 include(CMakePackageConfigHelpers)
 
-# That component needs no PyTorch.
+# The component `control` needs no PyTorch.
 install(TARGETS lockstep_cli lockstep-coordinator COMPONENT control)
 install(TARGETS ${libraries} DESTINATION ${CMAKE_INSTALL_LIBDIR} COMPONENT control)
 install(TARGETS lockstep-worker lockstep-trainer)

@@ -14,7 +14,8 @@ install(TARGETS ${programs} DESTINATION ${SKBUILD_SCRIPTS_DIR})
 install(TARGETS lockstep lockstep-trainer ${libraries} DESTINATION lockstep/lib)
 install(FILES tools/wheel/_lockstep_trainer.py DESTINATION ${SKBUILD_SCRIPTS_DIR})
 
-# conda's PyTorch shares the environment's Protobuf and Abseil, so beside that we must too.
+# conda's PyTorch shares the environment's Protobuf and Abseil, so Lockstep bundles its own
+# copies only for pip's PyTorch.
 if(pip_torch)
   add_library(lockstep_additions SHARED tools/wheel/libstdcxx_additions.cc)
   install(TARGETS lockstep_additions DESTINATION lockstep/lib)

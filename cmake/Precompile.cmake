@@ -1,6 +1,6 @@
 # Parsing the headers of Protobuf, Abseil and gRPC takes longer than compiling most of our files.
-# A precompiled header is good only with the flags that it was made with, so each folder that has
-# others makes its own.
+# A precompiled header is good only with the flags that it was made with, so a folder with
+# other flags makes its own.
 
 set(LOCKSTEP_COMMON_HEADERS
   <algorithm> <filesystem> <functional> <future> <iostream> <map> <optional> <ranges> <set> <thread>
@@ -9,7 +9,7 @@ set(LOCKSTEP_COMMON_HEADERS
   <google/protobuf/generated_message_tctable_decl.h> <google/protobuf/map_field.h>
   <google/protobuf/message.h>)
 
-# Makes the target `name`, which precompiles those headers and the ones in ARGN.
+# Makes the target `name`, which precompiles the common headers and the ones in ARGN.
 function(lockstep_add_precompiled name)
   file(CONFIGURE OUTPUT ${name}.cc CONTENT "")
   add_library(${name} OBJECT ${CMAKE_CURRENT_BINARY_DIR}/${name}.cc)

@@ -10,6 +10,8 @@ files=()
 for file in "$@"; do files+=("$(realpath --relative-to "$root" "$file")"); done
 cd "$root"
 if ((${#files[@]} == 0)); then mapfile -t files < <(git ls-files --cached --others --exclude-standard); fi
+# A link and its target have become one path, which mypy would take for two modules of one name.
+mapfile -t files < <(printf '%s\n' "${files[@]}" | sort -u)
 
 failed=()
 
@@ -28,8 +30,8 @@ check() {
 buf_lint() { "$linters/buf" lint proto && "$linters/buf" format --diff --exit-code proto; }
 buf_format() { "$linters/buf" format --write proto; }
 
-# Prints the translation unit that holds each source: itself, or its target's in a unity build. One that
-# this toolchain does not compile, such as the test of nccl.h without CUDA, is left to the other's lint.
+# Prints the translation unit that holds each source: itself, or its target's in a unity build. A source
+# that this toolchain does not compile, such as the test of nccl.h without CUDA, is left to the other.
 units_of() {
   local file unities
   mapfile -t unities < <(sed -n 's/.*"file": "\(.*unity_0_cxx.cxx\)".*/\1/p' "$build_dir/compile_commands.json")

@@ -22,7 +22,7 @@ choose_toolchain() {
   esac
 }
 
-# A source file that includes libtorch takes up to 2 GB to compile.
+# Prints how many compilers may run at once. A source that includes libtorch takes up to 2 GB to compile.
 build_jobs() {
   local cores by_memory limit
   cores=$(env -u OMP_NUM_THREADS nproc)
@@ -88,13 +88,13 @@ ensure_environment() (
   echo "$prefix"
 )
 
-# Prints the prefix of a virtual environment with torchft, for the benchmarks. It lies over the
-# active one, so that all contenders run on the same PyTorch.
+# Prints the prefix of a virtual environment with torchft, for the benchmarks. It extends the
+# active environment, so that all contenders run on the same PyTorch.
 ensure_torchft() {
   local prefix=$CONDA_PREFIX-torchft-$torchft_release
   if [[ ! -e $prefix/.complete ]]; then
     echo "dev: installing torchft $torchft_release in $prefix" >&2
-    # It imports a class that later versions of OpenTelemetry lack.
+    # torchft imports a class that later versions of OpenTelemetry lack.
     { python -m venv --clear --system-site-packages "$prefix" &&
       "$prefix/bin/python" -m pip install --quiet "torchft==$torchft_release" "opentelemetry-sdk==1.39.*"; } >&2 ||
       die "could not install torchft"

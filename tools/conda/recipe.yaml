@@ -10,7 +10,7 @@ build:
   script:
     - >-
       cmake -GNinja -B build $CMAKE_ARGS -DCMAKE_BUILD_TYPE=Release -DCMAKE_INSTALL_PREFIX=$PREFIX
-      -DCMAKE_INSTALL_LIBDIR=lib -DPython3_EXECUTABLE=$PYTHON -DLOCKSTEP_BUILD_TESTS=OFF -DCMAKE_UNITY_BUILD=ON
+      -DCMAKE_INSTALL_LIBDIR=lib -DPython3_EXECUTABLE=$PYTHON -DLOCKSTEP_BUILD_TESTS=OFF
     - cmake --build build --parallel $CPU_COUNT
     - cmake --install build --strip
 

@@ -33,6 +33,8 @@ def preload():
     # Our package reads its environment when it is imported, so it is only made quick to import.
     if package := importlib.util.find_spec("lockstep"):
         folder = Path(package.origin).parent
+        for initializer in folder.glob("*/__init__.py"):  # compile_dir() would not follow links.
+            compileall.compile_dir(initializer.parent, quiet=2)
         compileall.compile_dir(folder, maxlevels=0, quiet=2)
         ctypes.CDLL(next(folder.glob("_native*.so")))
     gc.freeze()

@@ -18,7 +18,7 @@ from torch.optim.swa_utils import AveragedModel
 from torch.utils.data import RandomSampler, get_worker_info
 
 import lockstep
-from lockstep import _data_checks
+from lockstep._checks import data_consistency
 
 
 @pytest.fixture(autouse=True)
@@ -113,7 +113,7 @@ def test_data_may_differ_in_rounding_but_not_in_its_samples_or_their_order():
 
     def fingerprint(pixels, permutation):
         run, _ = start(data=[{"pixels": image} for image in pixels])
-        return _data_checks.probe(
+        return data_consistency.probe(
             run._loader,
             lambda _, positions: permutation[positions],
             global_batch=8,
@@ -123,7 +123,7 @@ def test_data_may_differ_in_rounding_but_not_in_its_samples_or_their_order():
         )
 
     def difference(pixels, permutation):
-        return _data_checks.describe_difference(fingerprint(pixels, permutation), usual)
+        return data_consistency.describe_difference(fingerprint(pixels, permutation), usual)
 
     usual = fingerprint(images, torch.arange(8))
     assert difference(images.nextafter(torch.ones(())), torch.arange(8)) is None
@@ -214,7 +214,7 @@ def test_state_that_begins_to_change_late_is_named(warnings, monkeypatch):
     run, loss = start(model, torch.utils.data.ConcatDataset([DATA] * 200))
     for step in run.steps(loss, max_steps=140):
         if step.number > 130:
-            monkeypatch.setattr("lockstep._unregistered._SECONDS_BETWEEN_LOOKS", 0)
+            monkeypatch.setattr("lockstep._checks.unregistered_state._SECONDS_BETWEEN_SCANS", 0)
             average.update_parameters(model)
         if step.number == 139:
             named = [warning.split("`")[1] for warning in warnings()]

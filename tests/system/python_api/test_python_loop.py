@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 import lockstep
-from lockstep import _feeding
+from lockstep._data.device_feed import DeviceFeed
 
 POINTS = torch.randn(24, 4, generator=torch.Generator().manual_seed(0))
 DATA = TensorDataset(POINTS, POINTS.sum(1, keepdim=True))
@@ -426,7 +426,7 @@ def test_every_tensor_of_a_batch_reaches_the_device():
 
     pair = collections.namedtuple("Pair", "left right")
     batch = collections.UserDict(a=[POINTS, "text"], b=pair(POINTS, (Frame(POINTS),)))
-    moved, _ = next(_feeding.Feed(iter([(batch, 1)]), torch.device("meta"), loads_ahead=False))
+    moved, _ = next(DeviceFeed(iter([(batch, 1)]), torch.device("meta"), loads_ahead=False))
     assert (type(moved), moved["a"][1]) == (collections.UserDict, "text")
     assert all(t.is_meta for t in (moved["a"][0], moved["b"].left, moved["b"].right[0].pixels))
 
@@ -440,7 +440,7 @@ def test_batch_with_a_to_of_its_own_is_asked_not_to_block_if_it_can():
         def to(self, device, *, non_blocking=False):
             return device.type, non_blocking
 
-    feed = _feeding.Feed(iter([([Plain(), Encoding()], 1)]), torch.device("meta"), False)
+    feed = DeviceFeed(iter([([Plain(), Encoding()], 1)]), torch.device("meta"), False)
     assert next(feed) == (["meta", ("meta", True)], 1)
 
 
@@ -454,7 +454,7 @@ def test_prefetching_changes_neither_the_batches_nor_when_an_error_shows(loads_a
             yield number, 1
         raise OSError("the disk is gone")
 
-    feed = _feeding.Feed(batches(), torch.device("cpu"), loads_ahead)
+    feed = DeviceFeed(batches(), torch.device("cpu"), loads_ahead)
     for number in (1, 2):
         feed.prefetch()
         assert (number in taken) == loads_ahead

@@ -9,7 +9,9 @@ import pytest
 import torch
 from safetensors.torch import load, save
 
-from lockstep import _state, _tree
+from lockstep._state import serialization
+from lockstep._state.optimizer import OptimizerState
+from lockstep._state.parts import Part
 
 CPU = torch.device("cpu")
 # It stands for a GPU: PyTorch refuses to mix its tensors with the CPU's.
@@ -19,9 +21,9 @@ META = torch.device("meta")
 def through_a_file(tree, own=None):
     tensors = {
         name: tensor.contiguous().clone()
-        for name, tensor in _tree.encode(tree, "tree", CPU).items()
+        for name, tensor in serialization.encode(tree, "tree", CPU).items()
     }
-    return _tree.decode(load(save(tensors)), CPU, lambda: own)
+    return serialization.decode(load(save(tensors)), CPU, lambda: own)
 
 
 @pytest.mark.parametrize(
@@ -65,7 +67,7 @@ def test_code_comes_from_the_receiver_and_never_from_the_state():
 def test_unknown_kind_is_not_built(node):
     text = torch.tensor(list(json.dumps(node).encode()), dtype=torch.uint8)
     with pytest.raises(ValueError, match="no known kind"):
-        _tree.decode({_tree.STRUCTURE: text}, CPU, lambda: None)
+        serialization.decode({serialization.STRUCTURE_KEY: text}, CPU, lambda: None)
 
 
 def adam_on(device, kind=torch.optim.Adam):
@@ -76,7 +78,7 @@ def adam_on(device, kind=torch.optim.Adam):
         model(torch.ones(2, device=device)).sum().backward()
         optimizer.step()
 
-    return optimizer, step, _state.Part("optimizer", _state.Optimizer(optimizer, model), device)
+    return optimizer, step, Part("optimizer", OptimizerState(optimizer, model), device)
 
 
 def test_optimizer_that_was_saved_on_a_cpu_goes_on_on_another_device():
@@ -109,7 +111,9 @@ def test_optimizer_that_only_a_gpu_can_run_goes_on_on_a_cpu():
 
 @pytest.mark.parametrize(("saved_on", "expected"), [(CPU, META), (META, CPU)])
 def test_host_tensor_follows_the_receivers_own_only_from_a_cpu_job(saved_on, expected):
-    saved = _tree.encode({"average": torch.ones(2), "count": torch.ones(())}, "tree", saved_on)
+    saved = serialization.encode(
+        {"average": torch.ones(2), "count": torch.ones(())}, "tree", saved_on
+    )
     own = {"average": torch.ones(2, device=META), "count": torch.ones(())}
-    back = _tree.decode(saved, META, lambda: own)
+    back = serialization.decode(saved, META, lambda: own)
     assert (back["average"].device, back["count"].device) == (expected, CPU)

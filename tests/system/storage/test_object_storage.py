@@ -7,15 +7,9 @@ import threading
 from pathlib import Path
 
 import pytest
-from harness.cli import lockstep
-from harness.cli import refusal
-from harness.cli import run
-from harness.programs import until
+from harness.cli import lockstep, refusal, run
 from harness.jobs import write_job
-from harness.programs import BUILD
-from harness.programs import Cluster
-from harness.programs import Program
-from harness.programs import environment
+from harness.programs import BUILD, Cluster, Program, environment, until
 from harness.services import Relay, call, s3_request, s3_server
 
 

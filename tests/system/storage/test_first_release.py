@@ -1,20 +1,17 @@
 """What the first release stored opens whole, and its jobs go on as plain PyTorch would."""
 
-import os
-from harness.programs import environment, program_path
 import contextlib
+import os
 import shutil
 import sqlite3
 import textwrap
 from pathlib import Path
 
-from harness import ddp_reference
 import pytest
 import torch
-from harness.cli import lockstep
-from harness.cli import run
-from harness.programs import ROOT
-from harness.programs import Cluster
+from harness import ddp_reference
+from harness.cli import lockstep, run
+from harness.programs import ROOT, Cluster, environment, program_path
 from reference_models import Classifier, cross_entropy
 from safetensors.torch import load_file
 from torch.utils.data import DataLoader, DistributedSampler

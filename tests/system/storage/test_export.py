@@ -7,8 +7,8 @@ from typing import Any
 
 import pytest
 import safetensors.torch
-from harness import scripts
 import torch
+from harness import scripts
 from harness.cli import lockstep
 
 MODEL = """

@@ -4,13 +4,11 @@ import json
 import shutil
 from pathlib import Path
 
-from harness import probe
 import pytest
-from harness.jobs import contents
+from harness import probe
+from harness.cli import refusal, run
+from harness.jobs import contents, write_job
 from harness.processes import kill
-from harness.cli import refusal
-from harness.cli import run
-from harness.jobs import write_job
 from harness.programs import Program
 
 SIZES = {"global_batch": 4, "micro_batch": 2, "quiet": True}

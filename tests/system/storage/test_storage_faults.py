@@ -6,14 +6,10 @@ import re
 from pathlib import Path
 
 import pytest
-from harness.processes import kill
 from harness.cli import run
-from harness.programs import until
 from harness.jobs import write_job
-from harness.programs import BUILD
-from harness.programs import Cluster
-from harness.programs import Program
-from harness.programs import environment
+from harness.processes import kill
+from harness.programs import BUILD, Cluster, Program, environment, until
 
 HANG = 0
 ENDLESS = {"epochs": 10**6, "checkpoint": {"dir": "out", "every_steps": 10}}

@@ -2,11 +2,9 @@
 
 import signal
 
-from harness.cli import refusal
-from harness.cli import run
-from harness.programs import until
+from harness.cli import refusal, run
 from harness.jobs import write_job
-from harness.programs import Cluster
+from harness.programs import Cluster, until
 
 # Each worker has a current folder of its own.
 UNSHARED = {"dir": "/proc/self/cwd/out", "every_steps": 10}

@@ -1,11 +1,11 @@
 """A tag stands for the model as it was when the program gave it."""
 
-from harness import scripts
 import torch
+from harness import scripts
 from harness.cli import lockstep
 from safetensors.torch import load_file
 
-# The script saves each epoch's weights twice over and negated, as it might an EMA, and puts the real back.
+# Each epoch saves the weights doubled and negated, as it might an EMA, and puts the real back.
 SCRIPT = """
 run = start(shuffle=False, num_workers=0)
 for epoch in run.epochs(2):

@@ -54,18 +54,19 @@ class CompletionLoop {
   std::multimap<absl::Time, std::function<void()>> timers_;
 };
 
-// Sends as a ReconnectingStream does, but without threads of its own: a fresh message after Poke(),
-// and when a heartbeat is due. It must never be destroyed, since pending handlers point to it.
+// Sends as a ReconnectingStream does, but without threads of its own: a fresh message after
+// SendSoon(), and when a heartbeat is due. It must never be destroyed, since pending handlers point
+// to it.
 template <typename Request, typename Response>
 class AsyncStream {
  public:
   explicit AsyncStream(CompletionLoop& loop) : loop_(loop) {}
   virtual ~AsyncStream() = default;
 
-  void Poke() {
-    poked_ = true;
+  void SendSoon() {
+    send_due_ = true;
     if (writing_ || hung_up_) return;
-    poked_ = false;
+    send_due_ = false;
     writing_ = true;
     sent_at_ = absl::Now();
     stream_->Write(Compose(), CompletionLoop::Tag([this](bool ok) { OnWritten(ok); }));
@@ -85,7 +86,7 @@ class AsyncStream {
     stream_ = (stub.*method)(&context_, loop_.queue());
     stream_->StartCall(CompletionLoop::Tag([this](bool ok) {
       Read();
-      poked_ = true;
+      send_due_ = true;
       OnWritten(ok);
       SendHeartbeats();
     }));
@@ -98,7 +99,7 @@ class AsyncStream {
   void OnWritten(bool ok) {
     CHECK(ok || hung_up_) << "the coordinator has closed a stream";
     writing_ = false;
-    if (poked_) Poke();
+    if (send_due_) SendSoon();
   }
 
   void Read() {
@@ -111,7 +112,7 @@ class AsyncStream {
 
   void SendHeartbeats() {
     if (hung_up_) return;
-    if (absl::Now() >= sent_at_ + heartbeat_) Poke();
+    if (absl::Now() >= sent_at_ + heartbeat_) SendSoon();
     loop_.At(std::max(sent_at_ + heartbeat_, absl::Now() + absl::Milliseconds(10)),
              [this] { SendHeartbeats(); });
   }
@@ -123,7 +124,7 @@ class AsyncStream {
   absl::Duration heartbeat_ = absl::Milliseconds(500);
   absl::Time sent_at_;
   bool writing_ = true;
-  bool poked_ = false;
+  bool send_due_ = false;
   bool hung_up_ = false;
 };
 

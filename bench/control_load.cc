@@ -17,6 +17,7 @@
 #include "common/net/protocol.h"
 #include "common/net/rpc.h"
 #include "common/os/process.h"
+#include "common/os/signals.h"
 #include "lockstep/v1/store_service.grpc.pb.h"
 #include "lockstep/v1/trainer_service.grpc.pb.h"
 #include "lockstep/v1/worker_service.grpc.pb.h"
@@ -105,7 +106,7 @@ class Trainer final : public AsyncStream<v1::AttachTrainerRequest, v1::AttachTra
   void Enter(v1::Phase phase) {
     status_.set_phase(phase);
     status_.set_sequence(status_.sequence() + 1);
-    Poke();
+    SendSoon();
   }
 
   void Receive(const v1::AttachTrainerResponse& response) override {
@@ -213,7 +214,7 @@ class Trainer final : public AsyncStream<v1::AttachTrainerRequest, v1::AttachTra
       event.mutable_step()->set_generation(generation);
       event.mutable_step()->set_step(++world_.step);
       event.mutable_step()->set_world_size(rank_assignment_.world_size());
-      Poke();
+      SendSoon();
     }
     loop().At(absl::Now() + kStepTime, [=, this] { Step(generation); });
   }
@@ -249,7 +250,7 @@ class Node final : public AsyncStream<v1::AttachWorkerRequest, v1::AttachWorkerR
     child.trainer->HangUp();
     child.process.mutable_end()->set_signal(SIGKILL);
     world_.death_at = absl::Now();
-    Poke();
+    SendSoon();
   }
 
  private:
@@ -280,7 +281,7 @@ class Node final : public AsyncStream<v1::AttachWorkerRequest, v1::AttachWorkerR
         if (const auto child = children_.find(assignment.trainer()); child != children_.end())
           child->second.trainer = &trainers_.emplace_back(world_, assignment);
       });
-      Poke();
+      SendSoon();
     }
     std::erase_if(children_, [&](const auto& entry) { return !assigned.contains(entry.first); });
   }

@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "common/base/hash.h"
+#include "common/job/fingerprint.h"
 
 namespace lockstep::checkpoint {
 

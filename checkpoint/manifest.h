@@ -10,6 +10,7 @@
 #include <absl/status/statusor.h>
 
 #include "common/base/text.h"
+#include "common/job/fingerprint.h"
 
 namespace lockstep::checkpoint {
 

@@ -8,6 +8,7 @@ add_library(lockstep_client STATIC
   job/job_file.cc
   job/pack.cc
   job/secrets.cc
+  job/spelling.cc
   job/yaml_reader.cc
   output/dashboard.cc
   output/display.cc

@@ -6,6 +6,7 @@ add_library(lockstep_common STATIC
   job/batch_sizes.cc
   job/code.cc
   job/event_text.cc
+  job/fingerprint.cc
   job/job_spec.cc
   net/address.cc
   net/credentials.cc
@@ -14,7 +15,8 @@ add_library(lockstep_common STATIC
   os/devices.cc
   os/files.cc
   os/gpu_driver.cc
-  os/process.cc)
+  os/process.cc
+  os/signals.cc)
 lockstep_precompile(lockstep_common)
 target_link_libraries(lockstep_common
   PUBLIC lockstep_proto absl::check absl::log absl::log_globals absl::random_random absl::status absl::statusor

@@ -14,6 +14,7 @@
 #include "common/net/protocol.h"
 #include "common/net/tokens.h"
 #include "common/os/process.h"
+#include "common/os/signals.h"
 #include "coordinator/server/server.h"
 
 namespace lockstep::coordinator {

@@ -33,7 +33,8 @@ lockstep_add_gtest(simulation_tests LABEL simulation LIBRARIES lockstep_core loc
 target_compile_options(simulation_tests PRIVATE -O1)
 lockstep_add_gtest(protocol_tests LABEL protocol LIBRARIES lockstep_protocol
   SOURCES worker/protocol_test.cc)
-lockstep_add_gtest(daemon_tests LABEL daemon LIBRARIES lockstep_daemon SOURCES worker/daemon_test.cc)
+lockstep_add_gtest(daemon_tests LABEL daemon LIBRARIES lockstep_daemon SOURCES worker/daemon_test.cc
+  common/input_test.cc common/os_test.cc)
 add_library(broken_driver SHARED programs/broken_driver.cc)
 set_target_properties(broken_driver PROPERTIES
   OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/broken_driver)

@@ -13,6 +13,7 @@
 #include "common/base/status.h"
 #include "common/job/job_spec.h"
 #include "common/os/devices.h"
+#include "common/os/signals.h"
 
 namespace lockstep::client {
 namespace {

@@ -17,6 +17,7 @@
 #include <yaml-cpp/eventhandler.h>
 #include <yaml-cpp/yaml.h>
 
+#include "client/job/spelling.h"
 #include "common/base/status.h"
 #include "common/base/text.h"
 

@@ -33,7 +33,10 @@ std::string FormatLogLine(const v1::LogLine& line) {
 }
 
 Display::Display(bool json, bool with_logs)
-    : json_(json), with_logs_(with_logs), live_(!json && IsCapableTerminal()), narrator_(!live_) {}
+    : json_(json),
+      with_logs_(with_logs),
+      live_(!json && IsCapableTerminal()),
+      event_printer_(!live_) {}
 
 Display::~Display() {
   const absl::MutexLock lock(mutex_);
@@ -51,7 +54,7 @@ void Display::Show(const v1::ReadEventsResponse& page) {
       std::cout << EventToJson(event) << '\n';
     } else if (event.finished().has_error()) {
       // The caller prints this error, which it gets from ReportFailure().
-    } else if (const std::optional<std::string> line = narrator_.Tell(event)) {
+    } else if (const std::optional<std::string> line = event_printer_.LineFor(event)) {
       std::cout << *line << '\n';
       // The indentation keeps the lines of an exception's message from passing for events.
       if (event.warning().has_traceback() && !with_logs_)
@@ -109,7 +112,7 @@ void Display::DrawBar() {
         with_logs_ ? std::vector<std::string>() : dashboard_.Lines(size.ws_col);
     // A dashboard taller than the terminal would scroll, and could not be redrawn.
     if (lines.size() >= size.ws_row) lines.clear();
-    lines.push_back(narrator_.progress().Line(size.ws_col));
+    lines.push_back(event_printer_.progress().Line(size.ws_col));
     std::cout << absl::StrJoin(lines, "\n");
     lines_shown_ = static_cast<int>(lines.size());
   }

@@ -48,7 +48,7 @@ class Display {
   // This is true if standard output is a terminal on which the bar can be redrawn.
   const bool live_;
   mutable absl::Mutex mutex_;
-  Narrator narrator_ ABSL_GUARDED_BY(mutex_);
+  EventPrinter event_printer_ ABSL_GUARDED_BY(mutex_);
   Dashboard dashboard_ ABSL_GUARDED_BY(mutex_);
   int lines_shown_ ABSL_GUARDED_BY(mutex_) = 0;
   std::optional<v1::FinishedEvent> outcome_ ABSL_GUARDED_BY(mutex_);

@@ -41,26 +41,26 @@ std::string SortedBytes(const pb::Message& message) {
 
 bool Same(const pb::Message& a, const pb::Message& b) { return SortedBytes(a) == SortedBytes(b); }
 
-JobFingerprint Flatten(const pb::Message& message) {
+std::map<std::string, std::string> Flatten(const pb::Message& message) {
   const pb::Reflection& reflection = *message.GetReflection();
   std::vector<const pb::FieldDescriptor*> fields;
   reflection.ListFields(message, &fields);
-  JobFingerprint fingerprint;
+  std::map<std::string, std::string> values;
   for (const pb::FieldDescriptor* field : fields) {
     const std::string name(field->name());
     if (field->is_repeated()) {
       std::vector<std::string> items(reflection.FieldSize(message, field));
       for (int i = 0; std::string& item : items) item = ValueText(message, *field, i++);
-      fingerprint[name] = absl::StrCat("[", absl::StrJoin(items, ", "), "]");
+      values[name] = absl::StrCat("[", absl::StrJoin(items, ", "), "]");
     } else if (field->message_type() != nullptr) {
       for (auto& [inner, value] : Flatten(reflection.GetMessage(message, field))) {
-        fingerprint[absl::StrCat(name, ".", inner)] = std::move(value);
+        values[absl::StrCat(name, ".", inner)] = std::move(value);
       }
     } else {
-      fingerprint[name] = ValueText(message, *field, -1);
+      values[name] = ValueText(message, *field, -1);
     }
   }
-  return fingerprint;
+  return values;
 }
 
 }  // namespace lockstep

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <algorithm>
+#include <map>
+#include <string>
 
 #include <google/protobuf/message.h>
 
@@ -16,7 +18,7 @@ bool Same(const google::protobuf::Message& a, const google::protobuf::Message& b
 std::string SortedBytes(const google::protobuf::Message& message);
 
 // Returns the set fields of `message` by dotted name, such as {"optimizer.lr", "0.001"}.
-JobFingerprint Flatten(const google::protobuf::Message& message);
+std::map<std::string, std::string> Flatten(const google::protobuf::Message& message);
 
 // Does for a repeated field what std::erase_if does for a vector.
 template <typename Repeated, typename Predicate>

@@ -117,7 +117,7 @@ std::optional<std::string> FormatEvent(const v1::Event& event) {
   return line ? std::optional(Printable(*line)) : std::nullopt;
 }
 
-void Progress::Follow(const v1::Event& event) {
+void Progress::Update(const v1::Event& event) {
   if (event.has_generation()) total_steps_ = event.generation().total_steps();
   if (!event.has_step()) return;
   // The pause between two generations or epochs says nothing about the speed.
@@ -161,8 +161,8 @@ std::string Progress::Line(int columns) const {
   return absl::StrCat(bar, " ", text);
 }
 
-std::optional<std::string> Narrator::Tell(const v1::Event& event) {
-  progress_.Follow(event);
+std::optional<std::string> EventPrinter::LineFor(const v1::Event& event) {
+  progress_.Update(event);
   const auto is_due = [&](double told_at) {
     return event.time() >= told_at + kSecondsBetweenPlainLines;
   };

@@ -25,7 +25,7 @@ std::optional<std::string> FormatEvent(const v1::Event& event);
 // Builds a job's progress line from its events. It is not thread-safe.
 class Progress {
  public:
-  void Follow(const v1::Event& event);
+  void Update(const v1::Event& event);
   // Returns the line with a bar that fits it into `columns`, or without a bar if `columns` is 0.
   // The line is empty before the first step.
   std::string Line(int columns) const;
@@ -45,13 +45,13 @@ class Progress {
 
 // Chooses which of a job's events to print, so that frequent steps and metrics do not drown the
 // rest. It is not thread-safe.
-class Narrator {
+class EventPrinter {
  public:
   // Without `progress_lines`, the caller shows progress() in its own way.
-  explicit Narrator(bool progress_lines) : progress_lines_(progress_lines) {}
+  explicit EventPrinter(bool progress_lines) : progress_lines_(progress_lines) {}
 
   // Returns the line to print for `event`, if any. The caller must pass every event, in order.
-  std::optional<std::string> Tell(const v1::Event& event);
+  std::optional<std::string> LineFor(const v1::Event& event);
   const Progress& progress() const { return progress_; }
 
  private:

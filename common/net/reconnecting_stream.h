@@ -16,8 +16,8 @@
 namespace lockstep {
 
 // Keeps a two-way stream to the coordinator open, and reopens it whenever it breaks. There is no
-// queue: the stream asks its owner for a fresh message after Poke(), when a heartbeat is due, and
-// on each reconnection.
+// queue: the stream asks its owner for a fresh message after SendSoon(), when a heartbeat is due,
+// and on each reconnection.
 //
 // This class is thread-safe. It owns a writer and a reader thread, and runs the callbacks on them
 // with no lock held. No callback runs after the destructor has returned.
@@ -63,7 +63,7 @@ class ReconnectingStream {
   }
 
   // Sends a message within `delay`. A delay lets frequent changes share one message.
-  void Poke(absl::Duration delay = absl::ZeroDuration()) {
+  void SendSoon(absl::Duration delay = absl::ZeroDuration()) {
     const absl::Time due = absl::Now() + delay;
     const absl::MutexLock lock(mutex_);
     if (due >= due_) return;
@@ -76,7 +76,7 @@ class ReconnectingStream {
       const absl::MutexLock lock(mutex_);
       if (std::exchange(heartbeat_, interval) == interval) return;
     }
-    Poke(interval);
+    SendSoon(interval);
   }
 
  private:

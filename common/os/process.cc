@@ -5,7 +5,6 @@
 #include <sched.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
-#include <sys/signalfd.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -196,23 +195,6 @@ std::string DescribeEnd(int exit_code, int signal) {
   const auto name = names.find(signal);
   return absl::StrCat("was killed by ",
                       name == names.end() ? absl::StrCat("signal ", signal) : name->second);
-}
-
-SignalReader::SignalReader(std::initializer_list<int> signals) {
-  sigset_t set;
-  sigemptyset(&set);
-  for (const int number : signals) sigaddset(&set, number);
-  pthread_sigmask(SIG_BLOCK, &set, nullptr);
-  // A parent that ignores SIGCHLD passes that on, and children could then not be waited for.
-  (void)signal(SIGCHLD, SIG_DFL);
-  fd_ = Descriptor(signalfd(-1, &set, SFD_CLOEXEC | SFD_NONBLOCK));
-  CHECK(fd_.valid());
-}
-
-std::optional<int> SignalReader::Next(absl::Duration timeout) {
-  signalfd_siginfo info{};
-  if (!AwaitReadable(fd(), timeout) || read(fd(), &info, sizeof(info)) <= 0) return std::nullopt;
-  return static_cast<int>(info.ssi_signo);
 }
 
 void RaiseDescriptorLimit() {

@@ -4,7 +4,6 @@
 #include <sys/types.h>
 
 #include <filesystem>
-#include <initializer_list>
 #include <map>
 #include <optional>
 #include <string>
@@ -15,7 +14,7 @@
 
 #include "common/os/files.h"
 
-// This file starts, signals and waits for child processes, and receives this process's own signals.
+// This file starts, signals and waits for child processes.
 namespace lockstep {
 
 struct ProcessOptions {
@@ -85,20 +84,6 @@ std::string SiblingProgram(const std::string& name);
 
 // Returns a phrase such as "exited with status 3" or "was killed by SIGKILL".
 std::string DescribeEnd(int exit_code, int signal);
-
-// Turns signals into reads on a descriptor. Create it before any thread: it blocks the signals in
-// the calling thread, and new threads inherit that mask. One thread at a time may read from it.
-class SignalReader {
- public:
-  SignalReader(std::initializer_list<int> signals);
-
-  int fd() const { return fd_.get(); }
-  // Returns the next pending signal, after waiting up to `timeout` for one.
-  std::optional<int> Next(absl::Duration timeout = absl::ZeroDuration());
-
- private:
-  Descriptor fd_;
-};
 
 // Lets this process hold as many connections as the system allows it.
 void RaiseDescriptorLimit();

@@ -13,6 +13,7 @@
 #include <absl/time/clock.h>
 #include <torch/csrc/Exceptions.h>
 
+#include "common/job/fingerprint.h"
 #include "lockstep/process.h"
 #include "python/native/adapters.h"
 #include "worker/loop/loop.h"

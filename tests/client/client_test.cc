@@ -167,13 +167,13 @@ TEST(Progress, Line_ShowsSpeedAndFitsTheTerminal) {
   Progress progress;
   v1::Event event;
   event.mutable_generation()->set_total_steps(100);
-  progress.Follow(event);
+  progress.Update(event);
   for (int step = 49; step <= 50; ++step) {
     event.set_time(2.0 * step);
     event.mutable_step()->set_step(step);
     event.mutable_step()->set_samples(64);
     event.mutable_step()->set_loss(0.5);
-    progress.Follow(event);
+    progress.Update(event);
   }
   const std::string text = "step 50/100  epoch 0  loss 0.5000  32 samples/s  1:40 left";
   EXPECT_EQ(progress.Line(0), text);

@@ -28,7 +28,7 @@ TEST(Narration, AnyTextInAnEvent_StaysOnItsLine) {
   events[6].mutable_generation()->set_reason(forged);
   events[7].mutable_finished()->set_error(forged);
   for (const v1::Event& event : events) {
-    EXPECT_THAT(Narrator(/*progress_lines=*/true).Tell(event).value(),
+    EXPECT_THAT(EventPrinter(/*progress_lines=*/true).LineFor(event).value(),
                 testing::HasSubstr(R"(x\nsucceeded after step 9\r\x1b[2J)"));
   }
 }

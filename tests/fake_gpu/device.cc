@@ -16,6 +16,7 @@
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/impl/alloc_cpu.h>
 
+#include "common/job/fingerprint.h"
 #include "lockstep/process.h"
 #include "tests/nccl/backend.h"
 #include "worker/collective/cuda.h"

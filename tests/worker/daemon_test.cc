@@ -1,15 +1,5 @@
-// These tests cover the worker's parts that need no coordinator, and the helpers that it builds on.
+// These tests cover the worker's parts that need no coordinator.
 
-#include <sys/wait.h>
-
-#include <cstdlib>
-
-#include "common/base/text.h"
-#include "common/job/code.h"
-#include "common/net/address.h"
-#include "common/os/devices.h"
-#include "common/os/files.h"
-#include "common/os/gpu_driver.h"
 #include "common/os/process.h"
 #include "tests/support/matchers.h"
 #include "worker/daemon/line_buffer.h"
@@ -24,47 +14,7 @@ using test::FailsWith;
 using test::IsOk;
 using testing::ElementsAre;
 using testing::IsEmpty;
-using testing::Not;
 using testing::SizeIs;
-
-class Cgroups : public testing::Test {
- protected:
-  void Put(const std::string& file, std::string_view text) {
-    ASSERT_THAT(CreateFolders((root_.path() / file).parent_path()), IsOk());
-    ASSERT_THAT(WriteFile(root_.path() / file, text), IsOk());
-  }
-
-  test::TemporaryFolder root_;
-};
-
-TEST_F(Cgroups, Version2_TightestAncestorCounts) {
-  Put("proc/self/cgroup", "0::/pod/container\n");
-  Put("sys/fs/cgroup/pod/container/cpu.max", "max 100000\n");
-  EXPECT_EQ(CpuQuota(root_.path()), std::nullopt);
-  Put("sys/fs/cgroup/pod/cpu.max", "250000 100000\n");
-  Put("sys/fs/cgroup/cpu.max", "800000 100000\n");
-  EXPECT_EQ(CpuQuota(root_.path()), 2.5);
-}
-
-TEST_F(Cgroups, Version1_MountedAtTheContainersOwnGroup) {
-  Put("proc/self/cgroup", "5:cpuset:/docker/1\n4:cpu,cpuacct:/docker/1\n");
-  Put("sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000\n");
-  Put("sys/fs/cgroup/cpu/cpu.cfs_quota_us", "-1\n");
-  EXPECT_EQ(CpuQuota(root_.path()), std::nullopt);
-  Put("sys/fs/cgroup/cpu/cpu.cfs_quota_us", "200000\n");
-  EXPECT_EQ(CpuQuota(root_.path()), 2);
-}
-
-TEST(Gpus, NodeHasADeviceButNoneCanBeUsed_IsAnErrorUnlessAllAreHidden) {
-  const test::TemporaryFolder dev;
-  setenv("CUDA_VISIBLE_DEVICES", "999", 1);
-  ASSERT_THAT(WriteFile(dev.path() / "nvidiactl", ""), IsOk());
-  EXPECT_EQ(CountGpus(dev.path()).value(), 0);
-  ASSERT_THAT(WriteFile(dev.path() / "nvidia3", ""), IsOk());
-  EXPECT_THAT(CountGpus(dev.path()), FailsWith("GPUs cannot be used"));
-  setenv("CUDA_VISIBLE_DEVICES", "", 1);
-  EXPECT_EQ(CountGpus(dev.path()).value(), 0);
-}
 
 TEST(Slots, WholeCores_AreDividedAndPinned) {
   const auto slots = MakeSlots({.cores = {2, 3, 6, 7, 9}, .usable_cores = 5}, 2).value();
@@ -119,59 +69,6 @@ TEST(OutputReader, UnfinishedLine_IsHeldBackUntilTheProcessHasEnded) {
   EXPECT_THAT(lines, ElementsAre("out one", "err oops"));
   reader.ReadRest(*process, keep);
   EXPECT_THAT(lines, ElementsAre("out one", "err oops", "out two"));
-}
-
-TEST(Process, CannotStart_SaysWhy) {
-  EXPECT_THAT(Process::Start({.command = {"no-such-program"}}),
-              FailsWith("cannot run 'no-such-program'"));
-  EXPECT_THAT(Process::Start({.command = {"true"}, .working_dir = "/no/such"}),
-              FailsWith("cannot enter the folder /no/such"));
-}
-
-TEST(Process, Ends_TakesItsDescendantsAlong) {
-  auto process = Process::Start({.command = {"sh", "-c", "sleep 1000 & exit $CODE"},
-                                 .environment = {{"CODE", "3"}},
-                                 .capture_stdout = true});
-  ASSERT_THAT(process, IsOk());
-  EXPECT_EQ(process->Wait(absl::Seconds(60)).value().exit_code, 3);
-  // The pipe only ends once the sleeper has let go of it.
-  EXPECT_TRUE(AwaitReadable(process->out().get(), absl::Seconds(60)));
-}
-
-TEST(Address, Parse_TakesHostAndPortOnly) {
-  EXPECT_EQ(Address::Parse("[::1]:80")->host, "::1");
-  EXPECT_EQ(Address::Parse("[::1]:80")->ToString(), "[::1]:80");
-  for (const char* text : {"host", ":80", "host:", "host:65536", "::1:80", "http://host:80"}) {
-    EXPECT_THAT(Address::Parse(text), Not(IsOk())) << text;
-  }
-  EXPECT_TRUE(IsLoopback("127.0.0.2").value());
-  EXPECT_FALSE(IsLoopback("0.0.0.0").value());
-  EXPECT_FALSE(IsLoopback("::").value());
-}
-
-TEST(Text, ValidUtf8_ReplacesOnlyWhatIsNot) {
-  EXPECT_EQ(ValidUtf8("é✓😀"), "é✓😀");
-  EXPECT_EQ(ValidUtf8("caf\xE9!"), "caf\uFFFD!");
-  EXPECT_EQ(ValidUtf8("\xED\xA0\x80"), "\uFFFD\uFFFD\uFFFD");
-}
-
-TEST(Code, EntryThatCouldLandOutsideItsFolder_IsRefused) {
-  const auto check = [](const std::string& path) {
-    v1::Code code;
-    code.add_entries()->set_path("folder");
-    v1::CodeEntry& link = *code.add_entries();
-    link.set_path("link");
-    link.set_target("/tmp");
-    v1::CodeEntry& file = *code.add_entries();
-    file.set_path(path);
-    file.set_contents("");
-    return CheckCode(code);
-  };
-  EXPECT_THAT(check("folder/file"), IsOk());
-  for (const char* path :
-       {"link/file", "link", "/file", "../file", "folder/../../file", "other/file", ""}) {
-    EXPECT_THAT(check(path), FailsWith("entry")) << path;
-  }
 }
 
 TEST(StderrTail, Traceback_CountsOnlyShortlyBeforeTheEnd) {

@@ -2,6 +2,7 @@
 
 #include <ATen/Context.h>
 
+#include "common/job/fingerprint.h"
 #include "tests/support/matchers.h"
 #include "worker/runtime/kernel_settings.h"
 

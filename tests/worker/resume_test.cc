@@ -2,6 +2,7 @@
 
 #include <ATen/ops/zeros.h>
 
+#include "common/job/fingerprint.h"
 #include "tests/support/matchers.h"
 #include "worker/data/sampler.h"
 #include "worker/replica/checkpoint_writer.h"

@@ -85,7 +85,7 @@ class Wire : public testing::Test {
   void Supervise(const std::function<bool()>& done) {
     while (!done()) {
       AwaitReadable(connection_->fd(), absl::Milliseconds(5));
-      if (const auto orders = connection_->TakeNews().orders) supervisor_->Assign(*orders);
+      if (const auto orders = connection_->TakeUpdate().orders) supervisor_->Assign(*orders);
       supervisor_->Service(absl::Now());
     }
   }

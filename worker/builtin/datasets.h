@@ -8,6 +8,7 @@
 #include <absl/status/statusor.h>
 
 #include "common/base/text.h"
+#include "common/job/fingerprint.h"
 #include "lockstep/data.h"
 #include "lockstep/v1/job.pb.h"
 

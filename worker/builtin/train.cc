@@ -8,6 +8,7 @@
 #include "common/base/messages.h"
 #include "common/base/status.h"
 #include "common/job/batch_sizes.h"
+#include "common/job/fingerprint.h"
 #include "lockstep/lockstep.h"
 #include "worker/builtin/datasets.h"
 #include "worker/builtin/models.h"

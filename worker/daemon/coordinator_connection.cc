@@ -42,12 +42,12 @@ CoordinatorConnection::CoordinatorConnection(const Address& coordinator,
   stream_.Start();
 }
 
-CoordinatorConnection::News CoordinatorConnection::TakeNews() {
+CoordinatorConnection::Update CoordinatorConnection::TakeUpdate() {
   eventfd_t ignored = 0;
   eventfd_read(wake_.get(), &ignored);
   const absl::MutexLock lock(mutex_);
-  return {std::exchange(news_.orders, std::nullopt), news_.connection, news_.drain_heard,
-          news_.lease_end};
+  return {std::exchange(update_.orders, std::nullopt), update_.connection, update_.drain_heard,
+          update_.lease_end};
 }
 
 void CoordinatorConnection::AddLine(v1::OutputLine line) {
@@ -67,7 +67,7 @@ void CoordinatorConnection::AddLine(v1::OutputLine line) {
     }
     Append(std::move(line));
   }
-  stream_.Poke(kLineDelay);
+  stream_.SendSoon(kLineDelay);
 }
 
 void CoordinatorConnection::Append(v1::OutputLine line) {
@@ -81,7 +81,7 @@ void CoordinatorConnection::SetProcess(const v1::TrainerProcess& process) {
     const absl::MutexLock lock(mutex_);
     processes_[TrainerId(process.trainer())] = {process, last_line_};
   }
-  stream_.Poke();
+  stream_.SendSoon();
 }
 
 void CoordinatorConnection::ForgetProcess(const TrainerId& trainer) {
@@ -94,7 +94,7 @@ void CoordinatorConnection::Drain() {
     const absl::MutexLock lock(mutex_);
     self_.set_draining(true);
   }
-  stream_.Poke();
+  stream_.SendSoon();
 }
 
 absl::StatusOr<v1::Code> CoordinatorConnection::FetchCode(const JobId& job) {
@@ -123,7 +123,7 @@ v1::AttachWorkerRequest CoordinatorConnection::Compose(bool first) {
   for (size_t bytes = 0; last_line_sent_ < last_line_ && bytes < kMessageBytes; ++last_line_sent_) {
     bytes += Cost(*request.add_output() = lines_[last_line_sent_ - last_stored]);
   }
-  if (last_line_sent_ < last_line_) stream_.Poke();
+  if (last_line_sent_ < last_line_) stream_.SendSoon();
   for (const auto& [trainer, entry] : processes_) {
     v1::TrainerProcess& process = *request.add_processes() = entry.process;
     if (entry.last_line > last_line_sent_) process.clear_end();
@@ -149,7 +149,7 @@ void CoordinatorConnection::Receive(v1::AttachWorkerResponse orders) {
   coordinator_down_ = false;
   const int64_t lease_end =
       orders.has_lease() ? lease_.start_ms() + lease_.duration_ms() : kEndlessLease;
-  news_ = {std::move(orders), absl::OkStatus(), drain_sent_, lease_end};
+  update_ = {std::move(orders), absl::OkStatus(), drain_sent_, lease_end};
   eventfd_write(wake_.get(), 1);
 }
 
@@ -169,7 +169,7 @@ void CoordinatorConnection::RenewIfCoordinatorIsDown(const absl::Status& status)
   v1::NodeLease lease;
   {
     const absl::MutexLock lock(mutex_);
-    const int64_t left = news_.lease_end - now;
+    const int64_t left = update_.lease_end - now;
     // A lease that is still young needs no renewal. One that has run out in silence gets none,
     // since refusals that only begin after a silence may come from a firewall.
     if (left > lease_.duration_ms() * 3 / 4 || (left <= 0 && !coordinator_down_)) return;
@@ -180,14 +180,14 @@ void CoordinatorConnection::RenewIfCoordinatorIsDown(const absl::Status& status)
   coordinator_down_ = down;
   if (!down) return;
   VLOG(1) << "renewing the node's lease, since the coordinator is down";
-  news_.lease_end = now + lease.duration_ms();
+  update_.lease_end = now + lease.duration_ms();
 }
 
 void CoordinatorConnection::OnBroken(const absl::Status& status) {
   VLOG(2) << "the stream to the coordinator has ended: " << status;
   RenewIfCoordinatorIsDown(status);
   const absl::MutexLock lock(mutex_);
-  news_.connection = status.ok() ? absl::UnavailableError("it closed the connection") : status;
+  update_.connection = status.ok() ? absl::UnavailableError("it closed the connection") : status;
   eventfd_write(wake_.get(), 1);
 }
 

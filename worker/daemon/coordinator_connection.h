@@ -25,9 +25,9 @@ namespace lockstep::daemon {
 // The class is thread-safe, and owns the threads of its stream. Only FetchCode() blocks its caller.
 class CoordinatorConnection {
  public:
-  // News is what the connection has learned from the coordinator.
-  struct News {
-    // These are the newest orders, if any came since the last TakeNews().
+  // An Update is what the connection has learned from the coordinator.
+  struct Update {
+    // These are the newest orders, if any came since the last TakeUpdate().
     std::optional<v1::AttachWorkerResponse> orders;
     // The status is OK while the coordinator is connected, and otherwise says why it is not.
     absl::Status connection;
@@ -41,9 +41,9 @@ class CoordinatorConnection {
   CoordinatorConnection(const Address& coordinator, const Credentials& credentials,
                         v1::AttachWorkerRequest self);
 
-  // Returns a descriptor that is readable when there is news.
+  // Returns a descriptor that is readable when there is an update.
   int fd() const { return wake_.get(); }
-  News TakeNews();
+  Update TakeUpdate();
 
   // Queues a line of a trainer's output, or drops it if too many lines are waiting.
   void AddLine(v1::OutputLine line);
@@ -88,7 +88,7 @@ class CoordinatorConnection {
   bool drain_sent_ ABSL_GUARDED_BY(mutex_) = false;
   v1::NodeLease lease_ ABSL_GUARDED_BY(mutex_);
   bool coordinator_down_ ABSL_GUARDED_BY(mutex_) = false;
-  News news_ ABSL_GUARDED_BY(mutex_);
+  Update update_ ABSL_GUARDED_BY(mutex_);
 
   // The stream is the last member, so that its threads end before anything that they use.
   ReconnectingStream<v1::AttachWorkerRequest, v1::AttachWorkerResponse> stream_;

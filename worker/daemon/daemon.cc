@@ -14,6 +14,7 @@
 #include "common/base/text.h"
 #include "common/job/job_spec.h"
 #include "common/net/protocol.h"
+#include "common/os/signals.h"
 #include "worker/daemon/supervisor.h"
 
 namespace lockstep::daemon {
@@ -46,23 +47,23 @@ class Daemon {
     while (true) {
       AwaitEvent();
       const absl::Time now = absl::Now();
-      const CoordinatorConnection::News news = connection_.TakeNews();
+      const CoordinatorConnection::Update update = connection_.TakeUpdate();
       RETURN_IF_ERROR(watchdog_.Check());
-      RETURN_IF_ERROR(ApplyNews(news));
+      RETURN_IF_ERROR(ApplyUpdate(update));
       if (!ever_connected_ && now >= give_up_at) {
-        if (IsDenial(news.connection) || absl::IsResourceExhausted(news.connection))
-          return news.connection;
-        return absl::UnavailableError(DescribeUnreachable(coordinator_, news.connection));
+        if (IsDenial(update.connection) || absl::IsResourceExhausted(update.connection))
+          return update.connection;
+        return absl::UnavailableError(DescribeUnreachable(coordinator_, update.connection));
       }
       // A refused token ends only a worker that has never connected. Later, the running trainers
       // are worth keeping until the token has been put right.
       denied_since_ =
-          IsDenial(news.connection) ? std::min(denied_since_, now) : absl::InfiniteFuture();
-      if (!ever_connected_ && now - denied_since_ > kTimeToBeAdmitted) return news.connection;
+          IsDenial(update.connection) ? std::min(denied_since_, now) : absl::InfiniteFuture();
+      if (!ever_connected_ && now - denied_since_ > kTimeToBeAdmitted) return update.connection;
       HandleSignals(now);
       supervisor_.Service(now);
       if (!exit_by_) continue;
-      if (supervisor_.idle() && (news.drain_heard || !connected_)) return absl::OkStatus();
+      if (supervisor_.idle() && (update.drain_heard || !connected_)) return absl::OkStatus();
       if (now >= *exit_by_) {
         if (supervisor_.idle()) return absl::OkStatus();
         return absl::DeadlineExceededError(
@@ -83,22 +84,24 @@ class Daemon {
     poll(watched.data(), watched.size(), kTickMs);
   }
 
-  absl::Status ApplyNews(const CoordinatorConnection::News& news) {
-    if (absl::IsFailedPrecondition(news.connection) || absl::IsInvalidArgument(news.connection)) {
-      return news.connection;
+  absl::Status ApplyUpdate(const CoordinatorConnection::Update& update) {
+    if (absl::IsFailedPrecondition(update.connection) ||
+        absl::IsInvalidArgument(update.connection)) {
+      return update.connection;
     }
-    if (news.orders) {
-      if (!connected_) RETURN_IF_ERROR(OnConnected(news.orders->name()));
-      supervisor_.Assign(*news.orders);
+    if (update.orders) {
+      if (!connected_) RETURN_IF_ERROR(OnConnected(update.orders->name()));
+      supervisor_.Assign(*update.orders);
     }
-    supervisor_.Renew(news.lease_end);
-    if (news.connection.ok()) return absl::OkStatus();
-    if (connected_) VLOG(1) << "lost the connection to the coordinator: " << news.connection;
+    supervisor_.Renew(update.lease_end);
+    if (update.connection.ok()) return absl::OkStatus();
+    if (connected_) VLOG(1) << "lost the connection to the coordinator: " << update.connection;
     connected_ = false;
-    const bool refused = IsDenial(news.connection) || absl::IsResourceExhausted(news.connection);
+    const bool refused =
+        IsDenial(update.connection) || absl::IsResourceExhausted(update.connection);
     const std::string line =
         absl::StrCat("waiting for the coordinator at ", coordinator_.ToString(),
-                     refused ? ": " : "", refused ? news.connection.message() : "");
+                     refused ? ": " : "", refused ? update.connection.message() : "");
     if (std::exchange(last_waiting_line_, line) != line) Print(line);
     return absl::OkStatus();
   }

@@ -2,6 +2,7 @@
 
 #include <absl/strings/str_cat.h>
 
+#include "common/job/fingerprint.h"
 #include "worker/runtime/failure.h"
 
 namespace lockstep::engine {

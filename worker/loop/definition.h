@@ -4,6 +4,7 @@
 #include <string>
 
 #include "common/base/text.h"
+#include "common/job/fingerprint.h"
 #include "lockstep/run.h"
 #include "worker/data/sampler.h"
 

@@ -8,6 +8,7 @@
 #include <absl/strings/str_cat.h>
 #include <absl/time/clock.h>
 
+#include "common/job/fingerprint.h"
 #include "common/job/steps.h"
 #include "common/net/protocol.h"
 #include "lockstep/process.h"

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "common/job/fingerprint.h"
 #include "lockstep/run.h"
 #include "worker/data/sampler.h"
 #include "worker/replica/replica.h"

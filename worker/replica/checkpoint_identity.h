@@ -8,6 +8,7 @@
 #include <google/protobuf/map.h>
 
 #include "common/base/text.h"
+#include "common/job/fingerprint.h"
 #include "worker/data/sampler.h"
 
 // Writing and restoring checkpoints must agree on which job a checkpoint, or their folder, is of.

@@ -6,6 +6,7 @@
 #include <absl/time/clock.h>
 
 #include "common/base/status.h"
+#include "common/job/fingerprint.h"
 #include "common/net/protocol.h"
 #include "worker/collective/errors.h"
 #include "worker/replica/checkpoint_identity.h"

@@ -8,6 +8,7 @@
 #include "checkpoint/claim.h"
 #include "checkpoint/watchdog.h"
 #include "common/base/text.h"
+#include "common/job/fingerprint.h"
 #include "worker/protocol/folder_protocol.h"
 #include "worker/state/snapshot.h"
 

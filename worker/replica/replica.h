@@ -9,6 +9,7 @@
 #include <absl/functional/function_ref.h>
 #include <absl/status/statusor.h>
 
+#include "common/job/fingerprint.h"
 #include "worker/collective/group.h"
 #include "worker/protocol/trainer_protocol.h"
 #include "worker/replica/checkpoint_writer.h"

@@ -8,7 +8,8 @@
 
 #include "checkpoint/claim.h"
 #include "common/base/status.h"
-#include "common/job/kernel_facts.h"
+#include "common/base/text.h"
+#include "common/job/fingerprint.h"
 #include "common/net/protocol.h"
 #include "worker/data/sampler.h"
 #include "worker/replica/checkpoint_identity.h"

@@ -7,6 +7,7 @@
 
 #include "checkpoint/store.h"
 #include "checkpoint/watchdog.h"
+#include "common/job/fingerprint.h"
 #include "lockstep/v1/trainer.pb.h"
 
 namespace lockstep::engine {

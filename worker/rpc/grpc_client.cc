@@ -79,7 +79,7 @@ class GrpcClient final : public CoordinatorClient {
       const absl::MutexLock lock(mutex_);
       outbox_.Update(change);
     }
-    stream_.Poke();
+    stream_.SendSoon();
   }
 
   void ReportStep(v1::Event step) override {
@@ -90,7 +90,7 @@ class GrpcClient final : public CoordinatorClient {
       outbox_.ReportStep(std::move(step));
       has_stepped_ = true;
     }
-    SendSoon();
+    SendIfLeader();
   }
 
   void ReportLog(v1::LogCall call) override {
@@ -98,7 +98,7 @@ class GrpcClient final : public CoordinatorClient {
       const absl::MutexLock lock(mutex_);
       outbox_.ReportLog(std::move(call));
     }
-    SendSoon();
+    SendIfLeader();
   }
 
   Orders orders() const override {
@@ -132,14 +132,14 @@ class GrpcClient final : public CoordinatorClient {
   const std::string& address() const override { return identity_.address; }
 
  private:
-  void SendSoon() {
+  void SendIfLeader() {
     absl::Duration age;
     {
       const absl::MutexLock lock(mutex_);
       if (!orders_->leads()) return;
       age = absl::Now() - first_step_at_;
     }
-    stream_.Poke(std::clamp(age, kShortestStepDelay, kLongestStepDelay));
+    stream_.SendSoon(std::clamp(age, kShortestStepDelay, kLongestStepDelay));
   }
 
   v1::AttachTrainerRequest Compose(bool first_of_stream) {
@@ -156,7 +156,7 @@ class GrpcClient final : public CoordinatorClient {
       *request.mutable_definition() = definition_;
       outbox_.Rewind();
     }
-    if (!outbox_.Fill(*orders_, request)) stream_.Poke();
+    if (!outbox_.Fill(*orders_, request)) stream_.SendSoon();
     return request;
   }
 
@@ -172,7 +172,7 @@ class GrpcClient final : public CoordinatorClient {
     }
     if (orders->print_stacks()) {
       PrintStacks();
-      stream_.Poke();
+      stream_.SendSoon();
     }
     stream_.SetHeartbeat(absl::Milliseconds(orders->heartbeat_ms()));
     {
@@ -183,7 +183,7 @@ class GrpcClient final : public CoordinatorClient {
     outbox_.DropRecorded(*orders);
     orders_ = std::move(orders);
     connected_ = true;
-    if (orders_->timeline_spans() > 0) stream_.Poke();
+    if (orders_->timeline_spans() > 0) stream_.SendSoon();
   }
 
   void OnBroken(const absl::Status& status) {

@@ -122,9 +122,9 @@ class InProcessClient final : public CoordinatorClient {
     const coordinator::JobChanges changes = job_.TakeChanges().value_or(coordinator::JobChanges());
     for (const v1::Event& event : changes.events) {
       if (event.has_generation()) {
-        // The narrator learns the job's length from this event, which is not worth a line.
-        narrator_.Tell(event);
-      } else if (const std::optional<std::string> line = narrator_.Tell(event)) {
+        // The printer learns the job's length from this event, which is not worth a line.
+        event_printer_.LineFor(event);
+      } else if (const std::optional<std::string> line = event_printer_.LineFor(event)) {
         std::cerr << "lockstep: " + *line + "\n";
       }
     }
@@ -144,7 +144,7 @@ class InProcessClient final : public CoordinatorClient {
   mutable absl::Mutex mutex_;
   coordinator::Job job_ ABSL_GUARDED_BY(mutex_);
   TrainerId trainer_ ABSL_GUARDED_BY(mutex_);
-  Narrator narrator_ ABSL_GUARDED_BY(mutex_){/*progress_lines=*/true};
+  EventPrinter event_printer_ ABSL_GUARDED_BY(mutex_){/*progress_lines=*/true};
   Listener listener_ ABSL_GUARDED_BY(mutex_);
   v1::TrainerStatus status_ ABSL_GUARDED_BY(mutex_);
   Orders orders_ ABSL_GUARDED_BY(mutex_) = std::make_shared<const v1::TrainerOrders>();

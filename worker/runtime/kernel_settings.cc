@@ -7,7 +7,8 @@
 #include <absl/strings/str_cat.h>
 #include <torch/version.h>
 
-#include "common/job/kernel_facts.h"
+#include "common/base/text.h"
+#include "common/job/fingerprint.h"
 #include "common/os/gpu_driver.h"
 #include "worker/collective/cuda.h"
 #include "worker/runtime/failure.h"
@@ -66,7 +67,7 @@ JobFingerprint DescribeKernels(c10::Device device) {
     settings = GpuSettings(*model);
   }
   for (const auto& [name, value] : settings)
-    fingerprint[absl::StrCat(kKernelFactPrefix, name)] = value;
+    fingerprint[absl::StrCat(kKernelEntryPrefix, name)] = value;
   return fingerprint;
 }
 

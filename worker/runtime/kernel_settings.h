@@ -3,6 +3,7 @@
 #include <c10/core/Device.h>
 
 #include "common/base/text.h"
+#include "common/job/fingerprint.h"
 
 namespace lockstep::engine {
 

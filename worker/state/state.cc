@@ -8,6 +8,7 @@
 #include <absl/strings/str_join.h>
 #include <c10/core/GradMode.h>
 
+#include "common/job/fingerprint.h"
 #include "worker/collective/streams.h"
 #include "worker/state/model.h"
 #include "worker/state/tensors.h"

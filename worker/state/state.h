@@ -8,6 +8,7 @@
 
 #include "checkpoint/store.h"
 #include "common/base/text.h"
+#include "common/job/fingerprint.h"
 #include "lockstep/stateful.h"
 #include "worker/state/digest.h"
 #include "worker/state/layout.h"

@@ -8,8 +8,8 @@
 #include <absl/strings/str_cat.h>
 
 #include "common/base/text.h"
+#include "common/job/fingerprint.h"
 #include "common/job/job_spec.h"
-#include "common/job/kernel_facts.h"
 #include "common/job/steps.h"
 #include "coordinator/core/job/in_place/drift.h"
 #include "coordinator/core/job/in_place/leavers.h"
@@ -111,7 +111,7 @@ bool InPlaceRecovery::CheckDefinition(Trainer& trainer, const v1::Definition& of
   }
   const std::string cause = absl::StrCat(trainer.Name(), " differs from the job: ", differences);
   // A data split that is drawn at random differs on every node, so no other node is worth a try.
-  if (membership_.generation().number() == 0 && differences.starts_with(kDataFactPrefix)) {
+  if (membership_.generation().number() == 0 && differences.starts_with(kDataEntryPrefix)) {
     lifecycle_.Fail(cause);
   } else {
     failures_.RemoveUnfit(trainer, cause, now);

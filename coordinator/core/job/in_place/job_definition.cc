@@ -5,7 +5,7 @@
 
 #include "common/base/status.h"
 #include "common/base/text.h"
-#include "common/job/kernel_facts.h"
+#include "common/job/fingerprint.h"
 
 namespace lockstep::coordinator {
 namespace {
@@ -64,7 +64,7 @@ void JobDefinition::DropFingerprint() {
 
 bool JobDefinition::PinsKernels() const {
   return known() && std::ranges::any_of(definition_->facts(), [](const auto& entry) {
-           return entry.first.starts_with(kKernelFactPrefix);
+           return entry.first.starts_with(kKernelEntryPrefix);
          });
 }
 

@@ -14,6 +14,7 @@
 #include "client/commands/commands.h"
 #include "client/output/json.h"
 #include "common/base/status.h"
+#include "common/base/text.h"
 #include "common/net/protocol.h"
 #include "common/os/files.h"
 #include "common/os/process.h"
@@ -56,7 +57,7 @@ absl::StatusOr<checkpoint::Checkpoint> ReadChosen(const CheckpointSource& source
   if (!chosen) {
     ASSIGN_OR_RETURN(checkpoint::Store::Newest newest, store.ReadNewest(*run));
     for (const std::string& warning : newest.warnings) {
-      std::cerr << "lockstep: warning: " << warning << '\n';
+      std::cerr << "lockstep: warning: " << Printable(warning) << '\n';
     }
     return std::move(newest.checkpoint);
   }
@@ -67,8 +68,8 @@ absl::StatusOr<checkpoint::Checkpoint> ReadChosen(const CheckpointSource& source
     if (entry.manifest.ok()) {
       tags.insert(entry.manifest->tags.begin(), entry.manifest->tags.end());
     } else if (!options.step) {
-      std::cerr << "lockstep: warning: the tags of " << entry.name.ToString()
-                << " cannot be read: " << entry.manifest.status().message() << '\n';
+      std::cerr << "lockstep: warning: the tags of " << Printable(entry.name.ToString())
+                << " cannot be read: " << Printable(entry.manifest.status().message()) << '\n';
     }
     if (entry.name.step == options.step || tags.contains(options.tag)) {
       return ReadCheckpoint(store.PathOf(entry.name));
@@ -169,11 +170,11 @@ absl::StatusOr<int> ExportCommand(const ExportOptions& options, const GlobalOpti
     std::cout << DumpJson(report) << '\n';
     return 0;
   }
-  std::cout << "wrote the model of step " << saved.manifest.step << " to " << model.string()
-            << '\n';
+  std::cout << "wrote the model of step " << saved.manifest.step << " to "
+            << Printable(model.string()) << '\n';
   if (!saved.extras.empty()) {
     std::cout << (to_folder ? "and beside it " : "export to a folder to also get ")
-              << absl::StrJoin(std::views::keys(saved.extras), ", ") << '\n';
+              << Printable(absl::StrJoin(std::views::keys(saved.extras), ", ")) << '\n';
   }
   return 0;
 }

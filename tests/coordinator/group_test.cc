@@ -57,6 +57,34 @@ TEST_F(Generations, Halt_MemberStaysInItsCollective_ItIsReplaced) {
   EXPECT_EQ(Orders(1).seat().generation(), 2);
 }
 
+// Rank 0 has called `save` in step 5, and waits. Rank 1 is in a reduction.
+class SavingMember : public Generations {
+ protected:
+  void StartWithPeerAtStep(int64_t hashed_step) {
+    Start(2);
+    for (const int trainer : {1, 2}) {
+      Report(trainer, [&](v1::TrainerStatus& status) {
+        status.mutable_holding()->mutable_position()->set_step(5);
+        status.mutable_digest()->mutable_position()->set_step(trainer == 1 ? 5 : hashed_step);
+        status.set_awaits_save(trainer == 1);
+      });
+    }
+    Begin(1, v1::ACTIVITY_WAITING);
+    BlockInCollective(2);
+    Pass(absl::Minutes(6));
+  }
+};
+
+TEST_F(SavingMember, PeerIsStuckBeforeItsHash_ItIsNamedAsHung) {
+  StartWithPeerAtStep(1);
+  EXPECT_THAT(Warnings(), Contains(HasSubstr("rank 1 on n2 hung")));
+}
+
+TEST_F(SavingMember, PeerHasSentItsHash_ASlowStorageHaltsNobody) {
+  StartWithPeerAtStep(5);
+  EXPECT_EQ(Orders(2).halt(), v1::HALT_UNSPECIFIED);
+}
+
 TEST_F(Generations, Forming_LargeGroup_GetsLongerAndProgressExtendsThat) {
   Start(80);
   EXPECT_EQ(Orders(1).seat().connect_timeout_ms(), 50'000);

@@ -4,6 +4,8 @@
 
 #include <absl/strings/str_cat.h>
 
+#include "coordinator/core/job/in_place/drift.h"
+
 namespace lockstep::coordinator {
 namespace {
 
@@ -164,13 +166,19 @@ void Watchdog::BreakDeadlock(absl::Duration timeout) {
   const auto in_collective = [](const Trainer* member) {
     return member->hang_detector.in_collective();
   };
+  const std::vector<Trainer*> members = roster_.Members();
+  // A member that has called `save` waits for the storage only once it has its peers' hashes.
+  const auto awaits_storage = [&](const Trainer& member) {
+    return member.status.awaits_save() &&
+           IsCompared(member.position(), member, members, timeouts_.heartbeat);
+  };
   const auto is_stuck = [&](const Trainer* member) {
     const HangDetector& detector = member->hang_detector;
     if (detector.forming()) return detector.standstill() > ConnectTimeout(timeout);
-    return !member->status.awaits_save() &&
-           detector.HasWaitedFor(detector.in_collective() ? detector.Allowance(timeout) : timeout);
+    return detector.HasWaitedFor(detector.in_collective() ? detector.Allowance(timeout)
+                                                          : timeout) &&
+           !awaits_storage(*member);
   };
-  const std::vector<Trainer*> members = roster_.Members();
   if (std::ranges::any_of(members, in_collective) && std::ranges::all_of(members, is_stuck) &&
       membership_.generation().halt() != v1::HALT_NOW) {
     membership_.HaltDeadlock();

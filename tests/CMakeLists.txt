@@ -23,6 +23,10 @@ function(lockstep_add_gtest name)
     target_link_libraries(${name} PRIVATE tsan_annotations)
     set_target_properties(${name} PROPERTIES ENABLE_EXPORTS ON)
   endif()
+  if(arg_LABEL STREQUAL "engine")
+    # Each test is a process, which would otherwise spend most of its time loading libtorch.
+    set_target_properties(${name} PROPERTIES TEST_LAUNCHER $<TARGET_FILE:fork-client>)
+  endif()
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 120
                        PROPERTIES LABELS ${arg_LABEL} TIMEOUT 600)
 endfunction()

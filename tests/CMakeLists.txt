@@ -5,7 +5,7 @@ include(GoogleTest)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 add_compile_options(-O0)
 
-# Always defined, so that the linters know how it compiles.
+# This is defined without the sanitizer too, so that the linters know how it compiles.
 add_library(tsan_annotations OBJECT EXCLUDE_FROM_ALL support/tsan_annotations.cc)
 
 lockstep_add_precompiled(tests_precompiled <grpcpp/grpcpp.h> <gmock/gmock.h>)
@@ -37,8 +37,8 @@ lockstep_add_gtest(simulation_tests LABEL simulation LIBRARIES lockstep_core loc
 target_compile_options(simulation_tests PRIVATE -O1)
 lockstep_add_gtest(protocol_tests LABEL protocol LIBRARIES lockstep_protocol
   SOURCES worker/protocol_test.cc)
-lockstep_add_gtest(daemon_tests LABEL daemon LIBRARIES lockstep_daemon SOURCES worker/daemon_test.cc
-  common/input_test.cc common/os_test.cc)
+lockstep_add_gtest(daemon_tests LABEL daemon LIBRARIES lockstep_daemon
+  SOURCES common/input_test.cc common/os_test.cc worker/daemon_test.cc)
 add_library(broken_driver SHARED programs/broken_driver.cc)
 set_target_properties(broken_driver PROPERTIES
   OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/broken_driver)
@@ -47,12 +47,12 @@ target_compile_options(flaky_storage PRIVATE -U_FORTIFY_SOURCE)
 lockstep_add_gtest(wire_tests LABEL wire LIBRARIES lockstep_daemon lockstep_rpc lockstep_server
   SOURCES worker/wire_test.cc)
 lockstep_add_gtest(unit_tests LABEL unit LIBRARIES lockstep_client
-  SOURCES checkpoint/checkpoint_test.cc client/client_test.cc checkpoint/folder_guards_test.cc client/profile_test.cc
-          common/text_test.cc)
+  SOURCES checkpoint/checkpoint_test.cc checkpoint/folder_guards_test.cc client/client_test.cc
+          client/profile_test.cc common/text_test.cc)
 add_library(fuzz_targets STATIC fuzz/rpc_target.cc fuzz/targets.cc)
 target_link_libraries(fuzz_targets PUBLIC lockstep_arrays lockstep_client lockstep_server)
 lockstep_add_gtest(property_tests LABEL property LIBRARIES fuzz_targets SOURCES fuzz/property_test.cc)
-# It links only with the preset `fuzz`.
+# The fuzzer links only with the preset `fuzz`.
 add_executable(fuzzer EXCLUDE_FROM_ALL fuzz/fuzzer.cc)
 target_link_libraries(fuzzer PRIVATE fuzz_targets)
 target_link_options(fuzzer PRIVATE -fsanitize=fuzzer)
@@ -66,20 +66,20 @@ add_library(fake_gpu SHARED fake_gpu/device.cc fake_gpu/operators.cc)
 target_link_libraries(fake_gpu PRIVATE nccl_stand_in lockstep absl::statusor)
 
 lockstep_add_gtest(engine_tests LABEL engine LIBRARIES lockstep nccl_stand_in
-  SOURCES worker/balancer_test.cc worker/group_test.cc worker/nccl_test.cc worker/reducer_test.cc
-          worker/restore_test.cc worker/resume_test.cc worker/shared_memory_test.cc
-          worker/shuffle_test.cc worker/vote_test.cc)
-lockstep_add_gtest(replica_tests LABEL replica LIBRARIES lockstep
-  SOURCES worker/replica_test.cc)
+  SOURCES worker/balancer_test.cc worker/nccl_test.cc worker/reducer_test.cc worker/restore_test.cc
+          worker/resume_test.cc worker/shared_memory_test.cc worker/shuffle_test.cc)
+# These test a trainer's threads, and also run under ThreadSanitizer.
+lockstep_add_gtest(thread_tests LABEL engine LIBRARIES lockstep
+  SOURCES worker/group_test.cc worker/prefetcher_test.cc worker/replica_test.cc worker/vote_test.cc)
 lockstep_add_gtest(gpu_tests LABEL gpu LIBRARIES lockstep SOURCES worker/gpu_test.cc)
 if(TARGET torch_cuda)
   target_sources(gpu_tests PRIVATE worker/nccl_header_test.cc)
 endif()
 
-# It comes before liblockstep in both probes, so that the functions which it interposes are called.
+# This comes before libc in both probes, so that its fsync() is the one that is called.
 add_library(probe_faults SHARED programs/probe_faults.cc)
 target_link_libraries(probe_faults PUBLIC nlohmann_json::nlohmann_json
-  PRIVATE lockstep_proto -Wl,--push-state,--no-as-needed lockstep -Wl,--pop-state)
+  PRIVATE lockstep)
 add_executable(probe-trainer programs/probe_trainer.cc)
 target_link_libraries(probe-trainer PRIVATE probe_faults lockstep lockstep_arrays)
 

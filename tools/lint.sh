@@ -50,7 +50,7 @@ clang_tidy() {
   sed -E 's/ -include [^ ]*cmake_pch[^ ]*//' "$build_dir/compile_commands.json" >"$build_dir/tidy/compile_commands.json"
   units_of "$@" | xargs -d '\n' --no-run-if-empty -n 1 -P "$(nproc)" \
     "$linters/clang-tidy" -p "$build_dir/tidy" --config-file "$root/.clang-tidy" --quiet --extra-arg=-fno-caret-diagnostics \
-    --extra-arg="--gcc-install-dir=$(dirname "$(g++ -print-libgcc-file-name)")" \
+    --extra-arg=-Wthread-safety --extra-arg="--gcc-install-dir=$(dirname "$(g++ -print-libgcc-file-name)")" \
     --extra-arg="--sysroot=$(g++ -print-sysroot)" --extra-arg="-idirafter$CONDA_PREFIX/include"
 }
 

@@ -12,7 +12,7 @@
 //
 // The git program cannot take its place. The rules of .lockstepignore and code.ignore must work
 // outside a repository and on machines without git, and their caller must tell "no rule matches"
-// from "a rule keeps it". tests/system/test_shipping.py compares the results with git's.
+// from "a rule keeps it". tests/system/cluster/test_shipping.py compares the results with git's.
 namespace lockstep::client {
 
 // Holds a list of rules, of which a later one overrides an earlier one. It is not thread-safe.

@@ -1,6 +1,6 @@
 // These tests cover the contract of Storage and Store. They run on a local folder, or on the place
-// that LOCKSTEP_TEST_STORAGE names, which tests/system/test_object_storage.py points at an S3
-// server.
+// that LOCKSTEP_TEST_STORAGE names, which tests/system/storage/test_object_storage.py points at an
+// S3 server.
 
 #include <cstdlib>
 

@@ -1,7 +1,7 @@
 // A user's program, as the system tests need one: it writes down what it sees, and can misbehave on
 // cue. It works in the current folder, where it reads x.npy, y.npy and probe.json, and appends one
-// JSON object per observation to probe-PID.jsonl. tests/system/probe.py has the Python twin of its
-// model and describes the settings.
+// JSON object per observation to probe-PID.jsonl. tests/system/harness/probe.py has the Python twin
+// of its model and describes the settings.
 
 #include <unistd.h>
 

@@ -1,4 +1,4 @@
-// Tests that need one GPU. Those that need two are in tests/system/test_gpu.py.
+// Tests that need one GPU. Those that need two are in tests/system/gpu/test_gpu.py.
 
 #include <set>
 

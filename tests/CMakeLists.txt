@@ -66,8 +66,9 @@ add_library(fake_gpu SHARED fake_gpu/device.cc fake_gpu/operators.cc)
 target_link_libraries(fake_gpu PRIVATE nccl_stand_in lockstep absl::statusor)
 
 lockstep_add_gtest(engine_tests LABEL engine LIBRARIES lockstep nccl_stand_in
-  SOURCES worker/balancer_test.cc worker/nccl_test.cc worker/reducer_test.cc worker/restore_test.cc
-          worker/resume_test.cc worker/shared_memory_test.cc worker/shuffle_test.cc)
+  SOURCES worker/balancer_test.cc worker/loop_test.cc worker/nccl_test.cc worker/reducer_test.cc
+          worker/restore_test.cc worker/resume_test.cc worker/shared_memory_test.cc
+          worker/shuffle_test.cc)
 # These test a trainer's threads, and also run under ThreadSanitizer.
 lockstep_add_gtest(thread_tests LABEL engine LIBRARIES lockstep
   SOURCES worker/group_test.cc worker/prefetcher_test.cc worker/replica_test.cc worker/vote_test.cc)

@@ -118,7 +118,7 @@ v1::Definition Loop::Definition() const {
 }
 
 std::optional<int64_t> Loop::NextEpoch() {
-  if (abandoned_) FailJob("the loop cannot go on after an exception has left its steps");
+  RefuseIfAbandoned();
   std::optional<int64_t> next;
   if (here_.section() == v1::SECTION_UNSPECIFIED) {
     const Replica::StartingPoint start = replica_->Start(plan_);
@@ -152,6 +152,10 @@ void Loop::LeaveEpochs(bool by_exception) {
 void Loop::GiveUp() {
   abandoned_ = true;
   replica_->GiveUp();
+}
+
+void Loop::RefuseIfAbandoned() const {
+  if (abandoned_) FailJob("the loop cannot go on after an exception has left its steps");
 }
 
 void Loop::Finish() {
@@ -205,8 +209,13 @@ void Loop::OnJoined(const collective::Group& group) {
 }
 
 std::optional<Step> Loop::NextStep() {
-  if (here_.section() == v1::SECTION_STEP_BODY) CommitBody();
-  if (!ReduceNextStep()) {
+  RefuseIfAbandoned();
+  // An exception, as from the loss function, leaves the step half done, whoever catches it.
+  absl::Cleanup give_up = [this] { GiveUp(); };
+  if (IsInBody()) CommitBody();
+  const bool has_step = ReduceNextStep();
+  std::move(give_up).Cancel();
+  if (!has_step) {
     CloseSteps();
     return std::nullopt;
   }
@@ -271,7 +280,8 @@ void Loop::Skip(const StepTotals& totals) {
 }
 
 void Loop::LeaveSteps(bool by_exception) {
-  if (by_exception) {
+  // No body is open if the program has caught an exception from its request for the next step.
+  if (by_exception || !IsInBody()) {
     GiveUp();
     return;
   }
@@ -281,7 +291,8 @@ void Loop::LeaveSteps(bool by_exception) {
 }
 
 void Loop::LeaveStepsUnapplied() {
-  if (here_.section() == v1::SECTION_STEP_BODY) {
+  if (abandoned_) return;
+  if (IsInBody()) {
     step_runner_->UndoStep();
     held_logs_.clear();
   }

@@ -70,6 +70,8 @@ class Loop {
   void CloseSteps();
   void Finish();
   void GiveUp();
+  void RefuseIfAbandoned() const;
+  bool IsInBody() const { return here_.section() == v1::SECTION_STEP_BODY && !abandoned_; }
   void EnterSection(v1::Section section, int64_t step);
   void SendLogs();
   int64_t LastStepOfEpoch() const;

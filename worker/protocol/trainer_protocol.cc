@@ -4,6 +4,7 @@
 #include <utility>
 
 #include <absl/log/absl_check.h>
+#include <absl/log/absl_log.h>
 #include <absl/strings/str_cat.h>
 
 #include "common/base/hash.h"
@@ -60,9 +61,7 @@ Action TrainerProtocol::NextStep(const v1::TrainerOrders& orders, int64_t last_s
         action = WhileHalted(orders);
         break;
       case Stage::kJoining:
-        // An exception has interrupted the transfer, and the program has caught it.
-        stage_ = Stage::kOutside;
-        break;
+        ABSL_LOG(FATAL) << "kJoin must be answered with OnJoined(), OnGroupFailed() or GiveUp()";
       case Stage::kStepping:
         action = WhileStepping(orders, last_step, save);
         break;

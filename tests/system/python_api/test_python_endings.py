@@ -91,6 +91,20 @@ def test_exception_that_is_caught_while_the_iterator_is_held_saves_nothing():
     assert saved_steps() == []
 
 
+def test_body_that_catches_the_refusal_of_a_second_loop_cannot_go_on():
+    run, loss = start()
+
+    def train():
+        for epoch in run.epochs(2):
+            for _ in epoch.steps(loss):
+                with contextlib.suppress(lockstep.Error):
+                    next(iter(epoch.steps(loss)))
+
+    with pytest.raises(lockstep.Error, match="cannot go on after an exception"):
+        train()
+    assert saved_steps() == []
+
+
 def end_by_zip(run, loss, update):
     for _ in zip(run.steps(loss, max_steps=9), range(2), strict=False):
         update()

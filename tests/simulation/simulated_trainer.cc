@@ -267,7 +267,8 @@ void SimulatedTrainer::EndSteps() {
 void SimulatedTrainer::Evaluating() {
   using EvaluationAction = engine::EvaluationProtocol::Action;
   const EvaluationAction action = evaluation_->Next(orders_);
-  if (action == EvaluationAction::kWait) return GoTo(next_, v1::ACTIVITY_WAITING);
+  if (action == EvaluationAction::kWait || action == EvaluationAction::kNextPage)
+    return GoTo(next_, v1::ACTIVITY_WAITING);
   if (action != EvaluationAction::kComputeShare) {
     evaluation_.reset();
     ++state_.epoch_ends;

@@ -2,6 +2,7 @@
 
 #include <gmock/gmock.h>
 
+#include "worker/protocol/evaluation_protocol.h"
 #include "worker/protocol/outbox.h"
 #include "worker/protocol/trainer_protocol.h"
 
@@ -110,6 +111,23 @@ TEST_F(Member, JobHasLeftItsEpochBehind_GivesUpItsStateAndSkipsAhead) {
   EXPECT_EQ(Next(), Action::kProceed);
   EXPECT_FALSE(Status().has_holding());
   EXPECT_EQ(protocol_.NextEpoch(orders_), 3);
+}
+
+// Gathering many pages takes long, and one unbroken wait would look like a hang.
+TEST(Evaluation, EachPageOfPredictions_EndsAWait) {
+  Outbox outbox;
+  v1::EvaluationStatus description;
+  description.set_batches(2);
+  EvaluationProtocol protocol(outbox, description);
+  v1::TrainerOrders orders;
+  orders.mutable_evaluation()->mutable_scores();
+  orders.mutable_evaluation()->add_predictions("first");
+  EXPECT_EQ(protocol.Next(orders), EvaluationProtocol::Action::kNextPage);
+  EXPECT_EQ(protocol.Next(orders), EvaluationProtocol::Action::kWait);
+  orders.mutable_evaluation()->set_predictions_from(1);
+  orders.mutable_evaluation()->set_predictions(0, "second");
+  EXPECT_EQ(protocol.Next(orders), EvaluationProtocol::Action::kProceed);
+  EXPECT_THAT(protocol.TakePredictions(), testing::ElementsAre("first", "second"));
 }
 
 }  // namespace

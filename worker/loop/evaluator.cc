@@ -133,6 +133,7 @@ Outcome EvaluateTogether(const Evaluation& evaluation, CoordinatorClient& coordi
   for (EvaluationProtocol protocol(coordinator, description);;) {
     const auto [action, orders] = coordinator.AwaitAction(
         [&](const v1::TrainerOrders& newest) { return protocol.Next(newest); });
+    if (action == Action::kNextPage) continue;
     if (action == Action::kComputeShare) {
       protocol.OnComputed(Compute(evaluation, protocol.share(), kReportBytes));
       continue;

@@ -25,7 +25,7 @@ EvaluationProtocol::Action EvaluationProtocol::Next(const v1::TrainerOrders& ord
     predictions_.insert(predictions_.end(), mine.predictions().begin(), mine.predictions().end());
     if (predictions_.empty() || std::ssize(predictions_) >= batches_) return Action::kProceed;
     OnComputed({});
-    return Action::kWait;
+    return Action::kNextPage;
   }
   if (mine.share().empty() || std::ranges::equal(mine.share(), share_)) return Action::kWait;
   share_.assign(mine.share().begin(), mine.share().end());

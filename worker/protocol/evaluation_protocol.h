@@ -21,6 +21,8 @@ class EvaluationProtocol {
     kComputeShare,
     // Compute all batches here, which ends the evaluation. Scores in the orders take precedence.
     kComputeAll,
+    // A page of predictions has come, which counts as progress. Call again for the next.
+    kNextPage,
     // The orders hold the scores, and TakePredictions() gives the predictions.
     kProceed,
   };

@@ -1,5 +1,5 @@
-// A real coordinator, a worker's uplink and supervisor, and a trainer's link, in one process and
-// over real gRPC, where the sanitizers can watch them together.
+// These tests run a real coordinator, a worker's connection and supervisor, and a trainer's client
+// in one process and over real gRPC, where the sanitizers can watch them together.
 
 #include <cstdlib>
 #include <future>
@@ -90,7 +90,7 @@ class Wire : public testing::Test {
     }
   }
 
-  // Takes the place of the job's first trainer, and goes as far as its seat.
+  // Takes the place of the job's first trainer, and goes on until it is assigned a rank.
   std::unique_ptr<engine::CoordinatorClient> Impersonate() {
     const std::filesystem::path credentials = folder_.path() / "credentials";
     Submit(absl::StrCat("ln -s \"$LOCKSTEP_CREDENTIALS\" '", credentials.string(),

@@ -25,8 +25,8 @@ namespace lockstep::engine {
 // checkpoints. It knows nothing of data or losses: a *driver*, such as Loop, computes the steps.
 //
 //   epoch = replica.Start(plan).epoch;
-//   for (; epoch <= last_epoch; epoch = replica.NextEpoch()) {
-//     replica.BeginEpoch(epoch);
+//   for (; epoch && *epoch <= last_epoch; epoch = replica.NextEpoch()) {
+//     replica.BeginEpoch(*epoch);
 //     ...                                    // The code before the steps runs.
 //     replica.LoadRestoredState();
 //     replica.BeginSteps();

@@ -31,6 +31,7 @@
 
 #include "checkpoint/storage.h"
 #include "common/base/status.h"
+#include "common/base/text.h"
 #include "common/net/protocol.h"
 
 namespace lockstep::checkpoint {
@@ -53,7 +54,7 @@ class LoggedRetries final : public Aws::Client::DefaultRetryStrategy {
   bool ShouldRetry(const Aws::Client::AWSError<Aws::Client::CoreErrors>& error,
                    long retries) const override {
     if (!DefaultRetryStrategy::ShouldRetry(error, retries)) return false;
-    VLOG(1) << "retrying a request to S3: " << error.GetMessage();
+    VLOG(1) << "retrying a request to S3: " << Printable(error.GetMessage());
     return true;
   }
 };

@@ -12,6 +12,7 @@
 #include <absl/strings/strip.h>
 
 #include "common/base/status.h"
+#include "common/base/text.h"
 #include "common/os/files.h"
 
 namespace lockstep::checkpoint {
@@ -54,7 +55,7 @@ absl::Status Store::Write(const FolderName& name, Manifest& manifest, const Part
   ASSIGN_OR_RETURN(const Storage* storage, StorageOf(dir_));
   const absl::Status status =
       WriteFolder(*storage, PathOf(name), manifest, parts, extras, progress_);
-  VLOG(1) << "writing the checkpoint " << PathOf(name) << ": " << status;
+  VLOG(1) << "writing the checkpoint " << Printable(absl::StrCat(PathOf(name), ": ", status));
   // A partial checkpoint is removed, since on a full disk the next attempt needs the room.
   if (!status.ok() && !absl::IsUnavailable(status))
     storage->RemoveFolder(PathOf(name)).IgnoreError();
@@ -72,7 +73,7 @@ absl::Status Store::Mark(const std::string& folder) const {
   if (!whole)
     return absl::NotFoundError(absl::StrCat("cannot commit ", path, ", which is not there"));
   const absl::Status status = storage->Write(Within(path, kMarkFile), {});
-  VLOG(1) << "marking the checkpoint " << path << ": " << status;
+  VLOG(1) << "marking the checkpoint " << Printable(absl::StrCat(path, ": ", status));
   return status;
 }
 
@@ -84,7 +85,7 @@ absl::Status Store::Prune(std::string_view lease) const {
     // The mark goes first, so that a half-removed checkpoint is never taken for a damaged one.
     RETURN_IF_ERROR(storage->Remove(Within(PathOf(name), kMarkFile)));
     RETURN_IF_ERROR(storage->RemoveFolder(PathOf(name)));
-    VLOG(1) << "pruned the checkpoint " << PathOf(name);
+    VLOG(1) << "pruned the checkpoint " << Printable(PathOf(name));
   }
   return absl::OkStatus();
 }
@@ -98,7 +99,7 @@ absl::Status Store::Sweep(const FolderName& marked) const {
     ASSIGN_OR_RETURN(const bool is_marked, IsMarked(PathOf(name)));
     if (is_marked) continue;
     RETURN_IF_ERROR(storage->RemoveFolder(PathOf(name)));
-    VLOG(1) << "removed the abandoned checkpoint " << PathOf(name);
+    VLOG(1) << "removed the abandoned checkpoint " << Printable(PathOf(name));
   }
   return absl::OkStatus();
 }
@@ -145,7 +146,8 @@ absl::StatusOr<Store::Newest> Store::ReadNewest(
   for (; !entries.empty(); entries.pop_back()) {
     const std::string folder = PathOf(entries.back().name);
     absl::StatusOr<Checkpoint> checkpoint = Read(folder, progress_);
-    VLOG(1) << "reading the checkpoint " << folder << ": " << checkpoint.status();
+    VLOG(1) << "reading the checkpoint "
+            << Printable(absl::StrCat(folder, ": ", checkpoint.status()));
     if (checkpoint.ok()) {
       std::erase_if(entries, [](const Entry& entry) { return !entry.manifest.ok(); });
       return Newest{*std::move(checkpoint), std::move(entries), std::move(warnings)};

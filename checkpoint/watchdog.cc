@@ -6,6 +6,8 @@
 
 #include <absl/log/log.h>
 
+#include "common/base/text.h"
+
 namespace lockstep::checkpoint {
 namespace {
 
@@ -60,7 +62,7 @@ absl::Status Watchdog::Watch(std::string_view what, absl::Duration timeout,
       continue;
     stuck_.push_back(std::move(ended));
     timeout_factor_ = std::min(2 * timeout_factor_, kMaxTimeoutFactor);
-    VLOG(1) << "gave up " << what << "; the next try gets " << timeout_factor_
+    VLOG(1) << "gave up " << Printable(what) << "; the next try gets " << timeout_factor_
             << " times the timeout";
     return absl::DeadlineExceededError(
         absl::StrCat(what, " made no progress for ", absl::FormatDuration(standstill)));

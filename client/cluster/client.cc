@@ -43,7 +43,8 @@ class Client::Connection {
     context.set_deadline(absl::ToChronoTime(absl::Now() + timeout_ + sending));
     Response response;
     const absl::Status status = FromGrpc((Service(channel_).*method)(&context, request, &response));
-    VLOG(2) << request.GetTypeName() << " to " << address_.ToString() << ": " << status;
+    VLOG(2) << request.GetTypeName() << " to " << address_.ToString() << ": "
+            << Printable(status.ToString());
     if (status.ok()) {
       reached_ = true;
       return response;

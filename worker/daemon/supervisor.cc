@@ -105,7 +105,7 @@ void Supervisor::StartIfReady(Child& child) {
   } else if (!SlotIsFree(child.assignment.slot()) || LeaseClock() >= child.lease_end) {
     return;
   } else if (const absl::Status status = Launch(child); !status.ok()) {
-    VLOG(1) << child.LogPrefix() << "cannot start: " << status.message();
+    VLOG(1) << child.LogPrefix() << "cannot start: " << Printable(status.message());
     child.report.mutable_end()->set_start_error(ValidUtf8(status.message()));
   }
   if (child.process || child.report.has_end()) connection_.SetProcess(child.report);

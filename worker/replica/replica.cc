@@ -8,6 +8,7 @@
 #include <absl/time/clock.h>
 
 #include "common/base/status.h"
+#include "common/base/text.h"
 #include "common/net/protocol.h"
 #include "worker/collective/errors.h"
 #include "worker/replica/transfer.h"
@@ -64,7 +65,8 @@ Replica::StartingPoint Replica::Start(const JobPlan& plan) {
     if (found.ok()) {
       protocol_.OnRestoreLacking(orders->restore());
     } else if (absl::IsUnavailable(found.status())) {
-      ABSL_VLOG(1) << LogPrefix() << "the restore will be tried again: " << found.status();
+      ABSL_VLOG(1) << LogPrefix()
+                   << "the restore will be tried again: " << Printable(found.status().message());
       protocol_.OnRestoreFailed(found.status().message());
       absl::SleepFor(kRestoreRetryDelay);
     } else {
@@ -138,7 +140,7 @@ bool Replica::EndReduction(const absl::StatusOr<StepRequests>& agreed) {
   if (unsent_digest_) SendDigest();
   if (agreed.ok()) return protocol_.OnReduced(*agreed);
   if (absl::IsDataLoss(agreed.status())) {
-    ABSL_VLOG(1) << LogPrefix() << "the members differ in " << agreed.status().message();
+    ABSL_VLOG(1) << LogPrefix() << "the members differ in " << Printable(agreed.status().message());
     protocol_.OnDrift(agreed.status().message());
   } else {
     LeaveGroup(agreed.status());
@@ -225,7 +227,8 @@ absl::StatusOr<TrainerProtocol::JoinReport> Replica::FormGroupAndTransfer(
 }
 
 void Replica::LeaveGroup(const absl::Status& cause, std::vector<int> unreachable) {
-  ABSL_VLOG(1) << LogPrefix() << "left the group after step " << position().step() << ": " << cause;
+  ABSL_VLOG(1) << LogPrefix() << "left the group after step " << position().step() << ": "
+               << Printable(cause.message());
   groups_.Abort();
   const bool was_ordered = groups_.HasEnded(protocol_.assignment().generation());
   protocol_.OnGroupFailed(was_ordered ? "" : cause.message(), std::move(unreachable));

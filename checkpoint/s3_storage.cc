@@ -26,12 +26,12 @@
 
 #include <absl/functional/function_ref.h>
 #include <absl/log/log.h>
+#include <absl/strings/escaping.h>
 #include <absl/strings/str_split.h>
 #include <absl/strings/strip.h>
 
 #include "checkpoint/storage.h"
 #include "common/base/status.h"
-#include "common/base/text.h"
 #include "common/net/protocol.h"
 
 namespace lockstep::checkpoint {
@@ -54,7 +54,7 @@ class LoggedRetries final : public Aws::Client::DefaultRetryStrategy {
   bool ShouldRetry(const Aws::Client::AWSError<Aws::Client::CoreErrors>& error,
                    long retries) const override {
     if (!DefaultRetryStrategy::ShouldRetry(error, retries)) return false;
-    VLOG(1) << "retrying a request to S3: " << Printable(error.GetMessage());
+    VLOG(1) << "retrying a request to S3: " << absl::CEscape(error.GetMessage());
     return true;
   }
 };

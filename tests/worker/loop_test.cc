@@ -9,6 +9,7 @@
 #include <torch/nn/modules/linear.h>
 #include <torch/optim/sgd.h>
 
+#include "lockstep/process.h"
 #include "lockstep/run.h"
 #include "tests/support/matchers.h"
 

@@ -5,6 +5,7 @@
 #include "common/job/fingerprint.h"
 #include "tests/support/matchers.h"
 #include "worker/data/sampler.h"
+#include "worker/replica/checkpoint_identity.h"
 #include "worker/replica/checkpoint_writer.h"
 #include "worker/replica/restore.h"
 #include "worker/state/ties.h"
@@ -63,9 +64,9 @@ TEST_F(Resuming, Shuffle_IsThatOfTheRunsBeginning_WhateverItsSize) {
   order_.clear_run();
   Save("old.1", {.step = 5});
   EXPECT_EQ(version(), kStoredShuffle);
-  Save("new.1", {.step = 6, .definition = {{kShuffleFact, "1"}}});
+  Save("new.1", {.step = 6, .definition = {{kShuffleEntry, "1"}}});
   EXPECT_EQ(version(), kComputedShuffle);
-  Save("future.1", {.step = 7, .definition = {{kShuffleFact, "2"}}});
+  Save("future.1", {.step = 7, .definition = {{kShuffleEntry, "2"}}});
   EXPECT_THAT(Find(), FailsWith("the shuffle's version is 1, not 2"));
 }
 
@@ -73,7 +74,7 @@ TEST_F(Resuming, Shuffle_UnderACoordinatorThatCannotPassItOn_IsNeverComputed) {
   order_.clear_provenance();
   EXPECT_EQ(Find({.shuffle_version = kComputedShuffle}).value().report.shuffle_version(),
             kStoredShuffle);
-  Save("new.1", {.step = 6, .definition = {{kShuffleFact, "1"}}});
+  Save("new.1", {.step = 6, .definition = {{kShuffleEntry, "1"}}});
   EXPECT_THAT(Find(), FailsWith("upgrade it"));
 }
 

@@ -86,6 +86,19 @@ class Exits : public testing::Test, public Scenario {
   std::string Cause() { return job().record().last_failure().cause(); }
 };
 
+TEST_F(Exits, MemberIsStuckInTheLastCollective_TheJobSucceedsWithoutIt) {
+  Start(2);
+  BlockInCollective(2);
+  WriteFinalCheckpoint(1);
+  MarkAndPrune(1);
+  ASSERT_TRUE(Orders(1).finished());
+  Exit(1, 0);
+  Pass(absl::Seconds(8));
+  EXPECT_FALSE(job().finished());
+  Pass(absl::Seconds(4));
+  EXPECT_EQ(job().Describe(now()).state(), v1::JOB_STATE_SUCCEEDED);
+}
+
 TEST_F(Exits, AfterTheLoop_LeaderIsKilled_OneTrainerRunsTheEndingAgain) {
   FinishLoop(2);
   Exit(1, SIGKILL);

@@ -72,8 +72,7 @@ void InPlaceRecovery::OnTrainerRequest(Trainer& trainer, const v1::AttachTrainer
   if (request.has_definition() && !CheckDefinition(trainer, request.definition(), now)) return;
   trainer.record.set_attached(true);
   if (trainer.lost()) trainer.hang_detector.RestartClock(now);
-  const bool undisturbed =
-      trainer.record.member() && membership_.generation().halt() != v1::HALT_NOW;
+  const bool undisturbed = membership_.HaltOrderFor(trainer) != v1::HALT_NOW;
   trainer.hang_detector.OnHeartbeat(request.pulse(), undisturbed, now);
   trainer.last_heard = now;
   trainer.disconnected = false;

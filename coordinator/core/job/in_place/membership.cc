@@ -133,11 +133,15 @@ void Membership::OpenBarrierIfReached(Holdup& holdup) {
   }
 }
 
-void Membership::CompleteOrders(const Trainer& trainer, v1::TrainerOrders& orders) const {
-  if (epoch_) orders.set_epoch(*epoch_);
+v1::Halt Membership::HaltOrderFor(const Trainer& trainer) const {
   // After a `break` on some members, the others must not wait for them in a collective.
   const bool takes_part = trainer.record.member() && !lifecycle_.after_loop();
-  orders.set_halt(takes_part ? generation_.halt() : v1::HALT_NOW);
+  return takes_part ? generation_.halt() : v1::HALT_NOW;
+}
+
+void Membership::CompleteOrders(const Trainer& trainer, v1::TrainerOrders& orders) const {
+  if (epoch_) orders.set_epoch(*epoch_);
+  orders.set_halt(HaltOrderFor(trainer));
   v1::Seat& assignment = *orders.mutable_seat();
   assignment.set_generation(trainer.record.generation());
   if (!trainer.record.member()) return;

@@ -63,6 +63,8 @@ class Membership {
   // Opens the barrier at an epoch's end once every member has reached it.
   void OpenBarrierIfReached(Holdup& holdup);
 
+  // Returns whether the trainer is told to leave its generation, and how soon.
+  v1::Halt HaltOrderFor(const Trainer& trainer) const;
   // Adds the trainer's rank assignment, its halt, the epoch and the open barriers.
   void CompleteOrders(const Trainer& trainer, v1::TrainerOrders& orders) const;
 

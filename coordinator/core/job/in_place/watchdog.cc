@@ -30,7 +30,8 @@ bool AnyMemberWaited(const Roster& roster, absl::Duration time) {
 
 void Watchdog::DropUnresponsive(const Nodes& nodes, absl::Time now) {
   DropSilent(nodes, now);
-  if (lifecycle_.ended() || lifecycle_.after_loop()) return;
+  if (lifecycle_.ended()) return;
+  if (lifecycle_.after_loop()) return DropStuckAfterLoop();
   DropLingering(now);
   if (lifecycle_.ended()) return;
   const double limit = spec_.workers().hang_timeout();
@@ -160,6 +161,14 @@ bool Watchdog::DropHung(absl::Duration timeout, absl::Time now) {
     return true;
   }
   return false;
+}
+
+// A member can be left behind in the last step's collective. Had it obeyed the halt it would have
+// been removed too, so this is no failure of the job.
+void Watchdog::DropStuckAfterLoop() {
+  for (Trainer* member : roster_.Members()) {
+    if (member->hang_detector.ignoring_halt() > timeouts_.halt) membership_.Remove(*member);
+  }
 }
 
 void Watchdog::BreakDeadlock(absl::Duration timeout) {

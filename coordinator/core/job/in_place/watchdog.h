@@ -44,6 +44,7 @@ class Watchdog {
   void DropLingering(absl::Time now);
   // Returns whether a trainer was removed.
   bool DropHung(absl::Duration timeout, absl::Time now);
+  void DropStuckAfterLoop();
   void BreakDeadlock(absl::Duration timeout);
 
   const v1::JobSpec& spec_;

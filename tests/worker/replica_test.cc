@@ -5,6 +5,7 @@
 
 #include <atomic>
 #include <csignal>
+#include <latch>
 #include <map>
 #include <thread>
 
@@ -132,6 +133,9 @@ class Replicas : public testing::Test {
   std::vector<int64_t> rollbacks_;
 
  private:
+  // A real trainer exits when it is dismissed. This ends a thread in the same way.
+  struct Dismissed : std::exception {};
+
   struct Trainer {
     Outbox outbox;
     CoordinatorClient::Orders orders = std::make_shared<const v1::TrainerOrders>();
@@ -159,9 +163,10 @@ class Replicas : public testing::Test {
       return trainer_.orders;
     }
     Orders AwaitNewer(const Orders& seen, absl::Time deadline) override {
-      const auto newer = [&] { return trainer_.orders != seen; };
+      const auto newer = [&] { return trainer_.orders != seen || seen->dismissed(); };
       const absl::MutexLock lock(test_.mutex_);
       test_.mutex_.AwaitWithDeadline(absl::Condition(&newer), deadline);
+      if (trainer_.orders->dismissed()) throw Dismissed();
       return trainer_.orders;
     }
     void Listen(Listener listener) override {
@@ -207,7 +212,7 @@ class Replicas : public testing::Test {
     }
     for (auto& [id, trainer] : trainers_) {
       const std::optional<v1::TrainerOrders> orders = job.OrdersFor(id);
-      if (!orders || orders->dismissed()) continue;
+      if (!orders) continue;
       if (trainer.listener) trainer.listener(*orders);
       trainer.orders = std::make_shared<const v1::TrainerOrders>(*orders);
     }
@@ -217,7 +222,11 @@ class Replicas : public testing::Test {
       if (!is_new) continue;
       entry->second.process.set_trainer(assignment.trainer());
       entry->second.thread = std::thread([this, &trainer = entry->second, &dies] {
-        trainer.result = Drive(std::make_unique<Client>(*this, trainer), dies);
+        try {
+          trainer.result = Drive(std::make_unique<Client>(*this, trainer), dies);
+        } catch (const Dismissed&) {
+          trainer.result.reset();
+        }
         const absl::MutexLock end_lock(mutex_);
         trainer.process.mutable_end()->set_signal(trainer.result ? 0 : SIGKILL);
       });
@@ -247,8 +256,13 @@ TEST_F(Replicas, OneDiesInEachEpoch_AllEndOnTheUndisturbedWeights) {
 
 TEST_F(Replicas, AllDieAfterARequestedSave_TheJobGoesOnFromThatCheckpoint) {
   std::atomic<int> deaths = 0;
-  const std::vector<at::Tensor> results =
-      RunJob([&](int64_t step) { return step == 5 && deaths++ < kTrainers; });
+  // They die together, or else a survivor would pass its state on to the replacements.
+  std::latch together(kTrainers);
+  const std::vector<at::Tensor> results = RunJob([&](int64_t step) {
+    if (step != 6 || deaths++ >= kTrainers) return false;
+    together.arrive_and_wait();
+    return true;
+  });
   ASSERT_EQ(results.size(), kTrainers);
   for (const at::Tensor& weights : results) EXPECT_TRUE(weights.equal(Expected()));
   EXPECT_THAT(rollbacks_, testing::ElementsAre(4));

@@ -45,9 +45,9 @@ void CountThreads(int change) {
 // The state that a Group shares with its thread, and that thread's code. The Group's calls queue
 // operations and set a *goal*. The thread starts the operations on the backend, polls them, and
 // releases the caller when the goal is reached.
-class Group::Driver : public std::enable_shared_from_this<Driver> {
+class Group::BackendThread : public std::enable_shared_from_this<BackendThread> {
  public:
-  Driver(BackendKind kind, std::shared_ptr<Store> store)
+  BackendThread(BackendKind kind, std::shared_ptr<Store> store)
       : kind_(std::move(kind)), store_(std::move(store)) {}
 
   // Connects, serves the group until it fails, and cleans up. This is the body of the thread.
@@ -160,9 +160,9 @@ class Group::Driver : public std::enable_shared_from_this<Driver> {
 
   // Runs the operations until the group fails, and returns that failure.
   absl::Status Serve(Backend& backend) {
-    const auto wake = [driver = shared_from_this()] {
-      const absl::MutexLock lock(driver->mutex_);
-      driver->woken_ = true;
+    const auto wake = [backend_thread = shared_from_this()] {
+      const absl::MutexLock lock(backend_thread->mutex_);
+      backend_thread->woken_ = true;
     };
     // The goal that this thread has seen, and has not reached yet.
     Goal goal = Goal::kNone;
@@ -251,12 +251,12 @@ Group::Group(const BackendKind& kind, std::shared_ptr<Store> store, const Member
       size_(self.size),
       device_(kind.device),
       uses_streams_(kind.uses_streams),
-      driver_(std::make_shared<Driver>(kind, std::move(store))) {
+      backend_thread_(std::make_shared<BackendThread>(kind, std::move(store))) {
   if (size_ == 1) return;
   CountThreads(+1);
-  std::thread([driver = driver_, self]() mutable {
-    driver->Run(self);
-    driver.reset();
+  std::thread([backend_thread = backend_thread_, self]() mutable {
+    backend_thread->Run(self);
+    backend_thread.reset();
     CountThreads(-1);
   }).detach();
 }
@@ -265,28 +265,28 @@ Group::~Group() { Abort(); }
 
 void Group::Start(Operation operation) {
   if (size_ > 1) {
-    driver_->Enqueue(std::move(operation));
+    backend_thread_->Enqueue(std::move(operation));
   } else if (operation.input.defined()) {
     operation.output.copy_(operation.input);
   }
 }
 
 Connection Group::connection() const {
-  return size_ > 1 ? driver_->connection() : Connection{.shares_memory = !uses_streams_};
+  return size_ > 1 ? backend_thread_->connection() : Connection{.shares_memory = !uses_streams_};
 }
 
-absl::Status Group::Fence() { return size_ > 1 ? driver_->Fence() : status(); }
+absl::Status Group::Fence() { return size_ > 1 ? backend_thread_->Fence() : status(); }
 
 absl::Status Group::Wait() {
   RECORD_USER_SCOPE("lockstep::wait");
-  if (size_ > 1) return driver_->Wait();
+  if (size_ > 1) return backend_thread_->Wait();
   if (!device_.is_cpu()) CurrentStream(device_).synchronize();
   return status();
 }
 
-absl::Status Group::status() const { return driver_->status(); }
+absl::Status Group::status() const { return backend_thread_->status(); }
 
-void Group::Abort() { driver_->Fail(absl::CancelledError("the generation is over")); }
+void Group::Abort() { backend_thread_->Fail(absl::CancelledError("the generation is over")); }
 
 bool Group::AwaitCleanUp(absl::Duration timeout) {
   ThreadCount& count = GroupThreads();

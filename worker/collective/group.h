@@ -59,13 +59,13 @@ class Group {
   static bool AwaitCleanUp(absl::Duration timeout);
 
  private:
-  class Driver;
+  class BackendThread;
 
   const int rank_;
   const int size_;
   const c10::Device device_;
   const bool uses_streams_;
-  const std::shared_ptr<Driver> driver_;
+  const std::shared_ptr<BackendThread> backend_thread_;
 };
 
 }  // namespace lockstep::collective

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <utility>
@@ -20,7 +21,7 @@ namespace lockstep::coordinator {
 // job, and the scheduler can suspend it.
 class Lifecycle {
  public:
-  enum class Stage {
+  enum class Stage : uint8_t {
     // The job waits for slots, restores its state, or runs steps.
     kTraining,
     // A trainer has left the loop, and the final checkpoint is still to be committed.

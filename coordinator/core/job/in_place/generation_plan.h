@@ -53,7 +53,7 @@ struct PlanInput {
 
 // A GenerationPlan says what the job is to do, and why. Its fields apply in their order.
 struct GenerationPlan {
-  enum class Action {
+  enum class Action : uint8_t {
     // Wait for members to halt, or for more trainers to start.
     kWait,
     // Wait for a silent or busy trainer that may hold the job's state.

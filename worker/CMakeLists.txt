@@ -76,7 +76,10 @@ target_include_directories(lockstep PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOU
 target_compile_features(lockstep PUBLIC cxx_std_20)
 target_link_libraries(lockstep PUBLIC torch
   PRIVATE "$<BUILD_INTERFACE:lockstep_checkpoint;lockstep_rpc;absl::leak_check>")
-target_link_options(lockstep PRIVATE LINKER:--no-undefined)
+# Under ThreadSanitizer the test program supplies one of Abseil's functions.
+if(NOT LOCKSTEP_SANITIZE STREQUAL "thread")
+  target_link_options(lockstep PRIVATE LINKER:--no-undefined)
+endif()
 target_precompile_headers(lockstep PRIVATE ${LOCKSTEP_COMMON_HEADERS} <ATen/core/Tensor.h>)
 set_source_files_properties(collective/gloo.cc PROPERTIES
   INCLUDE_DIRECTORIES ${CMAKE_CURRENT_SOURCE_DIR}/collective/gloo_declarations)

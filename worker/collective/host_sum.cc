@@ -16,6 +16,7 @@
 #include <ATen/Dispatch.h>
 #include <absl/log/absl_check.h>
 
+#include "common/base/simd.h"
 #include "worker/runtime/fault_points.h"
 
 namespace lockstep::collective {
@@ -31,9 +32,7 @@ template <typename Number>
   for (int64_t i = 0; i < count; ++i) total[i] = left[i] + right[i];
 }
 
-#ifdef __x86_64__
-[[gnu::target_clones("avx2", "default")]]
-#endif
+LOCKSTEP_WITH_AVX2_CLONE
 void Add(const float* left, const float* right, float* total, int64_t count) {
   Add<float>(left, right, total, count);
 }

@@ -6,6 +6,8 @@
 #include <ATen/Dispatch.h>
 #include <ATen/OpMathType.h>
 
+#include "common/base/simd.h"
+
 namespace lockstep::engine {
 namespace {
 
@@ -26,12 +28,8 @@ template <typename Number>
   return std::accumulate(sums.begin(), sums.end(), double{rest});
 }
 
-#ifdef __x86_64__
-[[gnu::target_clones("avx2", "default")]]
-#endif
-double SumSquares(const float* values, int64_t count) {
-  return SumSquares<float>(values, count);
-}
+LOCKSTEP_WITH_AVX2_CLONE
+double SumSquares(const float* values, int64_t count) { return SumSquares<float>(values, count); }
 
 }  // namespace
 

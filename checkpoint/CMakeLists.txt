@@ -1,5 +1,6 @@
 add_library(lockstep_checkpoint STATIC
-  checkpoint.cc claim.cc local_storage.cc manifest.cc safetensors.cc storage.cc store.cc watchdog.cc)
+  checkpoint.cc claim.cc local_storage.cc manifest.cc safetensors.cc storage.cc storage_watchdog.cc
+  store.cc)
 target_link_libraries(lockstep_checkpoint
   PUBLIC lockstep_common
   PRIVATE nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})

@@ -19,7 +19,7 @@ namespace lockstep::checkpoint {
 bool ClaimFolder(const std::string& dir, const std::string& job);
 
 // Detects a rival: a job that began to use the folder before this one, and still saves there. The
-// class is an immutable value, so that a call which the Watchdog may abandon can own a copy.
+// class is an immutable value, so that a call which the StorageWatchdog may abandon can own a copy.
 class RivalWatch {
  public:
   // Notes the checkpoints that the folder already holds, which are no sign of a live job.

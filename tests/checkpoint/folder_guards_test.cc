@@ -11,7 +11,7 @@
 #include <absl/time/clock.h>
 
 #include "checkpoint/claim.h"
-#include "checkpoint/watchdog.h"
+#include "checkpoint/storage_watchdog.h"
 #include "tests/support/matchers.h"
 
 namespace lockstep::checkpoint {
@@ -31,14 +31,14 @@ TEST(Storage, ErrorOfANetworkMount_IsWorthAnotherTry_AndNoSignOfDamage) {
   EXPECT_TRUE(absl::IsPermissionDenied(error(EACCES)));
 }
 
-TEST(Watchdog, CallThatHangs_IsGivenUp_AndHoldsUpOthersOnlyAtTheLimit) {
+TEST(StorageWatchdog, CallThatHangs_IsGivenUp_AndHoldsUpOthersOnlyAtTheLimit) {
   const auto released = std::make_shared<absl::Notification>();
   const auto hang = [released](const Progress&) {
     released->WaitForNotification();
     return absl::OkStatus();
   };
   const auto work = [](const Progress&) { return absl::StatusOr<int>(7); };
-  Watchdog watchdog(2);
+  StorageWatchdog watchdog(2);
   EXPECT_THAT(watchdog.Run("writing", absl::Milliseconds(1), hang),
               FailsWith("writing made no progress"));
   EXPECT_EQ(watchdog.Run("reading", absl::ZeroDuration(), work).value(), 7);
@@ -49,7 +49,7 @@ TEST(Watchdog, CallThatHangs_IsGivenUp_AndHoldsUpOthersOnlyAtTheLimit) {
     absl::SleepFor(absl::Milliseconds(1));
 }
 
-TEST(Watchdog, CallThatAdvances_OutlastsItsTimeout) {
+TEST(StorageWatchdog, CallThatAdvances_OutlastsItsTimeout) {
   const auto crawl = [](const Progress& progress) {
     for (const absl::Time end = absl::Now() + absl::Seconds(1.3); absl::Now() < end;) {
       progress(0);
@@ -57,7 +57,7 @@ TEST(Watchdog, CallThatAdvances_OutlastsItsTimeout) {
     }
     return absl::OkStatus();
   };
-  EXPECT_THAT(Watchdog(1).Run("writing", absl::Seconds(1), crawl), IsOk());
+  EXPECT_THAT(StorageWatchdog(1).Run("writing", absl::Seconds(1), crawl), IsOk());
 }
 
 TEST(Claim, OtherJob_IsKeptOut_UnderAnySpelling_ButNotByAChildProcess) {

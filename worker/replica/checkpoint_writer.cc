@@ -30,7 +30,7 @@ absl::Status AwaitCopy(const Snapshot& snapshot) {
 // Calls `chore` with the job's store. The chore must own all else that it uses, as it is left
 // behind if it hangs.
 template <typename Chore>
-auto RunWatched(checkpoint::Watchdog& watchdog, const v1::CheckpointOrders& orders,
+auto RunWatched(checkpoint::StorageWatchdog& watchdog, const v1::CheckpointOrders& orders,
                 std::string_view action, Chore chore) {
   return watchdog.Run(
       absl::StrCat(action, " in ", orders.dir()), absl::Milliseconds(orders.stall_timeout_ms()),
@@ -42,7 +42,7 @@ auto RunWatched(checkpoint::Watchdog& watchdog, const v1::CheckpointOrders& orde
 // The folder that the orders name, on the real storage.
 class StoredFolder final : public CheckpointFolder {
  public:
-  StoredFolder(checkpoint::Watchdog& watchdog, const v1::CheckpointOrders& orders)
+  StoredFolder(checkpoint::StorageWatchdog& watchdog, const v1::CheckpointOrders& orders)
       : watchdog_(watchdog), orders_(orders) {}
 
   absl::Status Mark(const std::string& name) override {
@@ -68,7 +68,7 @@ class StoredFolder final : public CheckpointFolder {
     return outcome.ok();
   }
 
-  checkpoint::Watchdog& watchdog_;
+  checkpoint::StorageWatchdog& watchdog_;
   const v1::CheckpointOrders& orders_;
 };
 

@@ -6,7 +6,7 @@
 #include <absl/synchronization/mutex.h>
 
 #include "checkpoint/claim.h"
-#include "checkpoint/watchdog.h"
+#include "checkpoint/storage_watchdog.h"
 #include "common/base/text.h"
 #include "common/job/fingerprint.h"
 #include "worker/protocol/folder_protocol.h"
@@ -48,8 +48,8 @@ class CheckpointWriter {
   FolderProtocol protocol_;
   std::optional<checkpoint::RivalWatch> rivals_;
   // Each write that hangs keeps its snapshot in memory, so few may.
-  checkpoint::Watchdog writes_{2};
-  checkpoint::Watchdog chores_{16};
+  checkpoint::StorageWatchdog writes_{2};
+  checkpoint::StorageWatchdog chores_{16};
 
   absl::Mutex mutex_;
   v1::CheckpointOrders orders_ ABSL_GUARDED_BY(mutex_);

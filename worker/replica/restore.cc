@@ -309,7 +309,9 @@ v1::Sighting InspectCheckpointFolder() {
     newest.set_step(name.step);
     return newest;
   };
-  return checkpoint::Watchdog(1).Run("listing", kInspectionTimeout, look).value_or(v1::Sighting());
+  return checkpoint::StorageWatchdog(1)
+      .Run("listing", kInspectionTimeout, look)
+      .value_or(v1::Sighting());
 }
 
 }  // namespace lockstep::engine

@@ -5,8 +5,8 @@
 
 #include <absl/status/statusor.h>
 
+#include "checkpoint/storage_watchdog.h"
 #include "checkpoint/store.h"
-#include "checkpoint/watchdog.h"
 #include "common/job/fingerprint.h"
 #include "lockstep/v1/trainer.pb.h"
 
@@ -47,7 +47,7 @@ class CheckpointFinder {
                                    const JobPlan& plan = {});
 
  private:
-  checkpoint::Watchdog watchdog_{/*most_stuck=*/4};
+  checkpoint::StorageWatchdog watchdog_{/*most_stuck=*/4};
   std::optional<absl::Time> first_attempt_;
 };
 

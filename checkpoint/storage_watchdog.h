@@ -19,10 +19,10 @@ namespace lockstep::checkpoint {
 // Abandons calls to a storage that make no progress. A call into a dead mount cannot be
 // interrupted, so each call runs on a thread of its own, which is left behind if it hangs. The
 // class is not thread-safe.
-class Watchdog {
+class StorageWatchdog {
  public:
   // While `most_stuck` abandoned calls have not ended, every new call fails at once.
-  explicit Watchdog(size_t most_stuck) : most_stuck_(most_stuck) {}
+  explicit StorageWatchdog(size_t most_stuck) : most_stuck_(most_stuck) {}
 
   // Returns the Status or StatusOr that `call` returns, or DeadlineExceeded if it is abandoned. The
   // call must own all that it uses, since it may outlive its caller. `what` names it, as in

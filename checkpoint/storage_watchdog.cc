@@ -1,4 +1,4 @@
-#include "checkpoint/watchdog.h"
+#include "checkpoint/storage_watchdog.h"
 
 #include <algorithm>
 #include <atomic>
@@ -27,8 +27,8 @@ bool EndsWithin(const std::future<void>& call, absl::Duration time) {
 
 }  // namespace
 
-absl::Status Watchdog::Watch(std::string_view what, absl::Duration timeout,
-                             std::function<void(const Progress&)> call) {
+absl::Status StorageWatchdog::Watch(std::string_view what, absl::Duration timeout,
+                                    std::function<void(const Progress&)> call) {
   std::erase_if(stuck_, [](const auto& old) { return EndsWithin(old, absl::ZeroDuration()); });
   if (stuck_.size() >= most_stuck_) {
     return absl::DeadlineExceededError(

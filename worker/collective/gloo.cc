@@ -47,6 +47,8 @@ class GlooBackend final : public Backend {
   GlooBackend(std::shared_ptr<Store> store, const Membership& self) {
     const auto timeout = absl::ToChronoMilliseconds(self.connect_timeout);
     const auto options = MakeOptions(self.address, timeout);
+    // If a peer dies after it has published its address, Gloo waits five times the timeout for it.
+    // Nothing can end that wait, so the group's threads and descriptors stay for as long.
     group_ = c10::make_intrusive<c10d::ProcessGroupGloo>(
         AsC10dStore(std::move(store), self.connect_timeout), self.rank, self.size, options);
     // Some collectives take the group's timeout instead of their own.

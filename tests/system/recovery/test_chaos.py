@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from harness import chaos, probe
 from harness.processes import descendants, memory_mb, running_pid
-from harness.programs import Cluster
+from harness.programs import Cluster, until
 
 # An epoch has ten steps.
 SAMPLES = 148
@@ -151,36 +151,58 @@ class Storm:
             used[f"{name} descriptors"] = len(list(Path(f"/proc/{pid}/fd").iterdir()))
         return used
 
+    def resources_when_whole(self):
+        chaos.next_step(self.watch, lambda e: e["world_size"] == 3)
+        return self.resources()
 
-def survive_storm(folder, count, restarts_until):
-    """Survives `count` faults, and returns the resources in use after each."""
+
+@contextlib.contextmanager
+def surviving_storm(folder):
+    """Yields a Storm, which must neither change the result nor cost node a its trainer."""
     seed = int(os.environ.get("LOCKSTEP_SEED", 1))
     with Cluster(folder / "state", "--heartbeat-timeout", Storm.TIMEOUT) as cluster:
         storm = Storm(cluster, folder, seed)
-        used = []
-        for number in range(count):
-            storm.inject_fault(may_restart=number < restarts_until)
-            used.append(storm.resources())
+        survivor = storm.resources()["trainer pid"]
+        yield storm
+        assert storm.resources()["trainer pid"] == survivor
         events = chaos.stop_and_compare(cluster, storm.watch, folder, Storm.SAMPLES)
     print(f"\n{len(events.of('generation'))} generations, {events.finished['step']} steps")
-    assert len({sample["trainer pid"] for sample in used}) == 1
-    return used
 
 
 def test_random_faults(tmp_path):
-    survive_storm(tmp_path, 15, restarts_until=15)
+    with surviving_storm(tmp_path) as storm:
+        for _ in range(15):
+            storm.inject_fault(may_restart=True)
 
 
 @pytest.mark.slow
 @pytest.mark.real_processes
 def test_soak(tmp_path):
-    # The coordinator has to live long enough for a leak to show.
-    used = survive_storm(tmp_path, 500, restarts_until=150)
+    # A group whose peer died while it connected keeps these until Gloo gives up. So their number
+    # follows the rate of the faults, and a leak shows only once the faults have stopped.
+    held_by_groups = {"trainer descriptors", "trainer threads"}
+    most_growth = 4
+    with surviving_storm(tmp_path) as storm:
+        before = storm.resources_when_whole()
+        used = []
+        for number in range(500):
+            # The coordinator has to live long enough for a leak to show.
+            storm.inject_fault(may_restart=number < 150)
+            used.append(storm.resources())
+
+        def released():
+            now = storm.resources_when_whole()
+            return all(now[name] - before[name] <= most_growth for name in held_by_groups) and now
+
+        after = until(released)
+    for name in sorted(held_by_groups):
+        print(f"{name}: {before[name]} at first, {used[-1][name]} after 500, {after[name]} at rest")
+
     growth = {}
-    for name in used[0].keys() - {"trainer pid"}:
+    for name in sorted(used[0].keys() - held_by_groups - {"trainer pid"}):
         early, late = (
             statistics.median(s[name] for s in part) for part in (used[200:280], used[420:])
         )
         growth[name] = late - early
         print(f"{name}: {early:.0f} after 240 faults, {late:.0f} after 460")
-    assert {name: more for name, more in growth.items() if more > 4} == {}
+    assert {name: more for name, more in growth.items() if more > most_growth} == {}

@@ -70,7 +70,7 @@ lockstep_add_gtest(engine_tests LABEL engine LIBRARIES lockstep nccl_stand_in
           worker/restore_test.cc worker/resume_test.cc worker/shared_memory_test.cc
           worker/shuffle_test.cc)
 # These test a trainer's threads, and also run under ThreadSanitizer.
-lockstep_add_gtest(thread_tests LABEL engine LIBRARIES lockstep
+lockstep_add_gtest(thread_tests LABEL engine LIBRARIES lockstep lockstep_core
   SOURCES worker/group_test.cc worker/prefetcher_test.cc worker/replica_test.cc worker/vote_test.cc)
 lockstep_add_gtest(gpu_tests LABEL gpu LIBRARIES lockstep SOURCES worker/gpu_test.cc)
 if(TARGET torch_cuda)

@@ -8,6 +8,7 @@
 #include <absl/cleanup/cleanup.h>
 #include <c10/core/GradMode.h>
 
+#include "common/base/text.h"
 #include "common/job/scores.h"
 #include "worker/protocol/evaluation_protocol.h"
 #include "worker/runtime/activity.h"

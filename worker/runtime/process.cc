@@ -16,6 +16,7 @@
 #include <absl/strings/str_cat.h>
 
 #include "common/base/status.h"
+#include "common/base/text.h"
 #include "common/net/protocol.h"
 #include "common/os/files.h"
 #include "common/os/gpu_driver.h"

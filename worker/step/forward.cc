@@ -6,6 +6,7 @@
 #include <absl/cleanup/cleanup.h>
 #include <absl/strings/str_cat.h>
 
+#include "common/base/text.h"
 #include "worker/runtime/failure.h"
 #include "worker/runtime/torch_settings.h"
 

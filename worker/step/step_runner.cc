@@ -11,6 +11,7 @@
 #include <c10/core/GradMode.h>
 
 #include "common/base/status.h"
+#include "worker/rpc/coordinator_client.h"
 #include "worker/runtime/activity.h"
 #include "worker/runtime/failure.h"
 #include "worker/runtime/random.h"

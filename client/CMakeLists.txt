@@ -1,5 +1,4 @@
 add_library(lockstep_client STATIC
-  cluster/certificates.cc
   cluster/client.cc
   cluster/local_cluster.cc
   exit_status.cc

@@ -9,6 +9,7 @@ add_library(lockstep_common STATIC
   job/fingerprint.cc
   job/job_spec.cc
   net/address.cc
+  net/certificates.cc
   net/credentials.cc
   net/rpc.cc
   net/tokens.cc
@@ -21,7 +22,7 @@ lockstep_precompile(lockstep_common)
 target_link_libraries(lockstep_common
   PUBLIC lockstep_proto absl::check absl::log absl::log_globals absl::random_random absl::status absl::statusor
          absl::str_format absl::strings absl::synchronization absl::time
-  PRIVATE utf8_range::utf8_validity xxhash::xxhash ${CMAKE_DL_LIBS})
+  PRIVATE OpenSSL::Crypto utf8_range::utf8_validity xxhash::xxhash ${CMAKE_DL_LIBS})
 
 # The programs' main files link this for base/command_line.h.
 add_library(lockstep_command_line INTERFACE)

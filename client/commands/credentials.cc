@@ -10,10 +10,10 @@
 #include <absl/strings/strip.h>
 #include <nlohmann/json.hpp>
 
-#include "client/cluster/certificates.h"
 #include "client/commands/commands.h"
 #include "client/output/report.h"
 #include "common/base/status.h"
+#include "common/net/certificates.h"
 #include "common/net/tokens.h"
 #include "common/os/files.h"
 

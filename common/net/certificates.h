@@ -7,8 +7,8 @@
 
 #include "common/net/credentials.h"
 
-// The TLS certificates that `lockstep credentials` makes for a cluster.
-namespace lockstep::client {
+// This file makes TLS certificates: for a cluster, and for the workers that serve snapshots.
+namespace lockstep {
 
 inline constexpr int kCertificateYears = 5;
 
@@ -18,4 +18,4 @@ inline constexpr int kCertificateYears = 5;
 absl::StatusOr<std::vector<TlsFiles>> MakeCertificates(const std::vector<std::string>& hosts,
                                                        const std::vector<std::string>& clients);
 
-}  // namespace lockstep::client
+}  // namespace lockstep

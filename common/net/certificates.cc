@@ -1,4 +1,4 @@
-#include "client/cluster/certificates.h"
+#include "common/net/certificates.h"
 
 #include <arpa/inet.h>
 #include <openssl/err.h>
@@ -14,7 +14,7 @@
 #include "common/base/status.h"
 #include "common/base/text.h"
 
-namespace lockstep::client {
+namespace lockstep {
 namespace {
 
 template <auto Free>
@@ -141,4 +141,4 @@ absl::StatusOr<std::vector<TlsFiles>> MakeCertificates(const std::vector<std::st
   return files;
 }
 
-}  // namespace lockstep::client
+}  // namespace lockstep

@@ -8,6 +8,8 @@ add_library(lockstep_common STATIC
   job/event_text.cc
   job/fingerprint.cc
   job/job_spec.cc
+  job/python_command.cc
+  job/snapshot_folder.cc
   net/address.cc
   net/certificates.cc
   net/credentials.cc
@@ -16,6 +18,7 @@ add_library(lockstep_common STATIC
   os/devices.cc
   os/files.cc
   os/gpu_driver.cc
+  os/packets.cc
   os/process.cc
   os/signals.cc)
 lockstep_precompile(lockstep_common)

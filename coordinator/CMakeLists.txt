@@ -23,6 +23,8 @@ add_library(lockstep_core STATIC
   core/job/profile.cc
   core/job/queue_entry.cc
   core/job/restart/restart_recovery.cc
+  core/job/restart/snapshot_copies.cc
+  core/job/restart/snapshot_ledger.cc
   core/job/roster.cc
   core/job/trainer.cc
   core/scheduling/preemption.cc

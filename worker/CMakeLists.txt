@@ -86,4 +86,5 @@ set_source_files_properties(collective/gloo.cc PROPERTIES
 set_source_files_properties(collective/host_sum.cc PROPERTIES COMPILE_OPTIONS -fopenmp-simd)
 
 add_subdirectory(builtin)
+add_subdirectory(snapshots)
 add_subdirectory(daemon)

@@ -111,6 +111,16 @@ std::string FormatJob(const v1::JobStatus& job) {
   if (!job.waiting_for().empty()) summary.push_back({"Waiting for:", job.waiting_for()});
   if (job.has_idle_slots()) summary.push_back({"Idle slots:", job.idle_slots()});
   if (job.has_checkpoint()) summary.push_back({"Checkpoint:", job.checkpoint()});
+  if (const v1::SnapshotSummary& snapshot = job.snapshot(); job.has_snapshot()) {
+    summary.push_back(
+        {"Snapshot:",
+         absl::StrCat("step ", snapshot.step(), ", ", FormatAge(snapshot.age_seconds()), " old, ",
+                      FormatCopies(snapshot.bytes(), snapshot.cost_seconds(), snapshot.nodes()))});
+    if (snapshot.has_stored_step()) {
+      summary.push_back({"Stored snapshot:", absl::StrCat("step ", snapshot.stored_step(), " in ",
+                                                          snapshot.stored_path())});
+    }
+  }
   if (job.has_checkpoint_error()) summary.push_back({"Last save failed:", job.checkpoint_error()});
   if (job.priority() != 0) summary.push_back({"Priority:", absl::StrCat(job.priority())});
   if (job.has_error()) summary.push_back({"Error:", job.error()});

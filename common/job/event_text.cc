@@ -16,6 +16,7 @@ namespace {
 
 constexpr size_t kStepsAveraged = 50;
 constexpr double kSecondsBetweenPlainLines = 5;
+constexpr double kSecondsBetweenSnapshotLines = 600;
 constexpr int kWidestBar = 30;
 
 std::string Count(int64_t count, const char* noun) {
@@ -66,6 +67,21 @@ std::string FormatCheckpoint(const v1::CheckpointEvent& checkpoint) {
                       absl::StrJoin(checkpoint.tags(), ", "), " in ", checkpoint.path());
 }
 
+std::string FormatResumed(const v1::ResumedEvent& resumed) {
+  std::string text = absl::StrCat("resumed after step ", resumed.step(), " from ",
+                                  resumed.path().empty() ? "a snapshot in memory" : resumed.path());
+  if (!resumed.has_exact()) return text;
+  return absl::StrCat(text, "; the repeated step agrees ",
+                      resumed.exact() ? "bit for bit" : "within the tolerance");
+}
+
+std::string FormatSnapshot(const v1::SnapshotEvent& snapshot) {
+  if (snapshot.has_path())
+    return absl::StrCat("stored the snapshot of step ", snapshot.step(), " in ", snapshot.path());
+  return absl::StrFormat("snapshot of step %d: %s", snapshot.step(),
+                         FormatCopies(snapshot.bytes(), snapshot.cost_seconds(), snapshot.nodes()));
+}
+
 std::optional<std::string> DescribeEvent(const v1::Event& event) {
   switch (event.kind_case()) {
     case v1::Event::kGeneration:
@@ -85,8 +101,9 @@ std::optional<std::string> DescribeEvent(const v1::Event& event) {
       return absl::StrCat("step ", event.metrics().step(), ": ",
                           absl::StrJoin(Sorted(event.metrics()), ", ", absl::PairFormatter(" ")));
     case v1::Event::kResumed:
-      return absl::StrCat("resumed after step ", event.resumed().step(), " from ",
-                          event.resumed().path());
+      return FormatResumed(event.resumed());
+    case v1::Event::kSnapshot:
+      return FormatSnapshot(event.snapshot());
     case v1::Event::kRollback:
       return absl::StrCat("went back from step ", event.rollback().from_step(), " to step ",
                           event.rollback().step());
@@ -106,6 +123,13 @@ std::optional<std::string> DescribeEvent(const v1::Event& event) {
 }
 
 }  // namespace
+
+std::string FormatCopies(int64_t bytes, double cost_seconds,
+                         const google::protobuf::RepeatedPtrField<std::string>& nodes) {
+  return absl::StrFormat("%.1f MB per rank, taken in %.0f ms, in memory on %s",
+                         static_cast<double>(bytes) / 1e6, cost_seconds * 1e3,
+                         nodes.empty() ? "no node" : absl::StrJoin(nodes, ", "));
+}
 
 std::string StateName(v1::JobState state) {
   const std::string& name = v1::JobState_Name(state);
@@ -170,6 +194,10 @@ std::optional<std::string> EventPrinter::LineFor(const v1::Event& event) {
     if (!progress_lines_ || !is_due(progress_told_at_)) return std::nullopt;
     progress_told_at_ = event.time();
     return progress_.Line(0);
+  }
+  if (event.has_snapshot() && !event.snapshot().has_path()) {
+    if (event.time() < snapshot_told_at_ + kSecondsBetweenSnapshotLines) return std::nullopt;
+    snapshot_told_at_ = event.time();
   }
   if (!event.metrics().values().empty()) {
     Series& series = series_[Sorted(event.metrics()).begin()->first];

@@ -13,6 +13,10 @@ namespace lockstep {
 
 // Returns the state's name in lower case, such as "succeeded".
 std::string StateName(v1::JobState state);
+
+// Says how large a snapshot is, what it cost, and which nodes hold it.
+std::string FormatCopies(int64_t bytes, double cost_seconds,
+                         const google::protobuf::RepeatedPtrField<std::string>& nodes);
 inline bool HasEnded(v1::JobState state) {
   return state == v1::JOB_STATE_SUCCEEDED || state == v1::JOB_STATE_FAILED ||
          state == v1::JOB_STATE_CANCELLED;
@@ -63,6 +67,7 @@ class EventPrinter {
   const bool progress_lines_;
   Progress progress_;
   double progress_told_at_ = 0;
+  double snapshot_told_at_ = 0;
   // Each series of logged figures is throttled by itself, under the first of its names.
   std::map<std::string, Series> series_;
 };

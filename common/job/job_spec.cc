@@ -15,6 +15,7 @@
 #include <absl/strings/strip.h>
 
 #include "common/base/text.h"
+#include "common/job/python_command.h"
 #include "common/net/protocol.h"
 #include "common/os/files.h"
 
@@ -240,7 +241,7 @@ void CheckText(std::string_view key, const std::string& text, Checks& check) {
 void CheckCommand(const v1::JobSpec& spec, Checks& check) {
   check.Only(spec, "",
              {"name", "command", "working_dir", "workers", "checkpoint", "recovery", "restart_args",
-              "torchrun", "code", "priority", "device", "labels", "env", "init_from"},
+              "torchrun", "code", "priority", "device", "labels", "env", "init_from", "snapshots"},
              "a job with a command, whose program decides that");
   check.That(!spec.command(0).empty(), "command", "must begin with a program");
   for (const std::string& word : spec.command()) CheckText("command", word, check);
@@ -251,6 +252,18 @@ void CheckCommand(const v1::JobSpec& spec, Checks& check) {
   if (!spec.recovery().empty()) check.OneOf("recovery", spec.recovery(), {"in_place", "restart"});
   check.That(spec.recovery() != "restart" || spec.workers().spares() == 0, "workers.spares",
              "does not apply to a group that restarts; remove it");
+}
+
+void CompleteSnapshots(v1::JobSpec& spec, Checks& check) {
+  check.That(!RecoversInPlace(spec), "snapshots",
+             "does not apply to a job that recovers in place; remove it");
+  const std::vector<std::string> command(spec.command().begin(), spec.command().end());
+  check.That(PythonCommand::Parse(command).has_value(), "snapshots",
+             "needs a command of the form 'python SCRIPT' or 'python -m MODULE'; in any other, "
+             "call lockstep.keep() instead");
+  check.That(spec.restart_args().empty(), "restart_args",
+             "would change the script that a snapshot goes back into; remove it or snapshots");
+  if (!check.fault()) spec.set_recovery("restart");
 }
 
 void CheckRecoversInPlace(const v1::JobSpec& spec, Checks& check) {
@@ -347,6 +360,7 @@ std::optional<SpecFault> CompleteJobSpec(v1::JobSpec& spec) {
              "name", "must not begin with a dot or hold a slash or a control character");
   if (!spec.working_dir().empty()) check.Path("working_dir", spec.working_dir());
 
+  if (spec.snapshots()) CompleteSnapshots(spec, check);
   int64_t micro_batches = 1;
   if (spec.command().empty()) {
     check.That(spec.has_model(), "model",

@@ -39,6 +39,11 @@ inline constexpr char kSpecVariable[] = "LOCKSTEP_JOB_SPEC";
 // The job's trainers on one node share this folder.
 inline constexpr char kScratchVariable[] = "LOCKSTEP_SCRATCH";
 inline constexpr char kCheckpointVariable[] = "LOCKSTEP_CHECKPOINT_DIR";
+// A torchrun script reaches its worker's keeper of snapshots at this abstract socket.
+inline constexpr char kSnapshotSocketVariable[] = "LOCKSTEP_SNAPSHOT_SOCKET";
+
+// With the value 0, a worker starts every process anew, and not as a fork of a template.
+inline constexpr char kWarmStartVariable[] = "LOCKSTEP_WARM_START";
 
 // Returns whether a checkpoint folder is in object storage.
 inline bool IsS3(std::string_view location) { return location.starts_with("s3://"); }

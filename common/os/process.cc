@@ -20,14 +20,8 @@
 #include "common/base/status.h"
 
 namespace lockstep {
-namespace {
 
-struct Pipe {
-  Descriptor read;
-  Descriptor write;
-};
-
-absl::StatusOr<Pipe> OpenPipe(bool wanted = true) {
+absl::StatusOr<Pipe> OpenPipe(bool wanted) {
   std::array<int, 2> ends{-1, -1};
   if (wanted && pipe2(ends.data(), O_CLOEXEC) != 0) {
     return absl::ErrnoToStatus(errno, "cannot open a pipe");
@@ -45,6 +39,8 @@ std::vector<std::string> MergeEnvironment(const std::map<std::string, std::strin
   for (const auto& [name, value] : additions) entries.push_back(absl::StrCat(name, "=", value));
   return entries;
 }
+
+namespace {
 
 std::vector<char*> Pointers(const std::vector<std::string>& strings) {
   std::vector<char*> pointers;
@@ -85,7 +81,7 @@ absl::StatusOr<Process> Process::Start(const ProcessOptions& options) {
     sigset_t none;
     sigemptyset(&none);
     sigprocmask(SIG_SETMASK, &none, nullptr);
-    (void)signal(SIGPIPE, SIG_DFL);
+    for (const int ignored : {SIGPIPE, SIGXFSZ}) (void)signal(ignored, SIG_DFL);
     if (!options.cores.empty()) sched_setaffinity(0, sizeof(cores), &cores);
     if (!options.share_stdin) {
       if (const int null = open("/dev/null", O_RDONLY | O_CLOEXEC); null >= 0)
@@ -93,6 +89,7 @@ absl::StatusOr<Process> Process::Start(const ProcessOptions& options) {
     }
     if (out.write.valid()) dup2(out.write.get(), STDOUT_FILENO);
     if (err.write.valid()) dup2(err.write.get(), STDERR_FILENO);
+    if (options.inherited_file >= 0) fcntl(options.inherited_file, F_SETFD, 0);
     StartFailure failure{};
     failure.in_chdir = !options.working_dir.empty() && chdir(options.working_dir.c_str()) != 0;
     environ = const_cast<char**>(envp.data());  // execvp() must search the child's PATH.
@@ -110,12 +107,24 @@ absl::StatusOr<Process> Process::Start(const ProcessOptions& options) {
                                    ? absl::StrCat("cannot enter the folder ", options.working_dir)
                                    : absl::StrCat("cannot run '", options.command[0], "'"));
   }
-  process.out_ = std::move(out.read);
-  process.err_ = std::move(err.read);
-  for (const Descriptor* pipe : {&process.out_, &process.err_}) {
+  process.Capture(std::move(out.read), std::move(err.read));
+  return process;
+}
+
+absl::StatusOr<Process> Process::Adopt(pid_t pid, Descriptor out, Descriptor err) {
+  if (siginfo_t info{}; pid <= 0 || waitid(P_PID, pid, &info, WEXITED | WNOHANG | WNOWAIT) != 0)
+    return absl::FailedPreconditionError("the forked process has not become the worker's child");
+  Process process(pid);
+  process.Capture(std::move(out), std::move(err));
+  return process;
+}
+
+void Process::Capture(Descriptor out, Descriptor err) {
+  out_ = std::move(out);
+  err_ = std::move(err);
+  for (const Descriptor* pipe : {&out_, &err_}) {
     if (pipe->valid()) fcntl(pipe->get(), F_SETFL, O_NONBLOCK);
   }
-  return process;
 }
 
 Process::Process(Process&& other) noexcept

@@ -30,7 +30,20 @@ struct ProcessOptions {
   bool capture_stderr = false;
   // If this is set, the child reads this process's standard input instead of /dev/null.
   bool share_stdin = false;
+  // The child has this descriptor open under the same number, unless it is -1.
+  int inherited_file = -1;
 };
+
+struct Pipe {
+  Descriptor read;
+  Descriptor write;
+};
+
+// Returns a pipe that no child inherits. Unless it is `wanted`, both ends are invalid.
+absl::StatusOr<Pipe> OpenPipe(bool wanted = true);
+
+// Returns this process's environment with `additions`, as NAME=VALUE.
+std::vector<std::string> MergeEnvironment(const std::map<std::string, std::string>& additions);
 
 // A ProcessEnd says how a process ended: by a signal, or else with an exit code.
 struct ProcessEnd {
@@ -47,6 +60,8 @@ struct ProcessEnd {
 class Process {
  public:
   static absl::StatusOr<Process> Start(const ProcessOptions& options);
+  // Takes charge of a child that leads its own group, and of the read ends of its streams.
+  static absl::StatusOr<Process> Adopt(pid_t pid, Descriptor out, Descriptor err);
 
   Process(Process&& other) noexcept;
   Process& operator=(Process&&) = delete;
@@ -67,6 +82,7 @@ class Process {
 
  private:
   explicit Process(pid_t pid) : pid_(pid) {}
+  void Capture(Descriptor out, Descriptor err);
 
   pid_t pid_;
   std::optional<ProcessEnd> end_;

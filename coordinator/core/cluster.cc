@@ -12,6 +12,7 @@
 #include "common/base/text.h"
 #include "common/job/code.h"
 #include "common/job/job_spec.h"
+#include "common/job/snapshot_folder.h"
 #include "common/net/protocol.h"
 #include "coordinator/core/job/in_place/checkpoint_ledger.h"
 #include "coordinator/core/scheduling/scheduler.h"
@@ -22,6 +23,9 @@ namespace {
 constexpr int kMaxSlots = 4096;
 constexpr int kMaxLabels = 64;
 constexpr size_t kLongestName = 200;
+// Each job that a node stands by for costs it the memory of a process that has imported PyTorch.
+constexpr int kStandbyJobsPerNode = 2;
+constexpr int kStandbyNodesPerJob = 4;
 
 std::filesystem::path CheckpointFolder(const v1::JobSpec& spec) {
   return (std::filesystem::path(spec.checkpoint().dir()) / "").lexically_normal();
@@ -115,6 +119,7 @@ absl::StatusOr<JobId> Cluster::Submit(const JobId& id, const v1::SubmitJobReques
   }
   // A script for torchrun saves wherever it likes.
   if (!record.gang().confirmed()) RETURN_IF_ERROR(CheckFolderIsFree(record.spec(), nullptr));
+  if (record.spec().snapshots()) RETURN_IF_ERROR(CheckSeriesIsFree(record.spec()));
   record.set_id(id.str());
   record.set_fresh(request.fresh());
   record.set_has_code(!request.code().entries().empty());
@@ -156,6 +161,19 @@ absl::Status Cluster::CheckFolderIsFree(const v1::JobSpec& spec, const Job* aski
         CheckpointFolder(other->record().spec()) == CheckpointFolder(spec)) {
       return absl::FailedPreconditionError(
           absl::StrCat("job ", other->id(), " is still using the checkpoint folder ",
+                       spec.checkpoint().dir(), "; cancel it, or set another checkpoint.dir"));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Cluster::CheckSeriesIsFree(const v1::JobSpec& spec) const {
+  const std::string series = SnapshotSeries(spec);
+  for (const Job* other : active_) {
+    const v1::JobSpec& its = other->record().spec();
+    if (!other->finished() && its.snapshots() && SnapshotSeries(its) == series) {
+      return absl::FailedPreconditionError(
+          absl::StrCat("job ", other->id(), " is still keeping snapshots of the same command in ",
                        spec.checkpoint().dir(), "; cancel it, or set another checkpoint.dir"));
     }
   }
@@ -213,6 +231,9 @@ absl::Status Cluster::OnWorkerRequest(const v1::AttachWorkerRequest& request, ab
     // A trainer's id begins with its job's.
     if (Job* job = FindJob(JobId(process.trainer().substr(0, process.trainer().rfind('.')))))
       job->OnProcess(Bounded(process), now);
+  }
+  for (const v1::SnapshotReport& report : request.snapshots()) {
+    if (Job* job = FindJob(JobId(report.job()))) job->OnSnapshotReport(worker, report);
   }
   return absl::OkStatus();
 }
@@ -280,6 +301,7 @@ Cluster::Effects Cluster::Advance(absl::Time now) {
       effects.changes.push_back(*std::move(changes));
     }
     if (job->TakeNewOrders()) effects.jobs_with_new_orders.push_back(job->id());
+    if (job->TakeNewWorkerOrders()) effects.nodes_changed = true;
   }
   std::erase_if(active_, [](const Job* job) { return job->finished(); });
   effects.forgotten = ForgetOldJobs();
@@ -305,8 +327,34 @@ std::map<WorkerId, v1::AttachWorkerResponse> Cluster::WorkerOrders() const {
             absl::ToInt64Milliseconds(timeouts_.lease()));
       *found->second.add_assignments() = *std::move(assignment);
     }
+    job->CompleteWorkerOrders(orders);
   }
+  AddStandby(orders);
   return orders;
+}
+
+void Cluster::AddStandby(std::map<WorkerId, v1::AttachWorkerResponse>& orders) const {
+  std::map<WorkerId, int> used = UsedSlots();
+  std::map<std::string, WorkerId> with_room;
+  for (const auto& [worker, node] : nodes_) {
+    if (node.ready() && used[worker] < node.slots) with_room.emplace(node.name, worker);
+  }
+  for (const Job* job : active_) {
+    const std::optional<v1::Assignment> assignment =
+        with_room.empty() ? std::nullopt : job->StandbyAssignment();
+    if (!assignment) continue;
+    int count = 0;
+    for (const auto& [name, worker] : with_room) {
+      const Node& node = nodes_.at(worker);
+      auto& standby = *orders.at(worker).mutable_standby();
+      if (standby.size() >= kStandbyJobsPerNode || node.slots - used[worker] < job->PerNode() ||
+          !job->Accepts(worker, node, last_advance_)) {
+        continue;
+      }
+      *standby.Add() = *assignment;
+      if (++count == kStandbyNodesPerJob) break;
+    }
+  }
 }
 
 v1::GetStatusResponse Cluster::Describe(bool brief) const {

@@ -76,6 +76,9 @@ class Cluster {
  private:
   std::string UniqueName(const std::string& wanted) const;
   // Fails if another job than `asking` saves to the spec's checkpoint folder.
+  // Has some nodes with free slots prepare for each torchrun script, in case it loses a node.
+  void AddStandby(std::map<WorkerId, v1::AttachWorkerResponse>& orders) const;
+  absl::Status CheckSeriesIsFree(const v1::JobSpec& spec) const;
   absl::Status CheckFolderIsFree(const v1::JobSpec& spec, const Job* asking) const;
   // Tells a new job what the last job with the same checkpoint folder has left there.
   void InheritFolder(JobRecord& new_job) const;

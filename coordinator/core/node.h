@@ -13,8 +13,10 @@ namespace lockstep::coordinator {
 struct Node {
   // Returns whether trainers may stay on the node.
   bool open() const { return !draining && !closed; }
+  // Returns whether the worker gets its orders.
+  bool reachable() const { return connected && !lost; }
   // Returns whether new trainers can be placed on the node.
-  bool ready() const { return open() && connected && !lost; }
+  bool ready() const { return open() && reachable(); }
 
   std::string name;
   std::string device;

@@ -185,12 +185,14 @@ void Peers::SendToWorkers(const Cluster& cluster, bool new_orders) {
       lease.set_host(ValidUtf8(own_address_.host));
       lease.set_port(own_address_.port);
     }
-    for (v1::Assignment& assignment : *response.mutable_assignments()) {
-      const JobId job(assignment.job());
+    const auto add_token = [&](auto& order) {
+      const JobId job(order.job());
       std::string& token = tokens[job];
       if (token.empty()) token = authorizer_.TrainerToken(job);
-      assignment.set_token(token);
-    }
+      order.set_token(token);
+    };
+    std::ranges::for_each(*response.mutable_assignments(), add_token);
+    std::ranges::for_each(*response.mutable_snapshots(), add_token);
     stream->Send(std::move(response));
   }
 }

@@ -14,29 +14,41 @@ for epoch in run.epochs(10):
 #   _data     loads the batches that the engine asks for
 #   _state    presents the model, the optimizer and the user's objects as named tensors
 #   _checks   finds mistakes in a script that would otherwise spoil its result silently
+#
+# `_launcher` and `_snapshots` serve scripts that have their own loop, and need no engine.
 
-# This import comes first, because a wrong PyTorch would otherwise show as an undefined symbol.
-from . import _torch_version  # noqa: F401
+import importlib
+from typing import TYPE_CHECKING
 
-# isort: split
-from . import _build, _failure_reports
-from ._loop.driver import Epoch, Step
-from ._loss import Loss, Scores
-from ._native import Error
-from ._process import device, long_task, once_per_node
-from ._run import Run
+from . import _build
+from ._snapshots.keep import Kept, keep
+
+if TYPE_CHECKING:
+    from ._engine import Epoch, Error, Loss, Run, Scores, Step, device, long_task, once_per_node
 
 __version__ = _build.VERSION
 __all__ = [
     "Epoch",
     "Error",
+    "Kept",
     "Loss",
     "Run",
     "Scores",
     "Step",
     "device",
+    "keep",
     "long_task",
     "once_per_node",
 ]
 
-_failure_reports.install()
+
+def __getattr__(name: str) -> object:
+    """Loads the engine when it is first needed, since it fits only one version of PyTorch."""
+    if name not in __all__:
+        raise AttributeError(f"module 'lockstep' has no attribute '{name}'")
+    value = globals()[name] = getattr(importlib.import_module("._engine", __name__), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -6,10 +6,13 @@ add_library(lockstep_daemon STATIC
   launch.cc
   lease_watchdog.cc
   output_reader.cc
+  python_launcher.cc
   slots.cc
   stderr_tail.cc
-  supervisor.cc)
-target_link_libraries(lockstep_daemon PUBLIC lockstep_common)
+  supervisor.cc
+  template_process.cc
+  warm_starter.cc)
+target_link_libraries(lockstep_daemon PUBLIC lockstep_common lockstep_snapshots)
 lockstep_precompile(lockstep_daemon)
 add_executable(lockstep-worker main.cc)
 target_link_libraries(lockstep-worker PRIVATE lockstep_daemon lockstep_command_line)

@@ -2,6 +2,7 @@
 
 #include <sys/eventfd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstring>
 #include <utility>
@@ -10,6 +11,8 @@
 #include <absl/log/log.h>
 #include <absl/strings/match.h>
 #include <absl/strings/str_cat.h>
+
+#include "common/base/messages.h"
 
 namespace lockstep::daemon {
 namespace {
@@ -87,6 +90,15 @@ void CoordinatorConnection::SetProcess(const v1::TrainerProcess& process) {
 void CoordinatorConnection::ForgetProcess(const TrainerId& trainer) {
   const absl::MutexLock lock(mutex_);
   processes_.erase(trainer);
+}
+
+void CoordinatorConnection::SetSnapshots(const std::vector<v1::SnapshotReport>& reports) {
+  {
+    const absl::MutexLock lock(mutex_);
+    if (std::ranges::equal(self_.snapshots(), reports, Same)) return;
+    self_.mutable_snapshots()->Assign(reports.begin(), reports.end());
+  }
+  stream_.SendSoon();
 }
 
 void CoordinatorConnection::Drain() {

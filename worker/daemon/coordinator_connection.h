@@ -5,6 +5,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include <absl/status/status.h>
 #include <absl/status/statusor.h>
@@ -50,6 +51,8 @@ class CoordinatorConnection {
   // Reports a trainer's process. Its end is only sent after the lines that were added before it.
   void SetProcess(const v1::TrainerProcess& process);
   void ForgetProcess(const TrainerId& trainer);
+  // Reports the worker's snapshots, if that is news.
+  void SetSnapshots(const std::vector<v1::SnapshotReport>& reports);
   // Asks the coordinator to release this worker's trainers.
   void Drain();
   // Downloads a job's code. Aborted means that the coordinator was not reached, so that another try

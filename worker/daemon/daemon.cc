@@ -16,6 +16,7 @@
 #include "common/net/protocol.h"
 #include "common/os/signals.h"
 #include "worker/daemon/supervisor.h"
+#include "worker/snapshots/keeper.h"
 
 namespace lockstep::daemon {
 namespace {
@@ -30,16 +31,18 @@ class Daemon {
  public:
   Daemon(const Options& options, const Address& coordinator, const Credentials& credentials,
          const v1::AttachWorkerRequest& self, std::vector<Slot> slots, SignalReader& signals,
-         const LeaseWatchdog& watchdog)
+         const LeaseWatchdog& watchdog, snapshots::Keeper& keeper)
       : options_(options),
         coordinator_(coordinator),
         slots_text_(
             absl::StrCat(self.slots(), " ", self.device(), self.slots() == 1 ? " slot" : " slots")),
         signals_(signals),
         watchdog_(watchdog),
+        keeper_(keeper),
         connection_(coordinator, credentials, self),
         supervisor_(std::move(slots), connection_, credentials.tls, &watchdog) {
     if (options.share_stdin) supervisor_.ShareStdin();
+    supervisor_.SetSnapshotSocket(keeper.socket_name());
   }
 
   absl::Status Run() {
@@ -61,9 +64,13 @@ class Daemon {
           IsDenial(update.connection) ? std::min(denied_since_, now) : absl::InfiniteFuture();
       if (!ever_connected_ && now - denied_since_ > kTimeToBeAdmitted) return update.connection;
       HandleSignals(now);
+      // A process's last shard is reported before its end.
+      keeper_.Service(now);
+      connection_.SetSnapshots(keeper_.Reports());
       supervisor_.Service(now);
       if (!exit_by_) continue;
-      if (supervisor_.idle() && (update.drain_heard || !connected_)) return absl::OkStatus();
+      if (supervisor_.idle() && (!connected_ || (update.drain_heard && !keeper_.needed())))
+        return absl::OkStatus();
       if (now >= *exit_by_) {
         if (supervisor_.idle()) return absl::OkStatus();
         return absl::DeadlineExceededError(
@@ -81,6 +88,7 @@ class Daemon {
     std::vector<pollfd> watched{{.fd = signals_.fd(), .events = POLLIN},
                                 {.fd = connection_.fd(), .events = POLLIN}};
     for (const int pipe : supervisor_.Pipes()) watched.push_back({.fd = pipe, .events = POLLIN});
+    for (const int fd : keeper_.Descriptors()) watched.push_back({.fd = fd, .events = POLLIN});
     poll(watched.data(), watched.size(), kTickMs);
   }
 
@@ -92,6 +100,7 @@ class Daemon {
     if (update.orders) {
       if (!connected_) RETURN_IF_ERROR(OnConnected(update.orders->name()));
       supervisor_.Assign(*update.orders);
+      keeper_.Assign(*update.orders, absl::Now());
     }
     supervisor_.Renew(update.lease_end);
     if (update.connection.ok()) return absl::OkStatus();
@@ -115,6 +124,7 @@ class Daemon {
         ASSIGN_OR_RETURN(address, LocalAddressToward(coordinator_));
       }
       supervisor_.SetAddresses(coordinator_.ToString(), address);
+      keeper_.SetHost(address);
     }
     VLOG(1) << (ever_connected_ ? "regained" : "made")
             << " the connection to the coordinator, as node " << name;
@@ -145,6 +155,7 @@ class Daemon {
   const std::string slots_text_;
   SignalReader& signals_;
   const LeaseWatchdog& watchdog_;
+  snapshots::Keeper& keeper_;
   CoordinatorConnection connection_;
   Supervisor supervisor_;
   bool connected_ = false;
@@ -161,6 +172,7 @@ absl::Status Run(const Options& options) {
   SignalReader signals({SIGCHLD, SIGINT, SIGTERM});
   ASSIGN_OR_RETURN(const LeaseWatchdog watchdog, LeaseWatchdog::Start());
   (void)signal(SIGPIPE, SIG_IGN);  // Whoever reads this worker's output may leave before it does.
+  (void)signal(SIGXFSZ, SIG_IGN);  // A snapshot that is too large to store then shows as an error.
   ASSIGN_OR_RETURN(const Address coordinator, Address::Parse(options.coordinator));
   if (!options.advertise.empty()) {
     Address probe{.host = options.advertise};
@@ -185,7 +197,10 @@ absl::Status Run(const Options& options) {
   self.set_slots(static_cast<int32_t>(slots.size()));
   ASSIGN_OR_RETURN(const Credentials credentials,
                    Credentials::Find(coordinator, options.credentials));
-  return Daemon(options, coordinator, credentials, self, std::move(slots), signals, watchdog).Run();
+  ASSIGN_OR_RETURN(const std::unique_ptr<snapshots::Keeper> keeper, snapshots::Keeper::Create());
+  return Daemon(options, coordinator, credentials, self, std::move(slots), signals, watchdog,
+                *keeper)
+      .Run();
 }
 
 }  // namespace lockstep::daemon

@@ -75,6 +75,8 @@ ProcessOptions LaunchOptions(const v1::Assignment& assignment, std::span<const S
         scratch / absl::StrCat("error-", assignment.slot(), ".json");
     defaults["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "1";
   }
+  // The order of a set of strings must be the same after a restart on another node.
+  if (assignment.snapshots()) defaults["PYTHONHASHSEED"] = "0";
   for (const auto& [name, value] : defaults) {
     if (EffectiveVariable(options, name) == nullptr) options.environment.emplace(name, value);
   }

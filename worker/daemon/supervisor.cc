@@ -62,6 +62,10 @@ void Supervisor::Assign(const v1::AttachWorkerResponse& orders) {
     child.report.set_trainer(assignment.trainer());
     child.assigned = true;
   }
+  standby_.clear();
+  for (const v1::Assignment& assignment : orders.standby()) {
+    if (assignment.slot() == 0 && !assignment.command().empty()) standby_.push_back(assignment);
+  }
 }
 
 void Supervisor::Renew(int64_t lease_end) {
@@ -77,8 +81,10 @@ void Supervisor::UpdateWatchdog(const Child& child) const {
 }
 
 void Supervisor::Service(absl::Time now) {
+  starter_.Service(now);
+  for (const v1::Assignment& assignment : standby_) Prepare(assignment, now);
   for (auto& [trainer, child] : children_) {
-    folders_.MarkUsed(child.job(), now);
+    Prepare(child.assignment, now);
     if (child.process) ServiceProcess(child, *child.process, now);
   }
   folders_.RemoveUnused(now);
@@ -88,7 +94,7 @@ void Supervisor::Service(absl::Time now) {
     return true;
   });
   for (auto& [trainer, child] : children_) {
-    if (!child.process && !child.report.has_end()) StartIfReady(child);
+    if (!child.process && !child.report.has_end()) StartIfReady(child, now);
   }
 }
 
@@ -98,46 +104,73 @@ bool Supervisor::SlotIsFree(int slot) const {
   });
 }
 
-void Supervisor::StartIfReady(Child& child) {
+void Supervisor::StartIfReady(Child& child, absl::Time now) {
   if (child.assignment.stop_signal() != 0) {
     VLOG(1) << child.LogPrefix() << "was stopped before its start";
     child.report.mutable_end()->set_stopped(true);
   } else if (!SlotIsFree(child.assignment.slot()) || LeaseClock() >= child.lease_end) {
     return;
-  } else if (const absl::Status status = Launch(child); !status.ok()) {
+  } else if (const absl::Status status = Launch(child, now); !status.ok()) {
     VLOG(1) << child.LogPrefix() << "cannot start: " << Printable(status.message());
     child.report.mutable_end()->set_start_error(ValidUtf8(status.message()));
   }
   if (child.process || child.report.has_end()) connection_.SetProcess(child.report);
 }
 
-absl::Status Supervisor::Launch(Child& child) {
-  CHECK(!child.process && !child.report.has_end()) << child.LogPrefix() << "would start twice";
-  const v1::Assignment& assignment = child.assignment;
-  ASSIGN_OR_RETURN(const std::filesystem::path scratch, folders_.Scratch(child.job()));
+absl::StatusOr<std::optional<ProcessOptions>> Supervisor::OptionsFor(
+    const v1::Assignment& assignment) {
+  const JobId job(assignment.job());
+  ASSIGN_OR_RETURN(const std::filesystem::path scratch, folders_.Scratch(job));
   ProcessOptions options = LaunchOptions(assignment, slots_, scratch);
   options.share_stdin = shares_stdin_;
   if (assignment.has_code()) {
-    ASSIGN_OR_RETURN(const CodeCopy* code, folders_.Code(child.job()));
-    if (code == nullptr) return absl::OkStatus();
+    ASSIGN_OR_RETURN(const CodeCopy* code, folders_.Code(job));
+    if (code == nullptr) return std::nullopt;
     options.working_dir = code->path();
   }
-  // The trainer gets its job's token in place of the worker's.
-  ASSIGN_OR_RETURN(options.environment[kCredentialsVariable],
-                   folders_.CredentialsFolder(child.job(), assignment.token()));
   options.environment[kTokenVariable] = "";
   options.environment[kCoordinatorVariable] = coordinator_;
   options.environment[kAddressVariable] = address_;
+  options.environment[kSnapshotSocketVariable] =
+      assignment.local_slots().empty() ? "" : snapshot_socket_;
+  return options;
+}
+
+void Supervisor::Prepare(const v1::Assignment& assignment, absl::Time now) {
+  folders_.MarkUsed(JobId(assignment.job()), now);
+  if (starter_.MarkUsed(assignment.job(), now) || draining_) return;
+  // Launch() reports any error, if a trainer is ever to run here.
+  const absl::StatusOr<std::optional<ProcessOptions>> options = OptionsFor(assignment);
+  if (options.ok() && options->has_value()) starter_.Prepare(assignment, options->value(), now);
+}
+
+absl::Status Supervisor::Launch(Child& child, absl::Time now) {
+  CHECK(!child.process && !child.report.has_end()) << child.LogPrefix() << "would start twice";
+  const v1::Assignment& assignment = child.assignment;
+  ASSIGN_OR_RETURN(std::optional<ProcessOptions> options, OptionsFor(assignment));
+  if (!options) return absl::OkStatus();
+  // The trainer gets its job's token in place of the worker's.
+  ASSIGN_OR_RETURN(options->environment[kCredentialsVariable],
+                   folders_.CredentialsFolder(child.job(), assignment.token()));
   if (assignment.hosts_store()) {
-    Address master{address_, assignment.master_port()};
-    ASSIGN_OR_RETURN(child.port_reservation, Reserve(master));
-    options.environment["MASTER_ADDR"] = master.host;
-    options.environment["MASTER_PORT"] = absl::StrCat(master.port);
-    child.report.set_master_address(master.host);
-    child.report.set_master_port(master.port);
+    if (!child.port_reservation.valid()) {
+      Address master{address_, assignment.master_port()};
+      ASSIGN_OR_RETURN(child.port_reservation, Reserve(master));
+      child.report.set_master_address(master.host);
+      child.report.set_master_port(master.port);
+      // The other nodes can make their templates while this one does.
+      connection_.SetProcess(child.report);
+    }
+    options->environment["MASTER_ADDR"] = child.report.master_address();
+    options->environment["MASTER_PORT"] = absl::StrCat(child.report.master_port());
   }
-  ASSIGN_OR_RETURN(Process process, Process::Start(options));
-  child.report.set_pid(child.process.emplace(std::move(process)).pid());
+  const auto explain = [&](const std::string& reason) {
+    SendLine(child, "lockstep: this script starts cold, since " + reason, /*from_stderr=*/true);
+  };
+  ASSIGN_OR_RETURN(std::optional<Process> process,
+                   starter_.Start(assignment, *std::move(options), now, explain));
+  if (!process) return absl::OkStatus();
+  child.report.set_pid(child.process.emplace(*std::move(process)).pid());
   VLOG(1) << child.LogPrefix() << "started in slot " << assignment.slot() << " as process "
           << child.report.pid();
   UpdateWatchdog(child);
@@ -159,8 +192,10 @@ void Supervisor::ServiceProcess(Child& child, Process& process, absl::Time now) 
     child.output.ReadRest(process, send);
     if (!child.report_at) {
       if (watchdog_ != nullptr) watchdog_->Forget(child.id());
+      // With snapshots the job restarts after a kill, whoever is to blame for it.
+      const bool restarts = child.assignment.snapshots() && status->signal == SIGKILL;
       const bool may_be_shutdown =
-          child.in_restart_group() && !child.kill_at && MayBeShutdown(*status);
+          child.in_restart_group() && !child.kill_at && !restarts && MayBeShutdown(*status);
       child.report_at = may_be_shutdown ? now + kTimeToGoDown : now;
     }
     if (now >= *child.report_at) ReportEnd(child, *status, now);
@@ -250,7 +285,7 @@ void Supervisor::SendLine(const Child& child, std::string text, bool from_stderr
 }
 
 std::vector<int> Supervisor::Pipes() {
-  std::vector<int> pipes;
+  std::vector<int> pipes = starter_.Descriptors();
   for (auto& [trainer, child] : children_) {
     if (!child.process) continue;
     for (const Descriptor* pipe : {&child.process->out(), &child.process->err()}) {

@@ -15,6 +15,7 @@
 #include "worker/daemon/output_reader.h"
 #include "worker/daemon/slots.h"
 #include "worker/daemon/stderr_tail.h"
+#include "worker/daemon/warm_starter.h"
 
 namespace lockstep::daemon {
 
@@ -40,6 +41,8 @@ class Supervisor {
     coordinator_ = std::move(coordinator);
     address_ = std::move(own);
   }
+  // Sets the socket at which torchrun scripts hand in their snapshots.
+  void SetSnapshotSocket(std::string name) { snapshot_socket_ = std::move(name); }
   // Lets the trainers read this process's standard input, as a debugger in them needs to.
   void ShareStdin();
   // Records which trainers should run. Service() then starts and stops them.
@@ -52,7 +55,7 @@ class Supervisor {
   // Does whatever is due, without blocking. Call it when a pipe is readable or a child has ended,
   // and a few times a second.
   void Service(absl::Time now);
-  // Returns the descriptors of the trainers' output, for the caller to poll.
+  // Returns the descriptors of the trainers' output and of the templates, for the caller to poll.
   std::vector<int> Pipes();
 
   // Returns whether no trainer runs, and the coordinator knows that.
@@ -88,9 +91,13 @@ class Supervisor {
   };
 
   bool SlotIsFree(int slot) const;
-  void StartIfReady(Child& child);
-  // Starts the process, unless the job's code is still being fetched.
-  absl::Status Launch(Child& child);
+  void StartIfReady(Child& child, absl::Time now);
+  // Returns nothing while the job's code is being fetched.
+  absl::StatusOr<std::optional<ProcessOptions>> OptionsFor(const v1::Assignment& assignment);
+  // Starts the job's template ahead of its first process here.
+  void Prepare(const v1::Assignment& assignment, absl::Time now);
+  // Starts the process, unless the job's code or template is not ready yet.
+  absl::Status Launch(Child& child, absl::Time now);
   void UpdateWatchdog(const Child& child) const;
   void ServiceProcess(Child& child, Process& process, absl::Time now);
   void NoteStoreListening(Child& child);
@@ -108,7 +115,10 @@ class Supervisor {
   bool shows_prompts_ = false;
   std::string coordinator_;
   std::string address_ = "127.0.0.1";
+  std::string snapshot_socket_;
   JobFolders folders_;
+  WarmStarter starter_;
+  std::vector<v1::Assignment> standby_;
   std::map<TrainerId, Child> children_;
 };
 

@@ -49,10 +49,14 @@ void EventLog::RecordStep(const v1::Event& reported) {
   progress_.set_step(step);
   if (!reported.has_step()) return;
   progress_.set_loss(reported.step().loss());
-  if (step > progress_.furthest_step()) {
-    progress_.set_furthest_step(step);
-    progress_.set_failures(0);
-  }
+  NoteStep(step);
+}
+
+void EventLog::NoteStep(int64_t step) {
+  progress_.set_step(step);
+  if (step <= progress_.furthest_step()) return;
+  progress_.set_furthest_step(step);
+  progress_.set_failures(0);
 }
 
 void EventLog::RecordLog(const v1::LogCall& call) {

@@ -33,6 +33,8 @@ class EventLog {
 
   // Adds a trainer's step event or skipped event, unless that step is recorded already.
   void RecordStep(const v1::Event& reported);
+  // Notes that a torchrun script, which reports no steps, has come as far as `step`.
+  void NoteStep(int64_t step);
   // Adds a trainer's call of `log`, unless that call is recorded already.
   void RecordLog(const v1::LogCall& call);
   // Notes that the job goes on from `position`, and announces any later steps as lost.

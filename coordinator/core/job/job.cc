@@ -39,8 +39,8 @@ Job::Job(JobRecord record, ProgressRecord progress, const Timeouts& timeouts, ab
   if (recovers_in_place()) {
     recovery_ = MakeInPlaceRecovery();
   } else {
-    recovery_ = std::make_unique<RestartRecovery>(id_, spec_, *record_.mutable_gang(), lifecycle_,
-                                                  roster_, node_filter_, event_log_);
+    recovery_ = std::make_unique<RestartRecovery>(id_, record_, lifecycle_, roster_, node_filter_,
+                                                  event_log_);
   }
 }
 
@@ -52,6 +52,7 @@ std::unique_ptr<InPlaceRecovery> Job::MakeInPlaceRecovery() {
 void Job::SwitchToInPlaceRecovery(absl::Time now) {
   recovery_.reset();
   record_.clear_gang();
+  record_.clear_snapshots();
   std::unique_ptr<InPlaceRecovery> in_place = MakeInPlaceRecovery();
   in_place->TakeOverGang(now);
   recovery_ = std::move(in_place);
@@ -130,6 +131,10 @@ void Job::Cancel(bool at_once, absl::Time now, int signal) {
 
 absl::Status Job::Scale(std::optional<int> min, std::optional<int> max) {
   RETURN_IF_ERROR(CheckUnfinished());
+  if (record_.snapshots().world_size() > 0) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        "job ", id_, " keeps its size, since its snapshots hold the state of each rank"));
+  }
   v1::JobSpec spec = spec_;
   v1::WorkersSpec& workers = *spec.mutable_workers();
   workers.set_min(min.value_or(std::clamp(max.value_or(workers.min()), 1, workers.min())));
@@ -247,19 +252,16 @@ std::optional<v1::TrainerOrders> Job::OrdersFor(const TrainerId& id) const {
   return orders;
 }
 
-std::optional<v1::Assignment> Job::AssignmentOf(const Trainer& trainer) const {
+v1::Assignment Job::CommonAssignment() const {
   v1::Assignment assignment;
-  assignment.set_trainer(trainer.id.str());
   assignment.set_job(id_.str());
-  assignment.set_slot(trainer.record.slot());
-  assignment.set_rank(trainer.record.rank());
+  assignment.set_snapshots(spec_.snapshots());
   assignment.set_working_dir(spec_.working_dir());
   assignment.set_has_code(record_.has_code());
   *assignment.mutable_command() = spec_.command();
   auto& environment = *assignment.mutable_environment();
   environment = spec_.env();
   environment[kJobVariable] = id_.str();
-  environment[kTrainerVariable] = trainer.id.str();
   environment[kCheckpointVariable] = spec_.checkpoint().dir();
   if (spec_.command().empty()) {
     assignment.add_command(kBuiltinTrainer);
@@ -268,6 +270,23 @@ std::optional<v1::Assignment> Job::AssignmentOf(const Trainer& trainer) const {
       CHECK_OK(google::protobuf::util::MessageToJsonString(spec_, &spec_json_));
     environment[kSpecVariable] = spec_json_;
   }
+  return assignment;
+}
+
+std::optional<v1::Assignment> Job::StandbyAssignment() const {
+  if (!IsTorchrunScript() || !lifecycle_.Competes() || lifecycle_.suspended() ||
+      record_.gang().number() == 0) {
+    return std::nullopt;
+  }
+  return CommonAssignment();
+}
+
+std::optional<v1::Assignment> Job::AssignmentOf(const Trainer& trainer) const {
+  v1::Assignment assignment = CommonAssignment();
+  assignment.set_trainer(trainer.id.str());
+  assignment.set_slot(trainer.record.slot());
+  assignment.set_rank(trainer.record.rank());
+  (*assignment.mutable_environment())[kTrainerVariable] = trainer.id.str();
   if (!recovery_->CompleteAssignment(trainer, assignment)) return std::nullopt;
   return assignment;
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -58,6 +59,9 @@ class Job {
   void OnTrainerDisconnect(const TrainerId& id);
   void OnTrainerFailure(const v1::ReportFailureRequest& failure, absl::Time now);
   void OnProcess(const v1::TrainerProcess& process, absl::Time now);
+  void OnSnapshotReport(const WorkerId& worker, const v1::SnapshotReport& report) {
+    if (!finished()) recovery_->OnSnapshotReport(worker, report);
+  }
 
   // These take what users ask for. job_service.proto has their contracts.
   void Cancel(bool at_once, absl::Time now, int signal = 0);
@@ -98,6 +102,12 @@ class Job {
   std::optional<v1::TrainerOrders> OrdersFor(const TrainerId& id) const;
   // Returns what the trainer's worker is to run, or nothing if the trainer is not to start yet.
   std::optional<v1::Assignment> AssignmentOf(const Trainer& trainer) const;
+  // Returns what a worker needs to prepare for the job, or nothing if that would not speed up a
+  // recovery.
+  std::optional<v1::Assignment> StandbyAssignment() const;
+  void CompleteWorkerOrders(std::map<WorkerId, v1::AttachWorkerResponse>& all) const {
+    recovery_->CompleteWorkerOrders(all);
+  }
   // A `brief` status does not list the trainers.
   v1::JobStatus Describe(absl::Time now, bool brief = false) const;
 
@@ -105,9 +115,13 @@ class Job {
   std::optional<JobChanges> TakeChanges();
   // Returns whether any trainer's orders may have changed since the last call.
   bool TakeNewOrders() { return roster_.TakeNewOrders(); }
+  // Returns whether any worker's orders may have changed although the job's record has not.
+  bool TakeNewWorkerOrders() { return recovery_->TakeNewWorkerOrders(); }
 
  private:
   bool IsTorchrunScript() const { return record_.gang().confirmed(); }
+  // Returns what the assignments of all of the job's trainers have in common.
+  v1::Assignment CommonAssignment() const;
   std::unique_ptr<InPlaceRecovery> MakeInPlaceRecovery();
   void SwitchToInPlaceRecovery(absl::Time now);
   // Announces the job's end and dismisses its trainers, if a part has just decided on the end.

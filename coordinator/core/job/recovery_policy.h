@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <set>
 #include <string>
 #include <utility>
@@ -10,6 +11,7 @@
 #include "coordinator/core/job/trainer.h"
 #include "coordinator/core/node.h"
 #include "lockstep/v1/trainer_service.pb.h"
+#include "lockstep/v1/worker_service.pb.h"
 
 namespace lockstep::coordinator {
 
@@ -57,6 +59,7 @@ class RecoveryPolicy {
                                 absl::Time now) = 0;
   // Takes what a worker says about the trainer's process.
   virtual void OnProcess(Trainer& trainer, const v1::TrainerProcess& process, absl::Time now) = 0;
+  virtual void OnSnapshotReport(const WorkerId& /*worker*/, const v1::SnapshotReport& /*report*/) {}
   // The trainer is about to exit, and Trainer::failure says why.
   virtual void OnFailure(Trainer& trainer, absl::Time now) = 0;
   // The trainer has failed in a way in which another attempt would fail too.
@@ -86,6 +89,10 @@ class RecoveryPolicy {
   virtual void CompleteOrders(const Trainer& trainer, v1::TrainerOrders& orders) const = 0;
   // Returns false if the trainer is not to start yet.
   virtual bool CompleteAssignment(const Trainer& trainer, v1::Assignment& assignment) const = 0;
+  // Adds the orders that concern no single trainer.
+  virtual void CompleteWorkerOrders(std::map<WorkerId, v1::AttachWorkerResponse>& /*all*/) const {}
+  // Returns whether those orders may have changed since the last call.
+  virtual bool TakeNewWorkerOrders() { return false; }
   // Sets at least the state, to running or waiting, and what the job waits for.
   virtual void CompleteStatus(v1::JobStatus& status, absl::Time now) const = 0;
   // Writes the policy's fields of the record that is about to be stored.

@@ -89,6 +89,12 @@ function showCluster({ jobs, nodes }) {
   table("nodes", ["Name", "State", "Device", "Slots in use", "Labels"], nodeRows, "No workers.");
 }
 
+function describeSnapshot({ step, age_seconds, cost_seconds, bytes, nodes, stored_step, stored_path }) {
+  const cost = `${(bytes / 1e6).toFixed(1)} MB per rank, taken in ${(1000 * cost_seconds).toFixed(0)} ms`;
+  const stored = stored_path ? ` Step ${stored_step} is stored in ${stored_path}.` : "";
+  return `step ${step}, ${age_seconds.toFixed(0)} s old, ${cost}, in memory on ${nodes.join(", ") || "no node"}.${stored}`;
+}
+
 function showFacts(job) {
   show("title", job.name);
   const facts = {
@@ -107,6 +113,7 @@ function showFacts(job) {
   show(
     "notes",
     note("waiting", "Waiting for ", job.waiting_for),
+    note("snapshot", "Newest snapshot: ", job.snapshot && describeSnapshot(job.snapshot)),
     note("failed", "The last save failed: ", job.checkpoint_error),
     note("failed", "", job.error),
     job.error && job.last_failure?.traceback ? element("pre", {}, job.last_failure.traceback) : "",

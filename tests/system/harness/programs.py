@@ -42,6 +42,9 @@ def environment(gpus: bool = False, **additions: str) -> dict[str, str]:
     variables = {k: v for k, v in os.environ.items() if not k.startswith(("LOCKSTEP_", "AWS_"))}
     # A coordinator that is killed leaves its token file behind. The AWS SDK is to ask no cloud.
     variables |= {"XDG_STATE_HOME": str(BUILD / "state"), "AWS_EC2_METADATA_DISABLED": "true"}
+    # A fork client cannot be a template, and starts at once anyway.
+    if FORK_SERVER_OWNER in os.environ:
+        variables["LOCKSTEP_WARM_START"] = "0"
     if not gpus:
         variables |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     return variables | additions

@@ -20,6 +20,8 @@ constexpr absl::Duration kTimeToHold = absl::Minutes(1);
 // Nodes tend to come several at a time, and each start costs the work since the last checkpoint.
 constexpr absl::Duration kTimeToSettle = absl::Seconds(1);
 constexpr absl::Duration kLeastTimeBetweenStarts = absl::Seconds(1);
+// A job that has ended waits this long for a storage that neither finishes nor fails.
+constexpr absl::Duration kTimeToStore = absl::Minutes(30);
 
 // These are the stored values of GangRecord.failure_kind, from the likeliest first cause to the
 // least likely. A process that had to be stopped may only have logged an exception that it handled.
@@ -44,9 +46,8 @@ bool IsSecondaryError(std::string_view error) {
 bool RestartRecovery::GivesWayTo(const Trainer& caller) {
   // A gang that is already stopping runs its course, and the next one's trainers call again.
   if (spec_.recovery() != "restart") return IsIntact();
-  lifecycle_.Fail(
-      caller.Name() +
-      " has a Lockstep Run, which recovers in place; remove 'recovery: restart' from the job");
+  lifecycle_.Fail(caller.Name() + " has a Lockstep Run, which recovers in place; remove " +
+                  (spec_.snapshots() ? "--snapshots" : "'recovery: restart'") + " from the job");
   return false;
 }
 
@@ -58,6 +59,7 @@ void RestartRecovery::OnProcess(Trainer& trainer, const v1::TrainerProcess& proc
     // The command has started before, so the fault lies with this node.
     node_filter_.Avoid(trainer.worker, now);
     Interrupt(cause);
+    StopBroken();
   }
   if (process.master_port() > 0) {
     gang_.set_master_address(process.master_address());
@@ -73,13 +75,21 @@ void RestartRecovery::OnPermanentFailure(Trainer& /*trainer*/, const std::string
 }
 
 void RestartRecovery::OnCancel(int signal) {
-  Stop(signal == SIGHUP || signal == SIGINT || signal == SIGQUIT ? signal : SIGTERM);
+  StopAfterSnapshot(signal == SIGHUP || signal == SIGINT || signal == SIGQUIT ? signal : SIGTERM);
 }
 
 void RestartRecovery::Interrupt(const std::string& reason) {
   if (gang_.interruption().empty()) gang_.set_interruption(reason);
-  Stop(SIGTERM);
+  StopAfterSnapshot(SIGTERM);
 }
+
+void RestartRecovery::StopAfterSnapshot(int signal) {
+  if (IsIntact() && snapshots_.training()) gang_.set_deferred_signal(signal);
+  if (gang_.deferred_signal() == 0) Stop(signal);
+}
+
+// With snapshots, the processes that wait for a dead peer have nothing to save.
+void RestartRecovery::StopBroken() { Stop(snapshots_.active() ? SIGKILL : SIGTERM); }
 
 void RestartRecovery::Stop(int signal) {
   if (gang_.stop_signal() == 0) gang_.set_stop_signal(signal);
@@ -92,13 +102,51 @@ bool RestartRecovery::HasFailed() const {
 }
 
 void RestartRecovery::Advance(const Nodes& nodes, absl::Time now) {
-  if (roster_.empty()) {
-    if (lifecycle_.cancelling()) lifecycle_.End(v1::JOB_STATE_CANCELLED);
-    return;
+  if (!roster_.empty()) AdvanceGang(nodes, now);
+  if (roster_.empty() && lifecycle_.cancelling()) Conclude(v1::JOB_STATE_CANCELLED);
+  const SnapshotLedger::Goal goal = SnapshotGoal();
+  snapshots_.Advance(goal, nodes, now);
+  if (snapshots_.active()) gang_.set_confirmed(true);
+  if (!snapshots_.refusal().empty()) {
+    Conclude(v1::JOB_STATE_FAILED, snapshots_.refusal());
+    StopBroken();
   }
+  if (goal == SnapshotLedger::Goal::kStop) {
+    if (!stop_deferred_at_) stop_deferred_at_ = now;
+    // The other half of the grace is left for handing the snapshot over.
+    if (snapshots_.done() || now > *stop_deferred_at_ + GraceOf(spec_) / 2)
+      Stop(gang_.deferred_signal());
+  }
+  if (goal < SnapshotLedger::Goal::kLeave) return;
+  if (!concluded_at_) concluded_at_ = now;
+  if (!snapshots_.done() && now < *concluded_at_ + kTimeToStore) return;
+  const v1::FinishedEvent& outcome = gang_.outcome();
+  if (outcome.has_error()) return lifecycle_.Fail(outcome.error(), outcome.traceback());
+  lifecycle_.End(outcome.state());
+}
+
+SnapshotLedger::Goal RestartRecovery::SnapshotGoal() const {
+  using enum SnapshotLedger::Goal;
+  if (!roster_.empty()) {
+    if (gang_.stop_signal() != 0 || gang_.has_failure()) return kRestart;
+    return gang_.deferred_signal() != 0 ? kStop : kTrain;
+  }
+  if (!gang_.has_outcome()) return lifecycle_.suspended() ? kRest : kRestart;
+  return gang_.outcome().state() == v1::JOB_STATE_SUCCEEDED ? kDiscard : kLeave;
+}
+
+void RestartRecovery::Conclude(v1::JobState state, const std::string& error,
+                               const std::string& traceback) {
+  if (gang_.has_outcome()) return;
+  v1::FinishedEvent& outcome = *gang_.mutable_outcome();
+  outcome.set_state(state);
+  if (state == v1::JOB_STATE_FAILED) outcome.set_error(error);
+  outcome.set_traceback(traceback);
+}
+
+void RestartRecovery::AdvanceGang(const Nodes& nodes, absl::Time now) {
   AnnounceStart(now);
-  if (IsIntact() && LargestSize(spec_.workers(), gang_.size()) != gang_.size())
-    Interrupt("the job was scaled");
+  if (IsIntact() && LargestFit(gang_.size()) != gang_.size()) Interrupt("the job was scaled");
   if (slots_.empty()) {
     for (const Trainer* trainer : roster_.All())
       slots_.emplace(trainer->worker, trainer->record.slot());
@@ -111,7 +159,7 @@ void RestartRecovery::Advance(const Nodes& nodes, absl::Time now) {
 
   if (failed && !failed_at_) failed_at_ = now;
   if (failed_at_ && (gang_.failure_kind() != kSecondaryError || now > *failed_at_ + kTimeToExplain))
-    Stop(SIGTERM);
+    StopBroken();
   if (gang_.stop_signal() != 0)
     roster_.EraseIf([&](const Trainer& trainer) { return !MayStart(trainer); });
   if (roster_.empty()) Judge(now);
@@ -142,6 +190,7 @@ bool RestartRecovery::CheckProcess(const Trainer& trainer, const Nodes& nodes, b
   if (ended && IsCleanExit(end->second) && !end->second.stopped()) return true;
   if (lost || !node->second.open()) {
     Interrupt(absl::StrCat("node ", trainer.record.node(), lost ? " was lost" : " was drained"));
+    if (lost || ended) StopBroken();
   } else if (ended && !IsCleanExit(end->second) &&
              (!end->second.stopped() || !end->second.traceback().empty())) {
     ConsiderAsCause(trainer, end->second);
@@ -175,9 +224,9 @@ void RestartRecovery::ConsiderAsCause(const Trainer& trainer, const v1::ProcessE
 }
 
 void RestartRecovery::Judge(absl::Time now) {
-  if (gang_.stop_signal() == 0 && !gang_.has_failure())
-    return lifecycle_.End(v1::JOB_STATE_SUCCEEDED);
-  if (lifecycle_.cancelling()) return lifecycle_.End(v1::JOB_STATE_CANCELLED);
+  if (gang_.stop_signal() == 0 && !gang_.has_failure()) Conclude(v1::JOB_STATE_SUCCEEDED);
+  if (lifecycle_.cancelling()) Conclude(v1::JOB_STATE_CANCELLED);
+  if (gang_.has_outcome()) return;
   if (!gang_.interruption().empty()) {
     gang_.set_start_reason(gang_.interruption());
     if (!lifecycle_.suspended())
@@ -191,18 +240,25 @@ void RestartRecovery::Judge(absl::Time now) {
   const v1::WorkersSpec& workers = spec_.workers();
   // A script that starts from scratch could overwrite hours of results, so it must ask for
   // restarts.
-  const int usual = !gang_.confirmed() && gang_.failure_by_signal() ? kDefaultMaxRestarts : 0;
+  const bool can_go_on = !gang_.confirmed() || snapshots_.active();
+  const int usual = can_go_on && gang_.failure_by_signal() ? kDefaultMaxRestarts : 0;
   const int failures = event_log_.CountFailure();
   if (failures > (workers.has_max_restarts() ? workers.max_restarts() : usual)) {
     const std::string count =
         failures == 1 ? "" : absl::StrCat(" (", failures, " attempts failed)");
-    return lifecycle_.Fail(failure.cause() + count, failure.traceback());
+    return Conclude(v1::JOB_STATE_FAILED, failure.cause() + count, failure.traceback());
   }
   event_log_.Warn(failure.cause(), now, failure.traceback());
   start_after_ = started_at_ + kLeastTimeBetweenStarts;
 }
 
+int RestartRecovery::LargestFit(int slots) const {
+  if (!snapshots_.active()) return LargestSize(spec_.workers(), slots);
+  return slots >= snapshots_.world_size() ? snapshots_.world_size() : 0;
+}
+
 int RestartRecovery::SmallestSize() const {
+  if (snapshots_.active()) return snapshots_.world_size();
   const v1::WorkersSpec& workers = spec_.workers();
   int size = workers.min();
   while (size < workers.max() && LargestSize(workers, size) == 0) ++size;
@@ -211,7 +267,8 @@ int RestartRecovery::SmallestSize() const {
 
 Demand RestartRecovery::SlotDemand() const {
   const int minimum = SmallestSize();
-  const int most = spec_.workers().max() + spec_.workers().spares();
+  if (gang_.has_outcome()) return {.minimum = minimum};
+  const int most = snapshots_.active() ? minimum : spec_.workers().max() + spec_.workers().spares();
   // A gang that has lost a process may be finishing. If not, it holds its slots until it restarts.
   return {.minimum = minimum,
           .shortfall = roster_.empty() || lifecycle_.suspended() ? minimum : 0,
@@ -230,10 +287,11 @@ void RestartRecovery::Place(std::vector<Offer> offers, absl::Time now) {
   for (const Trainer* trainer : roster_.All()) ++slots[trainer->worker];
   int usable = 0;
   for (const auto& [worker, count] : slots) usable += UsableSlots(count, PerNode());
-  const int size = LargestSize(spec_.workers(), usable);
+  const int size = LargestFit(usable);
 
   if (roster_.empty()) {
-    if (size > 0 && now >= start_after_) Start(size, std::move(offers), now);
+    if (size > 0 && now >= start_after_ && !gang_.has_outcome())
+      Start(size, std::move(offers), now);
     return;
   }
   // A gang that has begun to finish is left alone. So is a command that may yet turn out to recover
@@ -269,7 +327,8 @@ void RestartRecovery::Start(int size, std::vector<Offer> offers, absl::Time now)
   gang_ = std::move(next);
   slots_.clear();
   started_at_ = now;
-  failed_at_ = could_grow_since_ = std::nullopt;
+  failed_at_ = stop_deferred_at_ = could_grow_since_ = std::nullopt;
+  snapshots_.OnGangStarted();
 }
 
 bool RestartRecovery::CompleteAssignment(const Trainer& trainer, v1::Assignment& assignment) const {
@@ -311,11 +370,23 @@ bool RestartRecovery::CompleteAssignment(const Trainer& trainer, v1::Assignment&
   return true;
 }
 
+void RestartRecovery::CompleteWorkerOrders(
+    std::map<WorkerId, v1::AttachWorkerResponse>& all) const {
+  for (const auto& [worker, orders] : snapshots_.orders()) {
+    if (const auto found = all.find(worker); found != all.end())
+      *found->second.add_snapshots() = orders;
+  }
+}
+
 void RestartRecovery::CompleteStatus(v1::JobStatus& status, absl::Time now) const {
+  snapshots_.CompleteStatus(status, now);
   status.set_state(roster_.empty() ? v1::JOB_STATE_WAITING : v1::JOB_STATE_RUNNING);
   if (gang_.confirmed()) status.set_generation(gang_.number());
   if (!roster_.empty()) {
     if (gang_.stop_signal() != 0) status.set_waiting_for("its processes to stop");
+  } else if (gang_.has_outcome()) {
+    status.set_state(v1::JOB_STATE_RUNNING);
+    status.set_waiting_for("its snapshots to be stored or removed");
   } else if (now < start_after_) {
     status.set_waiting_for("the pause after a failed trainer");
   } else {

@@ -1,0 +1,9 @@
+"""Runs a script for a worker: in forks of a template process, with snapshots, or both.
+
+Nothing here imports PyTorch or the engine by itself. Start reading at `main`:
+
+  preload    finds the libraries that a script imports first, and imports them if that is safe
+  template   serves the worker's requests for forks
+  script     runs a script as the `python` command would
+  following  rewrites the script's loops while it is imported, for `_snapshots`
+"""

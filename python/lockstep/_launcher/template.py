@@ -1,0 +1,135 @@
+"""Makes this process a template, whose forks the worker runs as a job's processes.
+
+The other end is worker/daemon/template_process.cc. The template sends "ready". A request has the
+folder, the cores and the environment, separated by NULs, and brings the two output pipes. The
+answer is the fork's pid, and a socket on which the fork waits to be told that it may go.
+"""
+
+import contextlib
+import ctypes
+import gc
+import itertools
+import os
+import signal
+import socket
+import sys
+from typing import Any
+
+from . import preload
+from .script import Script
+
+# A template that has imported too much starts anew, and leaves itself a note in this variable: the
+# number of statements that were safe, whether torch is, and the reason.
+_NOTE = "LOCKSTEP_TEMPLATE_NOTE"
+_LARGEST_REQUEST = 1 << 20
+_PR_SET_PDEATHSIG = 1
+
+
+def serve(descriptor: int, script: Script) -> None:
+    """Returns only in a fork."""
+    # What the imports print is kept, for each fork to print again.
+    outputs = [os.memfd_create(name) for name in ("stdout", "stderr")]
+    for stream, file in enumerate(outputs, 1):
+        os.dup2(file, stream)
+    note = os.environ.pop(_NOTE, None)
+    first_environment = dict(os.environb)
+    reason = _preload(script, note)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    printed = [os.pread(file, _LARGEST_REQUEST, 0) for file in outputs]
+    for file in outputs:
+        os.close(file)
+    from_imports = dict(os.environb.items() - first_environment.items())
+    gc.freeze()
+
+    with socket.socket(fileno=descriptor) as worker:
+        worker.send(b"ready")
+        request, pipes = _await_fork(worker)
+    _become_fresh(request.split(b"\0"), pipes, from_imports)
+    for stream, text in enumerate(printed, 1):
+        os.write(stream, text)
+    # A first start is no slower than it ever was, so only a restart is worth a remark.
+    if reason and os.environ.get("TORCHELASTIC_RESTART_COUNT") != "0":
+        print(f"lockstep: this script starts slowly, since {reason}", file=sys.stderr)
+
+
+def _preload(script: Script, note: str | None) -> str | None:
+    """Returns why the script is left with slow imports, if it is."""
+    limit, with_torch, reason = note.split(" ", 2) if note else ("", "", None)
+    environment = dict(os.environ)
+    importer = preload.Importer()
+
+    def statements() -> Any:  # noqa: ANN401
+        nonlocal reason
+        try:
+            yield from preload.statements(script) if script.is_source() else ()
+        except preload.Barrier as barrier:
+            reason = None if "torch" in sys.modules else str(barrier)
+        if "torch" in sys.modules:
+            # Every optimizer imports the compiler, which takes as long as torch itself.
+            yield "import torch._dynamo"
+
+    safe = itertools.islice(statements(), int(limit) if limit else None)
+    extras = ["import torch._dynamo"] if with_torch else []
+    for count, statement in enumerate(itertools.chain(safe, extras)):
+        if fault := importer.run(statement):
+            try_torch = (
+                not note and "_dynamo" not in statement and importer.has_imported_torch_as_is()
+            )
+            environment[_NOTE] = f"{count} {'torch' * try_torch} '{statement}' {fault}"
+            os.execve(sys.executable, script.launcher_command, environment)
+    return reason
+
+
+def _await_fork(worker: socket.socket) -> tuple[bytes, list[int]]:
+    """Returns only in a fork that the worker has adopted, with the request for it."""
+    while True:
+        request, pipes, _, _ = socket.recv_fds(worker, _LARGEST_REQUEST, 2)
+        if not request:
+            os._exit(0)
+        outer, inner = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        with inner:
+            if (go_between := os.fork()) == 0:
+                outer.close()
+                if os.fork() != 0:
+                    os._exit(0)
+                os.setsid()
+                inner.send(b"%d" % os.getpid())
+                if inner.recv(16) != b"go":
+                    os._exit(1)
+                return request, pipes
+        with outer:
+            os.waitpid(go_between, 0)
+            socket.send_fds(worker, [outer.recv(16)], [outer.fileno()])
+        for pipe in pipes:
+            os.close(pipe)
+
+
+def _become_fresh(fields: list[bytes], pipes: list[int], from_imports: dict[bytes, bytes]) -> None:
+    folder, cores, *entries = fields
+    libc = ctypes.CDLL(None)
+    libc.prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+    for stream, pipe in enumerate(pipes, 1):
+        os.dup2(pipe, stream)
+        os.close(pipe)
+    if folder:
+        os.chdir(folder)
+    with contextlib.suppress(OSError):
+        os.sched_setaffinity(
+            0, map(int, cores.split()) if cores else os.sched_getaffinity(os.getppid())
+        )
+
+    environment = dict(entry.partition(b"=")[::2] for entry in entries if entry.find(b"=") > 0)
+    # The worker finds a trainer's processes through /proc/PID/environ, which shows this memory.
+    libc.getenv.restype = ctypes.c_void_p
+    room = len(os.environb[b"LOCKSTEP_TRAINER"])
+    trainer = environment[b"LOCKSTEP_TRAINER"].ljust(room, b"\0")
+    ctypes.memmove(libc.getenv(b"LOCKSTEP_TRAINER"), trainer, room)
+    os.environb.clear()
+    os.environb.update(environment | from_imports)
+
+    # Python's own generator is seeded anew by the fork.
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()

@@ -1,0 +1,164 @@
+"""Chooses the kind of each class. A kind is what `base` describes.
+
+objects     instances of Python classes, containers, and scopes
+code        functions, classes and modules, which can hold state too
+tensors     tensors, arrays and their memory
+parallel    DDP, FSDP2 and DTensor
+iterators   loops, generators and other iterators
+foreign     objects of C extensions, and what is of no concern
+"""
+
+import collections
+import ctypes
+import functools
+import io
+import queue
+import random
+import re
+import sys
+import threading
+import types
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from ..loops import Loop
+from ..randomness import GENERATOR_TYPES
+from ..scopes import Scope
+from . import code, foreign, iterators, objects, parallel, tensors
+from .base import Kind
+
+# The objects of these modules log, draw or communicate. A restarted script makes its own.
+_UNCONCERNED = re.compile(
+    r"(_?(abc|asyncio|contextvars|socket|thread|weakref)|argparse|boto3|botocore|clearml|comet_ml"
+    r"|concurrent|contextlib|fsspec|importlib|_frozen_importlib(_external)?|inspect|logging|loguru"
+    r"|matplotlib|mlflow|multiprocessing|neptune|omegaconf|os|PIL|posix|psutil|re|rich|signal"
+    r"|subprocess|tempfile|tensorboardX?|threading|tqdm|types|typing|typing_extensions|wandb"
+    r"|warnings|weakref|_weakrefset|__future__|_?lockstep"
+    r"|torch\.(_C|_dynamo|_inductor|_ops|autograd|backends|cuda\.(streams|graphs)|fx|profiler"
+    r"|utils\.(_contextlib|tensorboard)|distributed\.(_composable\w*|checkpoint|device_mesh"
+    r"|distributed_c10d|elastic|fsdp|rpc|tensor)))(\..*)?"
+)
+# These built-in classes hold no state of a training run.
+_STATELESS = (BaseException, types.TracebackType, types.FrameType, types.CodeType, np.dtype)
+_STATELESS_NAMES = {"object", "property", "staticmethod", "classmethod", "mappingproxy", "ellipsis"}
+_STATELESS_NAMES |= {
+    "dict_keys",
+    "dict_values",
+    "dict_items",
+    "odict_keys",
+    "odict_values",
+    "finfo",
+}
+_STATELESS_NAMES |= {"odict_items", "PyCapsule", "SystemRandom", "Stream", "Event", "_tuplegetter"}
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+
+_BY_BASE: dict[type[Any], type[Kind]] = {
+    object: objects.Instance,
+    types.SimpleNamespace: objects.Instance,
+    threading.local: objects.Instance,
+    dict: objects.Mapping,
+    collections.OrderedDict: objects.Mapping,
+    collections.defaultdict: objects.Mapping,
+    list: objects.Sequence,
+    collections.deque: objects.Sequence,
+    tuple: objects.Tuple,
+    set: objects.Set,
+    frozenset: objects.Set,
+    functools.partial: code.Partial,
+    types.FunctionType: code.Function,
+    types.CellType: code.Cell,
+    types.GeneratorType: iterators.Generator,
+    type(functools.cache(len)): code.Cache,
+}
+
+
+def _builtin_base(cls: type[Any]) -> type[Any]:
+    """Returns the nearest ancestor that is not written in Python."""
+    for base in cls.__mro__:
+        in_python = base.__flags__ & _HEAP_TYPE and not base.__flags__ & _IMMUTABLE_TYPE
+        constructor = vars(base).get("__new__")
+        if base.__qualname__ != "Generic" and (
+            not in_python or isinstance(constructor, types.BuiltinFunctionType)
+        ):
+            return base
+    return object
+
+
+def _choose(cls: type[Any]) -> type[Kind]:
+    def is_a(module: str, name: str) -> bool:
+        return issubclass(cls, getattr(sys.modules.get(module), name, ()))
+
+    base = _builtin_base(cls)
+    if issubclass(cls, Scope):
+        return objects.Variables
+    if cls is Loop:
+        return iterators.RunningLoop
+    if is_a("torch.distributed.tensor", "DTensor"):
+        return parallel.Distributed
+    if issubclass(cls, torch.Tensor):
+        return tensors.TensorKind
+    if issubclass(cls, torch.UntypedStorage):
+        return tensors.Storage
+    if issubclass(cls, np.ndarray):
+        return tensors.Array
+    if issubclass(cls, torch.nn.parallel.DistributedDataParallel):
+        return parallel.DataParallel
+    if issubclass(cls, torch.nn.Module):
+        return parallel.Model
+    if issubclass(cls, torch.optim.Optimizer):
+        return objects.Optimizer
+    if issubclass(cls, _BaseDataLoaderIter):
+        return iterators.LoaderIterator
+    if issubclass(cls, type):
+        return code.Class
+    if issubclass(cls, types.ModuleType):
+        return code.Module
+    if cls.__name__ in _STATELESS_NAMES or issubclass(cls, _STATELESS):
+        return foreign.Unconcerned
+    if issubclass(cls, GENERATOR_TYPES) and not issubclass(cls, random.SystemRandom):
+        return foreign.RandomGenerator
+    if issubclass(cls, io.IOBase):
+        return foreign.File
+    if issubclass(cls, queue.Queue | queue.SimpleQueue | ctypes.CDLL):
+        return foreign.Unreachable
+    if cls in iterators.BUILTIN_ITERATORS:
+        return iterators.Builtin
+    if hasattr(cls, "__next__") and cls is not types.GeneratorType:
+        if base not in _BY_BASE or issubclass(cls, threading.Thread):
+            return iterators.Replayed
+    if cls in (types.SimpleNamespace, threading.local) or is_a("argparse", "Namespace"):
+        return objects.Instance
+    if _UNCONCERNED.fullmatch(str(cls.__module__)) or issubclass(cls, threading.Thread):
+        return foreign.Unconcerned
+    if base in _BY_BASE:
+        return _BY_BASE[base]
+    return code.Builtin if _is_builtin_routine(cls) else foreign.Opaque
+
+
+def _is_builtin_routine(cls: type[Any]) -> bool:
+    return cls.__name__.endswith(
+        ("function", "method", "descriptor", "wrapper", "ufunc", "Dispatcher")
+    )
+
+
+_by_class: dict[type[Any], Kind] = {}
+
+
+def of(cls: type[Any]) -> Kind:
+    if (kind := _by_class.get(cls)) is None:
+        kind = _by_class[cls] = named(_choose(cls).name)
+    return kind
+
+
+def _descendants(cls: type[Kind]) -> list[type[Kind]]:
+    return [found for child in cls.__subclasses__() for found in (child, *_descendants(child))]
+
+
+_BY_NAME = {kind.name: kind() for kind in _descendants(Kind) if "name" in vars(kind)}
+
+
+def named(name: str) -> Kind:
+    return _BY_NAME[name]

@@ -1,0 +1,100 @@
+"""Defines a kind: how the objects of some classes go into a record, and how they come back."""
+
+from __future__ import annotations
+
+import enum
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from ..record import Live, Node, Value
+from ..values import Lost, name_of
+
+if TYPE_CHECKING:
+    from ..capture import Capture
+    from ..restore import Restore
+
+# This stands where there is no object, or none that matters.
+ABSENT: Any = object()
+
+# These flags make up a *context*, which says through what an object was reached.
+LIBRARY, DATASET, OPTIMIZER = 1, 2, 4
+
+
+class Depth(enum.IntEnum):
+    """A depth says how much a capture holds, from the least to the most."""
+
+    # This is for a sampler or a dataset, at each pass or batch: nothing large.
+    SHALLOW = enum.auto()
+    # This is for the top of an epoch: all variables, but not the models.
+    LIGHT = enum.auto()
+    # This has all objects, but only checksums of their tensors.
+    BASELINE = enum.auto()
+    FULL = enum.auto()
+
+
+class Aim(enum.Enum):
+    """An aim says how much a restore has to achieve."""
+
+    EXACT = enum.auto()
+    # What cannot be had stays as it is, and so do all iterators but those of the running loops.
+    LOOPS = enum.auto()
+    # This is the same, but for all iterators.
+    OBJECTS = enum.auto()
+
+
+def item_key(key: Value, index: int) -> str:
+    """Names an item of a mapping, in a way that means the same in two processes."""
+    return f"[{key}]" if type(key) is str else f"#{index}"
+
+
+class Kind:
+    """By default an object has no children, and cannot be made. `meta` begins with its class."""
+
+    name: ClassVar[str]
+    # The kind has no children, and is captured once all others are.
+    is_late: ClassVar[bool] = False
+    # An object from the baseline may stand in for one that the script had put in its place.
+    reuses_originals: ClassVar[bool] = False
+
+    def fields(self, live: Live) -> dict[str, Live]:
+        return {}
+
+    def node(self, live: Live, origin: int | None, capture: Capture, *meta: Value) -> Node:
+        encode = capture.encode
+        fields = {name: encode(value) for name, value in self.fields(live).items()}
+        return Node(self.name, origin, [name_of(type(live)), *meta], fields, [])
+
+    def bare_node(self, live: Live, origin: int | None, *meta: Value) -> Node:
+        return Node(self.name, origin, [name_of(type(live)), *meta], {}, [])
+
+    def capture(self, live: Live, number: int, origin: int | None, capture: Capture) -> Node:
+        return self.node(live, origin, capture)
+
+    def fits(self, live: Live, node: Node) -> bool:
+        """Returns whether write() could make `live` equal to `node`."""
+        return bool(name_of(type(live)) == node.meta[0])
+
+    def match(self, live: Live, node: Node, restore: Restore) -> None:
+        """Offers the object's children for the node's. No object has been written to yet."""
+        fields = self.fields(live) if node.fields else {}
+        for name, value in node.fields.items():
+            restore.match(value, fields.get(name, ABSENT))
+
+    def offer(self, live: Live, node: Node, restore: Restore) -> None:
+        """Does what match() does, for a kind whose objects are always made anew."""
+
+    def make(self, node: Node, restore: Restore) -> Live:
+        """Returns a new object for write() to fill, or ABSENT."""
+        raise Lost(f"a {node.meta[0][1]} that the restarted script has not made")
+
+    def write(self, live: Live, node: Node, restore: Restore) -> None:
+        self.restored_fields(live, node, restore)
+
+    def restored_fields(self, live: Live, node: Node, restore: Restore) -> dict[str, Live]:
+        """Returns the fields that have to be set."""
+        current = self.fields(live) if node.fields else {}
+        changes = {}
+        for name, value in node.fields.items():
+            now = current.get(name, ABSENT)
+            if (wanted := restore.child(node, name, value, now)) is not now:
+                changes[name] = wanted
+        return changes

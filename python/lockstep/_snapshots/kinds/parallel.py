@@ -1,0 +1,167 @@
+"""The kinds for models, and for what DDP and FSDP2 make of them."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ..record import Live, Node, Value
+from ..values import Lost
+from .base import Aim, Depth, Kind
+from .objects import SKIPPED, Instance
+
+if TYPE_CHECKING:
+    from ..capture import Capture
+    from ..restore import Restore
+
+
+def _reshard(model: Live) -> None:
+    """After a forward pass without a backward, FSDP2 may still show the gathered parameters."""
+    fsdp = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
+    if fsdp is not None and isinstance(model, fsdp):
+        model.reshard()
+
+
+class Model(Instance):
+    name = "model"
+
+    def fields(self, live: Live) -> dict[str, Live]:
+        fields = super().fields(live)
+        # These belong to FSDP2 and to torch.compile, and have keys that differ in each process.
+        return {name: value for name, value in fields.items() if not name.startswith(_PRIVATE)}
+
+    def capture(self, live: Live, number: int, origin: int | None, capture: Capture) -> Node:
+        if capture.depth == Depth.LIGHT:
+            return self.bare_node(live, origin, SKIPPED)
+        _reshard(live)
+        return super().capture(live, number, origin, capture)
+
+    def match(self, live: Live, node: Node, restore: Restore) -> None:
+        _reshard(live)
+        super().match(live, node, restore)
+
+
+_PRIVATE = ("__composable_api", "_compiled_call_impl", "dynamo_ctx")
+
+_DDP_STATE = ("_modules", "training", "require_backward_grad_sync", "require_forward_param_sync")
+_layouts: weakref.WeakKeyDictionary[Any, list[list[int]]] = weakref.WeakKeyDictionary()
+
+
+def _bucket_layout(ddp: Live) -> list[list[int]] | None:
+    """Returns the parameters of each bucket by their numbers, once DDP has rebuilt the buckets."""
+    if ddp not in _layouts and getattr(ddp, "_has_rebuilt_buckets", False):
+        numbers = {id(parameter): n for n, parameter in enumerate(ddp.module.parameters())}
+        buckets = ddp.reducer._get_zeros_like_grad_buckets()
+        _layouts[ddp] = [[numbers[id(p)] for p in bucket.parameters()] for bucket in buckets]
+    return _layouts.get(ddp)
+
+
+def _sizes(model: Live) -> list[int]:
+    return [parameter.numel() for parameter in model.parameters()]
+
+
+def _rebuild_buckets(ddp: Live, node: Node, _restore: Restore) -> None:
+    """Has a new DDP see the gradients come in the order in which the old one saw them.
+
+    DDP sums its first step in other buckets than the rest. From three ranks on, the place of a
+    gradient in its bucket decides the order of the sum, and so its last bits.
+    """
+    layout, parameters = node.meta[2], list(ddp.module.parameters())
+    order = [parameters[number] for bucket in layout for number in bucket]
+    with torch.enable_grad():
+        ddp.reducer.prepare_for_forward()
+        ddp.reducer.prepare_for_backward([])
+        for parameter in order:
+            parameter.grad = None
+            parameter.backward(torch.zeros_like(parameter))
+    ddp._has_rebuilt_buckets = ddp.reducer._rebuild_buckets()
+    if _bucket_layout(ddp) != layout:
+        raise Lost("a DistributedDataParallel whose buckets cannot be brought into their old order")
+
+
+class DataParallel(Model):
+    """`meta` ends with the layout of the buckets."""
+
+    name = "ddp"
+
+    def fields(self, live: Live) -> dict[str, Live]:
+        states = tuple(state for _, state in getattr(live, "_comm_hooks", ()))
+        return {name: vars(live)[name] for name in _DDP_STATE} | {"hook states": states}
+
+    def capture(self, live: Live, number: int, origin: int | None, capture: Capture) -> Node:
+        node = super().capture(live, number, origin, capture)
+        node.meta.append(_bucket_layout(live) if capture.depth == Depth.FULL else None)
+        return node
+
+    def make(self, node: Node, restore: Restore) -> Live:
+        return Kind.make(self, node, restore)
+
+    def match(self, live: Live, node: Node, restore: Restore) -> None:
+        super().match(live, node, restore)
+        if restore.aim is Aim.EXACT and node.meta[2] and not live.static_graph:
+            if _bucket_layout(live) is None:
+                restore.add_collective(_sizes(live), live, _rebuild_buckets)
+
+    def write(self, live: Live, node: Node, restore: Restore) -> None:
+        changes = self.restored_fields(live, node, restore)
+        vars(live).update({name: value for name, value in changes.items() if name in _DDP_STATE})
+
+
+def _describe(tensor: Live) -> Value:
+    mesh = tensor.device_mesh
+    return [repr(tensor.placements), list(mesh.shape), list(mesh.mesh_dim_names or ())]
+
+
+class Distributed(Kind):
+    """This is for DTensor. `meta` is the class, the sharding, the shape, the strides and a flag."""
+
+    name = "dtensor"
+
+    def fields(self, live: Live) -> dict[str, Live]:
+        local = live._local_tensor
+        # A collective's result may still be on its way.
+        fields = {"_local_tensor": local.wait() if hasattr(local, "wait") else local}
+        return fields | ({"grad": live.grad} if live.is_leaf else {})
+
+    def capture(self, live: Live, number: int, origin: int | None, capture: Capture) -> Node:
+        if capture.depth < Depth.BASELINE:
+            return self.bare_node(live, origin, _describe(live), list(live.shape), None)
+        about = list(live.shape), list(live.stride()), live.is_leaf and live.requires_grad
+        return self.node(live, origin, capture, _describe(live), *about)
+
+    def fits(self, live: Live, node: Node) -> bool:
+        is_alike = [_describe(live), list(live.shape)] == node.meta[1:3]
+        return is_alike and (node.origin is not None or isinstance(live, torch.nn.Parameter))
+
+    def match(self, live: Live, node: Node, restore: Restore) -> None:
+        super().match(live, node, restore)
+        if node.fields:
+            # FSDP2 refers to a parameter's memory in ways of its own, so that has to stay.
+            local = restore.record.nodes[node.fields["_local_tensor"][0]]
+            restore.match(local.items[0], live._local_tensor.untyped_storage())
+
+    def make(self, node: Node, restore: Restore) -> Live:
+        from torch.distributed.tensor import DTensor, Partial, Replicate
+
+        _, sharding, shape, strides = node.meta[:4]
+        for other in restore.objects.values() if node.fields else ():
+            if type(other) is not DTensor or _describe(other)[1:] != sharding[1:]:
+                continue
+            mesh = other.device_mesh
+            usual = ((placement,) * mesh.ndim for placement in (Replicate(), Partial()))
+            for placements in (other.placements, *usual):
+                if repr(placements) == sharding[0]:
+                    local = restore.value(node.fields["_local_tensor"])
+                    size, stride = torch.Size(shape), tuple(strides)
+                    return DTensor.from_local(local, mesh, placements, shape=size, stride=stride)
+        return super().make(node, restore)
+
+    def write(self, live: Live, node: Node, restore: Restore) -> None:
+        changes = self.restored_fields(live, node, restore)
+        if node.fields and live.is_leaf and live.requires_grad != node.meta[4]:
+            live.requires_grad_(node.meta[4])
+        if "grad" in changes:
+            live.grad = changes["grad"]

@@ -1,0 +1,143 @@
+"""Tracks the loops that are running in the main thread. A rewritten script calls in here."""
+
+import collections
+import itertools
+import os
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Any, Protocol
+
+from . import followed
+
+# These flags say what a loop's source shows: that it is a generator's, or that it may train.
+YIELDS, LOOKS_LIKE_TRAINING = 1, 2
+# A `while` loop runs over this.
+FOREVER = itertools.repeat(())
+# The pulls of this many iterators are remembered, which also keeps those alive.
+_COUNTED_ITERATORS = 64
+
+
+class Loop:
+    """One execution of a loop statement, which is called its *site*."""
+
+    def __init__(self, site: str, flags: int) -> None:
+        self.site = site
+        self.flags = flags
+        self.iterator: Iterator[Any] = FOREVER
+        # This many iterations have begun.
+        self.count = 0
+        # This many loops of each site have begun within the present iteration.
+        self.entered: dict[str, int] = {}
+        # This many loops of the same site came before this one, within the enclosing iteration.
+        self.occurrence = 0
+        # The optimizers have taken this many steps within the loop.
+        self.steps = 0
+
+
+class Observer(Protocol):
+    def on_entry(self, loop: Loop, iterable: Iterable[Any]) -> None:
+        """The loop has not asked `iterable` for its iterator yet."""
+
+    def on_top(self, loop: Loop) -> None:
+        """The loop is about to ask for an item. The observer may replace its iterator."""
+
+    def on_exit(self, loop: Loop) -> None: ...
+
+
+observer: Observer | None = None
+# This stands for the script as a whole, around its outermost loops.
+root = Loop("", 0)
+# These are the running loops that do not yield, outermost first.
+stack: list[Loop] = []
+# These are the loops that yield, by the id of their generator's frame.
+in_generators: dict[int, list[Loop]] = {}
+# These are the iterators that have given items outside a running loop, with the number of those.
+pulls: collections.OrderedDict[int, tuple[object, int]] = collections.OrderedDict()
+
+_main_thread = threading.get_ident()
+
+
+def _forget_in_fork() -> None:
+    global observer
+    observer = None
+
+
+os.register_at_fork(after_in_child=_forget_in_fork)
+
+
+def is_compiling() -> bool:
+    """Returns whether torch.compile is tracing the caller. This is replaced once torch is there."""
+    return False
+
+
+def over(site: str, flags: int, iterable: Iterable[Any]) -> Iterable[Any]:
+    if is_compiling() or observer is None or threading.get_ident() != _main_thread:
+        return iterable
+    loop = Loop(site, flags)
+    return _run_in_generator(loop, iterable) if flags & YIELDS else _run(loop, iterable, observer)
+
+
+def _run(loop: Loop, iterable: Iterable[Any], told: Observer) -> Iterator[Any]:
+    entered = (stack[-1] if stack else root).entered
+    loop.occurrence = entered.get(loop.site, 0)
+    entered[loop.site] = loop.occurrence + 1
+    stack.append(loop)
+    # CPython closes this generator as soon as its `for` statement is left, in whatever way.
+    try:
+        told.on_entry(loop, iterable)
+        loop.iterator = iter(iterable)
+        while True:
+            told.on_top(loop)
+            try:
+                item = [next(loop.iterator)]
+            except StopIteration:
+                return
+            loop.count += 1
+            loop.entered.clear()
+            # The script alone decides how long an item lives.
+            yield item.pop()
+    finally:
+        stack.remove(loop)
+        if loop.iterator is iterable and iterable is not FOREVER:
+            set_pulls(iterable, pulled(iterable) + loop.count)
+        told.on_exit(loop)
+
+
+def _run_in_generator(loop: Loop, iterable: Iterable[Any]) -> Iterator[Any]:
+    frame = id(sys._getframe(1))
+    running = in_generators.setdefault(frame, [])
+    running.append(loop)
+    try:
+        loop.iterator = iter(iterable)
+        while True:
+            try:
+                item = [next(loop.iterator)]
+            except StopIteration:
+                return
+            loop.count += 1
+            yield item.pop()
+    finally:
+        running.remove(loop)
+        if not running and in_generators.get(frame) is running:
+            del in_generators[frame]
+
+
+def pulled(iterator: object) -> int:
+    return pulls.get(id(iterator), (None, 0))[1]
+
+
+def set_pulls(iterator: object, count: int) -> None:
+    # A DataLoader's iterator counts for itself, and must not outlive the script's use of it.
+    if "_num_yielded" in getattr(iterator, "__dict__", ()) or followed.is_generator(iterator):
+        return
+    pulls[id(iterator)] = (iterator, count)
+    pulls.move_to_end(id(iterator))
+    if len(pulls) > _COUNTED_ITERATORS:
+        pulls.popitem(last=False)
+
+
+def count_pull(iterator: object) -> object:
+    if not is_compiling() and observer is not None and threading.get_ident() == _main_thread:
+        set_pulls(iterator, pulled(iterator) + 1)
+    return iterator

@@ -1,0 +1,85 @@
+"""Presents the variables of running functions and of modules as objects with fields."""
+
+import ctypes
+import os
+import sys
+from types import FrameType
+from typing import Any
+
+from . import followed, loops
+
+
+class Scope:
+    """Some variables. Those that a record lacks, or cannot give back, are left as they are."""
+
+    def __init__(self, variables: dict[str, Any]) -> None:
+        self._variables = variables
+
+    def read(self) -> dict[str, Any]:
+        return {
+            name: value
+            for name, value in self._variables.items()
+            if type(name) is str and not (name.startswith("__") and name.endswith("__"))
+        }
+
+    def write(self, values: dict[str, Any]) -> None:
+        self._variables.update(values)
+
+
+class FrameScope(Scope):
+    def __init__(self, frame: FrameType) -> None:
+        self._frame = frame
+
+    def read(self) -> dict[str, Any]:
+        return dict(self._frame.f_locals)
+
+    def write(self, values: dict[str, Any]) -> None:
+        variables = self._frame.f_locals
+        for name, value in values.items():
+            variables[name] = value
+        if sys.version_info < (3, 13):
+            ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(self._frame), ctypes.c_int(0))
+
+
+class EnvironmentScope(Scope):
+    """The environment variables that the script has changed since `first`."""
+
+    def __init__(self, first: dict[bytes, bytes]) -> None:
+        self._first = first
+
+    def read(self) -> dict[str, Any]:
+        now = os.environ._data  # type: ignore[attr-defined]
+        changed = () if now == self._first else now.items() - self._first.items()
+        return {os.fsdecode(name): os.fsdecode(value) for name, value in changed}
+
+    def write(self, values: dict[str, Any]) -> None:
+        os.environ.update(values)
+
+
+def running_frames() -> list[FrameType]:
+    """Returns the frames of the followed functions that lead to the caller, outermost first."""
+    frames, frame = [], sys._getframe().f_back
+    while frame is not None:
+        if frame.f_code.co_filename in followed.files and frame.f_code.co_name != "<module>":
+            frames.append(frame)
+        frame = frame.f_back
+    return frames[::-1]
+
+
+def of_loops() -> dict[str, Scope]:
+    return {"loops": Scope({f"loop {depth}": loop for depth, loop in enumerate(loops.stack)})}
+
+
+def of_script() -> dict[str, Scope]:
+    """Returns all scopes from which the script can reach its state, by names that last."""
+    scopes: dict[str, Scope] = {}
+    for frame in running_frames():
+        name = f"{followed.files[frame.f_code.co_filename].name}.{frame.f_code.co_qualname}()"
+        while name in scopes:
+            name += "()"
+        scopes[name] = FrameScope(frame)
+    for module in followed.own_modules():
+        # A module that runs as the script is loaded under its own name, but runs as __main__.
+        for name in {module, "__main__"} & sys.modules.keys() - scopes.keys():
+            scopes[name] = Scope(vars(sys.modules[name]))
+    return scopes

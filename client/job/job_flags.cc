@@ -135,6 +135,9 @@ void AddJobFlags(CLI::App& app, JobOptions& job, bool& fresh) {
       ->required();
   AddSetFlag(app, job.overrides);
   TorchrunFlags(app, job).Add();
+  app.add_flag_callback(
+      "--snapshots", [&overrides = job.overrides] { overrides.emplace_back("snapshots=true"); },
+      "Keep snapshots of an unchanged torchrun script, and resume from them");
   app.add_flag("--fresh", fresh, "Start over, and leave existing checkpoints as they are");
 }
 

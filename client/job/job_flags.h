@@ -10,7 +10,8 @@
 // The part of a command line that describes a job. Each target must outlive `app`.
 namespace lockstep::client {
 
-// Adds what `run` and `submit` share: the job file or script, --set, torchrun's flags and --fresh.
+// Adds what `run` and `submit` share: the job file or script, --set, torchrun's flags, --snapshots
+// and --fresh.
 void AddJobFlags(CLI::App& app, JobOptions& job, bool& fresh);
 
 // Adds --set, each use of which appends to `overrides`.

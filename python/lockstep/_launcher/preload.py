@@ -23,6 +23,8 @@ _PER_PROCESS = re.compile(
     rb"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_(ADDR|PORT)|CUDA_VISIBLE_DEVICES"
     rb"|(TORCHELASTIC|LOCKSTEP)_.*"
 )
+# PyTorch and its libraries read variables with these prefixes while they are loaded.
+_READ_BY_TORCH = re.compile(rb"G?OMP_|KMP_|MKL_|OPENBLAS_|(ONE)?DNNL?_|ATEN_|TORCH|CUDA_|\w*_ALLOC_CONF")
 # A call of these functions cannot change what a later import does.
 _HARMLESS_CALLS = {"getLogger", "get_logger", "filterwarnings", "simplefilter", "TypeVar", "Path"}
 _HARMLESS_CALLS |= {"get", "getenv", "int", "with_name", "resolve", "check_min_version"}
@@ -130,7 +132,7 @@ class _WatchedVariables(dict[bytes, bytes]):
         return super().__getitem__(name)
 
     def __setitem__(self, name: bytes, value: bytes) -> None:
-        self.set_before_torch |= "torch" not in sys.modules
+        self.set_before_torch |= "torch" not in sys.modules and bool(_READ_BY_TORCH.match(name))
         super().__setitem__(name, value)
 
 

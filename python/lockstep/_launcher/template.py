@@ -1,6 +1,6 @@
 """Makes this process a template, whose forks the worker runs as a job's processes.
 
-The other end is worker/daemon/template_process.cc. The template sends "ready". A request has the
+The other end is worker/daemon/template_process.cc. The template sends "ready", or why it is not. A request has the
 folder, the cores and the environment, separated by NULs, and brings the two output pipes. The
 answer is the fork's pid, and a socket on which the fork waits to be told that it may go.
 """
@@ -13,7 +13,8 @@ import os
 import signal
 import socket
 import sys
-from typing import Any
+import tempfile
+from collections.abc import Iterator
 
 from . import preload
 from .script import Script
@@ -22,23 +23,21 @@ from .script import Script
 # number of statements that were safe, whether torch is, and the reason.
 _NOTE = "LOCKSTEP_TEMPLATE_NOTE"
 _LARGEST_REQUEST = 1 << 20
+# A pipe takes this much without a reader.
+_MOST_OUTPUT = 1 << 15
 _PR_SET_PDEATHSIG = 1
 
 
 def serve(descriptor: int, script: Script) -> None:
     """Returns only in a fork."""
-    # What the imports print is kept, for each fork to print again.
-    outputs = [os.memfd_create(name) for name in ("stdout", "stderr")]
-    for stream, file in enumerate(outputs, 1):
-        os.dup2(file, stream)
     note = os.environ.pop(_NOTE, None)
     first_environment = dict(os.environb)
-    reason = _preload(script, note)
-    sys.stdout.flush()
-    sys.stderr.flush()
-    printed = [os.pread(file, _LARGEST_REQUEST, 0) for file in outputs]
-    for file in outputs:
-        os.close(file)
+    try:
+        with _keeping_output() as printed:
+            reason = _preload(script, note)
+    except Exception as error:
+        os.write(descriptor, f"its template has failed with {error!r}".encode(errors="replace"))
+        raise
     from_imports = dict(os.environb.items() - first_environment.items())
     gc.freeze()
 
@@ -53,13 +52,26 @@ def serve(descriptor: int, script: Script) -> None:
         print(f"lockstep: this script starts slowly, since {reason}", file=sys.stderr)
 
 
+@contextlib.contextmanager
+def _keeping_output() -> Iterator[list[bytes]]:
+    """Collects what the imports print to the two streams, for each fork to print again."""
+    printed: list[bytes] = []
+    for stream in (1, 2):
+        with tempfile.TemporaryFile(dir=os.environ["LOCKSTEP_SCRATCH"]) as file:
+            os.dup2(file.fileno(), stream)
+    yield printed
+    sys.stdout.flush()
+    sys.stderr.flush()
+    printed += [os.pread(stream, _MOST_OUTPUT, 0) for stream in (1, 2)]
+
+
 def _preload(script: Script, note: str | None) -> str | None:
     """Returns why the script is left with slow imports, if it is."""
     limit, with_torch, reason = note.split(" ", 2) if note else ("", "", None)
     environment = dict(os.environ)
     importer = preload.Importer()
 
-    def statements() -> Any:  # noqa: ANN401
+    def statements() -> Iterator[str]:
         nonlocal reason
         try:
             yield from preload.statements(script) if script.is_source() else ()

@@ -16,7 +16,7 @@ from . import kinds, randomness, values
 from .kinds.base import DATASET, Depth
 from .packing import Blob
 from .record import Live, Node, Record, Value
-from .scopes import Scope
+from .scopes import Root, Scope
 
 _LONGEST_TUPLE = 1000
 # An integer key that is greater than this may be an object's id().
@@ -49,17 +49,20 @@ class Capture:
         self.roles: dict[int, str] = {}
         self.context = 0
         self._numbers: dict[int, int] = {}
-        self._walk(Scope(dict(scopes)))
+        self._walk(Root(scopes))
         if depth != Depth.BASELINE:
             self.record.generators = randomness.global_states()
 
     def _walk(self, root: Scope) -> None:
         self.encode(root)
         nodes, late = self.record.nodes, []
+        # A scope is made anew for each capture, so its origin goes by its name.
+        earlier = self.baseline.record.nodes[0].fields if self.baseline else {}
+        scopes = {id(scope): earlier[name][0] for name, scope in root.read().items() if name in earlier}
         # The list grows on the way, so the walk is breadth first.
         for number, live in enumerate(self.objects):
             kind = kinds.of(type(live))
-            origin = self.baseline.origin_of(live) if self.baseline else None
+            origin = scopes.get(id(live), self.baseline.origin_of(live)) if self.baseline else None
             self.context = self.contexts[number]
             if kind.is_late:
                 late.append((number, kind))

@@ -184,7 +184,7 @@ def rebuild(iterator: Live, loader: Live, progress: Progress, stream: Live) -> N
     workers = {int(name) for name in progress.records if name.isdigit()}
     is_indexed = not isinstance(loader.dataset, IterableDataset)
     if workers:
-        current.skip, current.unprimed = progress.count, workers
+        current.skip, current.unprimed = progress.count, set(workers)
     vars(iterator)["_lockstep_pass"] = current
     _apply(progress.records["begin"], **sources)
     if progress.is_first:

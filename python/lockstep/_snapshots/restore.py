@@ -16,7 +16,7 @@ from . import kinds, randomness, values
 from .capture import Baseline
 from .kinds.base import ABSENT, Aim, item_key
 from .record import Live, Node, Record, Value, references
-from .scopes import Scope
+from .scopes import Root, Scope
 from .values import Lost
 
 
@@ -103,7 +103,7 @@ class Restore:
         self._unvisited: dict[int, Live] = {}
         self._waiting: collections.deque[int] = collections.deque()
 
-        self._match_all(Scope(dict(scopes)))
+        self._match_all(Root(scopes))
         # All ranks must make these calls in one order, though they may meet the objects in others.
         for _, number, call in sorted(self._collectives, key=lambda entry: entry[0]):
             self._blame(number, call, self.objects[number])
@@ -128,7 +128,7 @@ class Restore:
         originals = {}
         for number, node in enumerate(self.record.nodes if self.origins else ()):
             live = self.origins and self.origins.object(node.origin)
-            if number > 0 and live is not None and self._fits(node, live):
+            if node.kind != "scope" and live is not None and self._fits(node, live):
                 originals[number] = live
         self.objects |= originals
         self._claimed |= set(map(id, originals.values()))

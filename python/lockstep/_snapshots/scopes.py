@@ -3,6 +3,7 @@
 import ctypes
 import os
 import sys
+from collections.abc import Mapping
 from types import FrameType
 from typing import Any
 
@@ -24,6 +25,16 @@ class Scope:
 
     def write(self, values: dict[str, Any]) -> None:
         self._variables.update(values)
+
+
+class Root(Scope):
+    """Some scopes by their names, one of which is `__main__`."""
+
+    def __init__(self, scopes: Mapping[str, Scope]) -> None:
+        self._variables = dict(scopes)
+
+    def read(self) -> dict[str, Any]:
+        return self._variables
 
 
 class FrameScope(Scope):

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from . import followed, loaders, loops, scopes, shard, witness
 from .capture import Baseline, Capture
@@ -39,6 +40,17 @@ class _Taking:
     size: int
     cost: float
     witness: witness.Witness
+
+
+class _TorchScope(scopes.Scope):
+    """PyTorch's own global state, apart from its generators."""
+
+    def read(self) -> dict[str, Any]:
+        return {"next hook": RemovableHandle.next_id}
+
+    def write(self, values: dict[str, Any]) -> None:
+        # A new hook must not take the key of one that was restored.
+        RemovableHandle.next_id = max(RemovableHandle.next_id, values.get("next hook", 0))
 
 
 class Session:
@@ -72,7 +84,7 @@ class Session:
         loops.observer = self
 
     def _scopes(self) -> dict[str, scopes.Scope]:
-        return scopes.of_loops() | dict(self._state()) | {"os.environ": self._environment}
+        return scopes.of_loops() | dict(self._state()) | {"os.environ": self._environment, "torch": _TorchScope({})}
 
     def _is_training(self) -> bool:
         is_seeking = self.resume is not None and self._repeat is None

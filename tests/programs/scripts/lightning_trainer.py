@@ -56,6 +56,7 @@ def main(out):
     trainer = L.Trainer(
         accelerator="cpu",
         devices=int(os.environ["LOCAL_WORLD_SIZE"]),
+        num_nodes=int(os.environ["GROUP_WORLD_SIZE"]),
         strategy="ddp",
         max_epochs=4,
         gradient_clip_val=1.0,

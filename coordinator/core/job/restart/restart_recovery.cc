@@ -122,6 +122,8 @@ void RestartRecovery::Advance(const Nodes& nodes, absl::Time now) {
   if (!snapshots_.done() && now < *concluded_at_ + kTimeToStore) return;
   const v1::FinishedEvent& outcome = gang_.outcome();
   if (outcome.has_error()) return lifecycle_.Fail(outcome.error(), outcome.traceback());
+  // The script's last step is not known, only its last snapshot's.
+  if (outcome.state() == v1::JOB_STATE_SUCCEEDED) event_log_.NoteStep(0);
   lifecycle_.End(outcome.state());
 }
 

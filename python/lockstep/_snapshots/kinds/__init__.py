@@ -14,7 +14,6 @@ import functools
 import io
 import queue
 import random
-import re
 import sys
 import threading
 import types
@@ -28,19 +27,8 @@ from ..loops import Loop
 from ..randomness import GENERATOR_TYPES
 from ..scopes import Scope
 from . import code, foreign, iterators, objects, parallel, tensors
-from .base import Kind
+from .base import UNCONCERNED_MODULES, Kind
 
-# The objects of these modules log, draw or communicate. A restarted script makes its own.
-_UNCONCERNED = re.compile(
-    r"(_?(abc|asyncio|contextvars|socket|thread|weakref)|argparse|boto3|botocore|clearml|comet_ml"
-    r"|concurrent|contextlib|fsspec|importlib|_frozen_importlib(_external)?|inspect|logging|loguru"
-    r"|matplotlib|mlflow|multiprocessing|neptune|omegaconf|os|PIL|posix|psutil|re|rich|signal"
-    r"|subprocess|tempfile|tensorboardX?|threading|tqdm|types|typing|typing_extensions|wandb"
-    r"|warnings|weakref|_weakrefset|__future__|_?lockstep"
-    r"|torch\.(_C|_dynamo|_inductor|_ops|autograd|backends|cuda\.(streams|graphs)|fx|profiler"
-    r"|utils\.(_contextlib|tensorboard)|distributed\.(_composable\w*|checkpoint|device_mesh"
-    r"|distributed_c10d|elastic|fsdp|rpc|tensor)))(\..*)?"
-)
 # These built-in classes hold no state of a training run.
 _STATELESS = (BaseException, types.TracebackType, types.FrameType, types.CodeType, np.dtype)
 _STATELESS_NAMES = {"object", "property", "staticmethod", "classmethod", "mappingproxy", "ellipsis"}
@@ -131,7 +119,7 @@ def _choose(cls: type[Any]) -> type[Kind]:
             return iterators.Replayed
     if cls in (types.SimpleNamespace, threading.local) or is_a("argparse", "Namespace"):
         return objects.Instance
-    if _UNCONCERNED.fullmatch(str(cls.__module__)) or issubclass(cls, threading.Thread):
+    if UNCONCERNED_MODULES.fullmatch(str(cls.__module__)) or issubclass(cls, threading.Thread):
         return foreign.Unconcerned
     if base in _BY_BASE:
         return _BY_BASE[base]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import re
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from ..record import Live, Node, Value
@@ -14,6 +15,18 @@ if TYPE_CHECKING:
 
 # This stands where there is no object, or none that matters.
 ABSENT: Any = object()
+
+# The objects of these modules log, draw or communicate. A restarted script makes its own.
+UNCONCERNED_MODULES = re.compile(
+    r"(_?(abc|asyncio|contextvars|socket|thread|weakref)|argparse|boto3|botocore|clearml|comet_ml"
+    r"|concurrent|contextlib|fsspec|importlib|_frozen_importlib(_external)?|inspect|logging|loguru"
+    r"|matplotlib|mlflow|multiprocessing|neptune|omegaconf|os|PIL|posix|psutil|re|rich|signal"
+    r"|subprocess|tempfile|tensorboardX?|threading|tqdm|types|typing|typing_extensions|wandb"
+    r"|warnings|weakref|_weakrefset|__future__|_?lockstep"
+    r"|torch\.(_C|_dynamo|_inductor|_ops|autograd|backends|cuda\.(streams|graphs)|fx|profiler"
+    r"|utils\.(_contextlib|tensorboard)|distributed\.(_composable\w*|checkpoint|device_mesh"
+    r"|distributed_c10d|elastic|fsdp|rpc|tensor)))(\..*)?"
+)
 
 # These flags make up a *context*, which says through what an object was reached.
 LIBRARY, DATASET, OPTIMIZER = 1, 2, 4

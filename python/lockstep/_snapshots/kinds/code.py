@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from .. import followed, scopes
 from ..record import Live, Node
 from ..values import Lost, find, name_of
-from .base import ABSENT, LIBRARY, Depth, Kind
+from .base import ABSENT, LIBRARY, UNCONCERNED_MODULES, Depth, Kind
 
 if TYPE_CHECKING:
     from ..capture import Capture
@@ -114,6 +114,8 @@ class Function(Kind):
                 if _cached_place(code) == place and "__closure__" in node.fields:
                     closure = restore.value(node.fields["__closure__"])
                     return types.FunctionType(code, namespace, closure=closure)
+        if UNCONCERNED_MODULES.fullmatch(str(module)):
+            return ABSENT
         raise Lost(f"the function {name[1]}, which the restarted script has not made")
 
     def write(self, live: Live, node: Node, restore: Restore) -> None:

@@ -9,6 +9,8 @@ import itertools
 import time
 from typing import TYPE_CHECKING
 
+import torch
+
 from .. import followed, loaders, loops
 from ..record import Live, Node, Value
 from ..scopes import FrameScope
@@ -36,6 +38,7 @@ class RunningLoop(Kind):
     """`meta` is the class, the site, and the counts of iterations and of steps."""
 
     name = "loop"
+    reuses_originals = True
 
     def fields(self, live: Live) -> dict[str, Live]:
         return {} if live.iterator is loops.FOREVER else {"iterator": live.iterator}
@@ -275,4 +278,5 @@ class LoaderIterator(Kind):
         loader = restore.value(node.fields["loader"])
         stream = restore.value(node.fields["stream"]) if "stream" in node.fields else None
         progress = loaders.Progress(count, is_first, records)
-        restore.finally_.append(lambda: loaders.rebuild(live, loader, progress, stream))
+        rebuild = torch.enable_grad()(loaders.rebuild)
+        restore.finally_.append(lambda: rebuild(live, loader, progress, stream))

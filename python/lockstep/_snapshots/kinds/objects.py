@@ -54,6 +54,7 @@ def _attributes(live: Live) -> dict[str, Live]:
 
 class Variables(Kind):
     name = "scope"
+    reuses_originals = True
 
     def fields(self, live: Live) -> dict[str, Live]:
         return dict(live.read())

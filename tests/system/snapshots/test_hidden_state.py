@@ -1,0 +1,46 @@
+"""Scripts that keep state in odd places either resume to torchrun's bits, or stop and say why."""
+
+import pytest
+from harness.programs import program_path
+from harness.snapshots import SCRIPTS, SnapshotJob, assert_same_bits, under_torchrun
+
+HIDDEN = SCRIPTS / "hidden"
+# These cannot be resumed. The text names the state, at the first snapshot and at the refusal.
+NOT_HELD = {
+    "background_thread": "`ready`",
+    "libc_rand": "`libc`",
+    "rewritten_file": "ours.pt.",
+    "running_hash": "`",
+    "sqlite_table": "`db`",
+}
+BY_DEFAULT = {"late_hook", "sqlite_table"}
+CASES = [
+    pytest.param(script.stem, marks=[] if script.stem in BY_DEFAULT else [pytest.mark.slow])
+    for script in sorted(HIDDEN.glob("*.py"))
+    if script.stem != "common"
+]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_script_never_succeeds_with_other_weights(tmp_path, cluster, name):
+    script = HIDDEN / f"{name}.py"
+    job = SnapshotJob(cluster, tmp_path, 2, script, "ours.pt", env={"PACED_STEPS": "50"})
+    job.add_node(slots=2)
+    job.submit()
+    job.snapshot(40)
+    before = job.watch.events().values("warning", "message")
+    job.kill_rank(1)
+    job.next("generation")
+    status = job.finish()
+
+    if name in NOT_HELD:
+        assert status == 1
+        assert NOT_HELD[name] in job.events.finished["error"]
+        assert any(NOT_HELD[name] in text for text in before), before
+        assert not (tmp_path / "ours.pt").exists()
+        assert list((tmp_path / "out").glob("snapshots-*/*/ranks-0/manifest.json"))
+    else:
+        assert (status, before) == (0, []), job.events.finished
+        assert job.events.of("resumed")[0]["step"] >= 40
+        under_torchrun(2, script, tmp_path / "theirs.pt", python=program_path("python"))
+        assert_same_bits(tmp_path / "ours.pt", tmp_path / "theirs.pt")

@@ -38,6 +38,7 @@ add_executable(lockstep_cli
   commands/nodes.cc
   commands/pause.cc
   commands/profile.cc
+  commands/rehearse.cc
   commands/resume.cc
   commands/run.cc
   commands/scale.cc

@@ -34,6 +34,7 @@ void AddCommands(CommandSet& commands) {
   commands.BeginGroup("Starting");
   AddRunCommand(commands);
   AddSubmitCommand(commands);
+  AddRehearseCommand(commands);
 
   commands.BeginGroup("Watching");
   AddListCommand(commands);

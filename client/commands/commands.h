@@ -81,6 +81,7 @@ void AddNodesCommand(CommandSet& commands);
 void AddPauseCommand(CommandSet& commands);
 void AddProfileCommand(CommandSet& commands);
 void AddResumeCommand(CommandSet& commands);
+void AddRehearseCommand(CommandSet& commands);
 void AddRunCommand(CommandSet& commands);
 void AddScaleCommand(CommandSet& commands);
 void AddSelftestCommand(CommandSet& commands);

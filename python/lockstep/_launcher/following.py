@@ -58,7 +58,8 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
         if self.is_own and isinstance(node.ctx, ast.Store):
-            followed.assigned_attributes.add(node.attr)
+            way = (part.attr for part in ast.walk(node) if isinstance(part, ast.Attribute))
+            followed.assigned_attributes.update(way)
         return self.generic_visit(node)
 
     def visit_Call(self, node: ast.Call) -> ast.AST:

@@ -51,7 +51,7 @@ class FileWatch:
         if "r" in mode:
             if path in self._expected and self._expected.pop(path) != _digest(path):
                 self._refuse(
-                    f"the loop reads the file {path}, which has changed since the snapshot"
+                    f"cannot go on: the loop reads the file {path}, which has changed since the snapshot"
                 )
             if path in self._written:
                 self.read_back.add(path)

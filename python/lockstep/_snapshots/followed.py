@@ -15,7 +15,7 @@ class Module:
 
 # These are by the file name in their code objects.
 files: dict[str, Module] = {}
-# These are the names of all attributes that the user's own code assigns to.
+# These are the names of all attributes that the user's own code assigns to, or through.
 assigned_attributes: set[str] = set()
 
 

@@ -95,14 +95,9 @@ class Resume:
 
     def check(self, repeated: witness.Fingerprint) -> bool:
         """Returns whether the repeated step agrees exactly, and not only within the tolerance."""
-        difference = witness.difference(self._fingerprint, repeated, self.record, exactly=True)
-        if difference and "norm" in self._fingerprint:
-            if not (
-                difference := witness.difference(
-                    self._fingerprint, repeated, self.record, exactly=False
-                )
-            ):
-                return False
-        if difference:
+        then = self._fingerprint
+        if witness.difference(then, repeated, exactly=True) is None:
+            return True
+        if difference := witness.difference(then, repeated, "norm" not in then, self.record):
             self.refuse(f"step {self.position.steps + 1} was repeated, and {difference}")
-        return True
+        return False

@@ -4,10 +4,12 @@ import ctypes
 import os
 import sys
 from collections.abc import Mapping
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
 
 from . import followed, loops
+
+_IMMUTABLE = frozenset({type(None), bool, int, float, str, type})
 
 
 class Scope:
@@ -35,6 +37,25 @@ class Root(Scope):
 
     def read(self) -> dict[str, Any]:
         return self._variables
+
+
+def is_plain_definition(name: str, value: object) -> bool:
+    """Returns whether `value` is the function called `name`, and has nowhere to keep state."""
+    return (
+        type(value) is FunctionType
+        and value.__name__ == name
+        and not (value.__dict__ or value.__kwdefaults__)
+        and (value.__closure__ is None or value.__code__.co_freevars == ("__class__",))
+        and _IMMUTABLE.issuperset(map(type, value.__defaults__ or ()))
+    )
+
+
+class ModuleScope(Scope):
+    """A large code base has many thousands of functions, so this leaves out the plain ones."""
+
+    def read(self) -> dict[str, Any]:
+        variables = super().read().items()
+        return {name: value for name, value in variables if not is_plain_definition(name, value)}
 
 
 class FrameScope(Scope):
@@ -92,5 +113,5 @@ def of_script() -> dict[str, Scope]:
     for module in followed.own_modules():
         # A module that runs as the script is loaded under its own name, but runs as __main__.
         for name in {module, "__main__"} & sys.modules.keys() - scopes.keys():
-            scopes[name] = Scope(vars(sys.modules[name]))
+            scopes[name] = (Scope if name == "__main__" else ModuleScope)(vars(sys.modules[name]))
     return scopes

@@ -101,16 +101,16 @@ class Session:
             with torch.no_grad():
                 yield
         except Exception as error:
-            if self.resume is not None:
-                raise
-            if os.environ.get("LOCKSTEP_VERBOSE"):
+            if self.resume is not None or os.environ.get("LOCKSTEP_VERBOSE"):
                 traceback.print_exc()
+            if self.resume is not None:
+                self.resume.refuse(f"that has failed with {error!r}")
             cause = error.strerror if isinstance(error, OSError) else repr(error)
             self._worker.warn(f"rank {self._worker.rank} cannot {doing}: {cause}")
         finally:
             self._is_busy = False
 
-    def on_step(self) -> None:
+    def on_step(self, optimizer: object = None) -> None:
         self.steps += 1
         for loop in loops.stack:
             loop.steps += 1

@@ -108,8 +108,8 @@ def _is_close(a: float, b: float, tolerance: float) -> bool:
     return (math.isnan(a) and math.isnan(b)) or math.isclose(a, b, rel_tol=tolerance)
 
 
-def difference(then: Fingerprint, now: Fingerprint, record: Record, exactly: bool) -> str | None:
-    """Says what differs first, if anything does."""
+def difference(then: Fingerprint, now: Fingerprint, exactly: bool, record: Record | None = None) -> str | None:
+    """Says what differs first, if anything does. `record` has the names of the weights."""
     if then["inputs"] != now["inputs"]:
         return "its batches differ"
     for name, state in then["generators"].items():
@@ -128,5 +128,6 @@ def difference(then: Fingerprint, now: Fingerprint, record: Record, exactly: boo
         return None if is_close else "the weights differ after it"
     for number, digest in then["weights"].items():
         if now["weights"].get(number, digest) != digest:
-            return f"`{record.name(int(number))}` differs after it"
+            name = f"`{record.name(int(number))}`" if record else "a parameter"
+            return f"{name} differs after it"
     return None

@@ -1,8 +1,9 @@
 """Scripts that keep state in odd places either resume to torchrun's bits, or stop and say why."""
 
 import pytest
+from harness.cli import lockstep
 from harness.programs import program_path
-from harness.snapshots import SCRIPTS, SnapshotJob, assert_same_bits, under_torchrun
+from harness.snapshots import SCRIPTS, SnapshotJob, assert_same_bits, script_environment, under_torchrun
 
 HIDDEN = SCRIPTS / "hidden"
 # These cannot be resumed. The text names the state, at the first snapshot and at the refusal.
@@ -44,3 +45,12 @@ def test_script_never_succeeds_with_other_weights(tmp_path, cluster, name):
         assert job.events.of("resumed")[0]["step"] >= 40
         under_torchrun(2, script, tmp_path / "theirs.pt", python=program_path("python"))
         assert_same_bits(tmp_path / "ours.pt", tmp_path / "theirs.pt")
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_rehearsal_fails_exactly_the_scripts_that_cannot_be_resumed(tmp_path, name):
+    arguments = ("--nproc-per-node", 2, HIDDEN / f"{name}.py", "ours.pt")
+    result = lockstep("rehearse", *arguments, cwd=tmp_path, env=script_environment(), check=False)
+    assert result.returncode == (name in NOT_HELD), result.stderr
+    assert NOT_HELD.get(name, "The script resumes") in result.stdout + result.stderr
+    assert not (tmp_path / "ours.pt").exists()

@@ -17,6 +17,7 @@ import random
 import sys
 import threading
 import types
+import weakref
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,8 @@ from . import code, foreign, iterators, objects, parallel, tensors
 from .base import UNCONCERNED_MODULES, Kind
 
 # These built-in classes hold no state of a training run.
-_STATELESS = (BaseException, types.TracebackType, types.FrameType, types.CodeType, np.dtype)
+_STATELESS: tuple[type[Any], ...] = (BaseException, types.TracebackType, types.FrameType, types.CodeType, np.dtype)
+_STATELESS += weakref.ProxyTypes
 _STATELESS_NAMES = {"object", "property", "staticmethod", "classmethod", "mappingproxy", "ellipsis"}
 _STATELESS_NAMES |= {
     "dict_keys",

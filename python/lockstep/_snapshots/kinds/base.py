@@ -23,6 +23,7 @@ UNCONCERNED_MODULES = re.compile(
     r"|matplotlib|mlflow|multiprocessing|neptune|omegaconf|os|PIL|posix|psutil|re|rich|signal"
     r"|subprocess|tempfile|tensorboardX?|threading|tqdm|types|typing|typing_extensions|wandb"
     r"|warnings|weakref|_weakrefset|__future__|_?lockstep"
+    r"|(lightning\.\w+|pytorch_lightning|lightning_fabric)\.(callbacks\.progress|loggers|profilers)"
     r"|torch\.(_C|_dynamo|_inductor|_ops|autograd|backends|cuda\.(streams|graphs)|fx|profiler"
     r"|utils\.(_contextlib|tensorboard)|distributed\.(_composable\w*|checkpoint|device_mesh"
     r"|distributed_c10d|elastic|fsdp|rpc|tensor)))(\..*)?"

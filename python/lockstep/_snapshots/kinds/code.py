@@ -67,11 +67,18 @@ def _code_objects(code: types.CodeType) -> Iterator[types.CodeType]:
 
 def _place(code: types.CodeType) -> list[object]:
     """Returns what tells a function's code from any other, even a lambda's on the same line."""
-    columns = [column for _, _, column, _ in code.co_positions() if column]
+    positions = code.co_positions() if code.co_name == "<lambda>" else ()
+    columns = [column for _, _, column, _ in positions if column]
     return [code.co_qualname, code.co_firstlineno, columns[:2]]
 
 
-_cached_place = functools.cache(_place)
+def _find_code(module: str, place: list[object]) -> types.CodeType | None:
+    """Looks within a followed module, or else within the library function that defines the code."""
+    source = followed.files.get(getattr(sys.modules.get(module), "__file__", ""))
+    outer = inspect.unwrap(find([module, str(place[0]).partition(".<locals>")[0]]))
+    around = source.code if source else getattr(outer, "__code__", None)
+    candidates = _code_objects(around) if around else ()
+    return next((code for code in candidates if _place(code) == place), None)
 
 
 class Function(Kind):
@@ -80,41 +87,39 @@ class Function(Kind):
     name = "function"
 
     def fields(self, live: Live) -> dict[str, Live]:
-        if not followed.is_own(live.__code__):
-            # A library's decorator may wrap a function of the user's.
-            return {name: value for name, value in vars(live).items() if name == "__wrapped__"}
         fields = {"__defaults__": live.__defaults__, "__kwdefaults__": live.__kwdefaults__}
         return fields | {"__closure__": live.__closure__} | vars(live)
 
     def capture(self, live: Live, number: int, origin: int | None, capture: Capture) -> Node:
-        code = live.__code__
-        can_be_copied = followed.is_own(code)
-        if can_be_copied and code.co_freevars and origin is None:
+        code, module = live.__code__, str(live.__globals__.get("__name__"))
+        is_new = origin is None and capture.depth in (Depth.LIGHT, Depth.FULL)
+        fields = self.fields(live)
+        if followed.is_own(code):
+            capture.context &= ~LIBRARY
+        elif not is_new or "<" not in code.co_qualname or UNCONCERNED_MODULES.fullmatch(module):
+            # A library's decorator may wrap a function of the user's.
+            fields = {name: value for name, value in fields.items() if name == "__wrapped__"}
+        can_be_copied = "__closure__" in fields
+        if can_be_copied and code.co_freevars and is_new:
             # A copy could not share the variables of a function that is still running.
             running = (frame.f_code.co_qualname for frame in scopes.running_frames())
             can_be_copied = not any(code.co_qualname.startswith(f"{name}.") for name in running)
-        meta = [name_of(live), live.__globals__.get("__name__"), _cached_place(code), can_be_copied]
-        fields = {}
-        if capture.depth != Depth.LIGHT or origin is None:
-            capture.context &= ~LIBRARY
-            fields = {name: capture.encode(value) for name, value in self.fields(live).items()}
-        return Node(self.name, origin, meta, fields, [])
+        encoded = {name: capture.encode(value) for name, value in fields.items()}
+        return Node(self.name, origin, [name_of(live), module, _place(code), can_be_copied], encoded, [])
 
     def fits(self, live: Live, node: Node) -> bool:
-        return bool([name_of(live), _cached_place(live.__code__)] == [node.meta[0], node.meta[2]])
+        return bool([name_of(live), _place(live.__code__)] == [node.meta[0], node.meta[2]])
 
     def make(self, node: Node, restore: Restore) -> Live:
         name, module, place, can_be_copied = node.meta
         if type(found := find(name)) is types.FunctionType and self.fits(found, node):
             return found
-        if can_be_copied and module in sys.modules:
-            namespace = vars(sys.modules[module])
-            source = followed.files.get(namespace.get("__file__", ""))
-            for code in _code_objects(source.code) if source and source.is_own else ():
-                if _cached_place(code) == place and "__closure__" in node.fields:
-                    closure = restore.value(node.fields["__closure__"])
-                    return types.FunctionType(code, namespace, closure=closure)
-        if UNCONCERNED_MODULES.fullmatch(str(module)):
+        if can_be_copied and (code := _find_code(module, place)):
+            closure = restore.value(node.fields["__closure__"])
+            copy = types.FunctionType(code, vars(sys.modules[module]), closure=closure)
+            copy.__module__, copy.__qualname__ = name
+            return copy
+        if UNCONCERNED_MODULES.fullmatch(module):
             return ABSENT
         raise Lost(f"the function {name[1]}, which the restarted script has not made")
 
@@ -225,13 +230,14 @@ class _Namespace(Kind):
     def fields(self, live: Live) -> dict[str, Live]:
         attributes = vars(live)
         if self.is_own(live):
-            return {name: value for name, value in attributes.items() if not _is_reserved(name)}
+            return {name: value for name, value in attributes.items() if not scopes.is_plain_definition(name, value) and not _is_reserved(name)}
         names = followed.assigned_attributes & attributes.keys()
         return {name: attributes[name] for name in names if not callable(attributes[name])}
 
     def capture(self, live: Live, number: int, origin: int | None, capture: Capture) -> Node:
         fields = {}
-        if capture.depth >= Depth.BASELINE and (self.is_own(live) or not capture.context & LIBRARY):
+        is_in_view = self.is_own(live) or self.name == "module" or not capture.context & LIBRARY
+        if capture.depth >= Depth.BASELINE and is_in_view:
             capture.context = 0 if self.is_own(live) else LIBRARY
             fields = {name: capture.encode(value) for name, value in self.fields(live).items()}
         return Node(self.name, origin, [self.label(live)], fields, [])

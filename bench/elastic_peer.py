@@ -1,6 +1,7 @@
-"""The mlp workload as torchrun's users write it: it resumes from its own checkpoint.
+"""A workload as torchrun's users write it: it resumes from its own checkpoint.
 
-usage: elastic_peer.py FOLDER. Rank 0 adds each step to FOLDER/steps, as Lockstep's events give it.
+usage: elastic_peer.py FOLDER [WORKLOAD SAVE_EVERY]. Rank 0 adds each step to FOLDER/steps, as
+Lockstep's events give it.
 """
 
 import json
@@ -15,14 +16,12 @@ import workloads
 from peers import Samples, build, indexed_batches
 from reference_models import cross_entropy
 
-SAVE_EVERY = 100
 
-
-def main(folder: Path) -> None:
+def main(folder: Path, kind: str = "mlp", save_every: str = "100") -> None:
     checkpoint, log = folder / "state.pt", (folder / "steps").open("a")
-    samples = Samples("mlp")
+    samples = Samples(kind)
     dist.init_process_group("gloo")
-    model, optimizer = build("tuned", "mlp")
+    model, optimizer = build("tuned", kind)
     step = 0
     if checkpoint.exists():
         saved = torch.load(checkpoint)
@@ -30,7 +29,7 @@ def main(folder: Path) -> None:
         optimizer.load_state_dict(saved["optimizer"])
         step = saved["step"]
     world = dist.get_world_size()
-    batch = workloads.TRAINERS * workloads.MICRO_BATCH["mlp"] // world
+    batch = workloads.TRAINERS * workloads.MICRO_BATCH[kind] // world
     for inputs, targets in indexed_batches(samples, batch, dist.get_rank(), world):
         optimizer.zero_grad()
         torch.autograd.backward(cross_entropy(model(inputs), targets))
@@ -40,11 +39,11 @@ def main(folder: Path) -> None:
             continue
         event = {"event": "step", "time": time.time(), "step": step, "world_size": world}
         print(json.dumps(event | {"node": os.environ["NODE"]}), file=log, flush=True)
-        if step % SAVE_EVERY == 0:
+        if step % int(save_every) == 0:
             state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}
             torch.save(state, checkpoint.with_suffix(".part"))
             checkpoint.with_suffix(".part").replace(checkpoint)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), *sys.argv[2:])

@@ -23,6 +23,11 @@ def spread(values: Sequence[float], digits: int = 1) -> str:
     return f"{median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
 
 
+def cell(seconds: Sequence[float]) -> str:
+    """The median, and the worst."""
+    return f"{median(seconds):.3f} ({max(seconds):.3f})"
+
+
 def ratio(above: Sequence[float], below: Sequence[float]) -> str:
     """Of the medians, with a 95% confidence interval from drawing the rounds anew."""
     rounds = list(zip(above, below, strict=True))

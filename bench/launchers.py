@@ -29,7 +29,7 @@ def script_folder() -> Iterator[tuple[Path, Program]]:
 
 
 @contextlib.contextmanager
-def under_torchrun(goes_first: bool) -> Iterator[Nodes]:
+def under_torchrun(goes_first: bool, nodes: str = "1:2") -> Iterator[Nodes]:
     with script_folder() as (folder, steps), contextlib.ExitStack() as stack:
         endpoint = f"127.0.0.1:{free_port()}"
 
@@ -38,7 +38,7 @@ def under_torchrun(goes_first: bool) -> Iterator[Nodes]:
             # train apart. torchrun could not survive the loss of the node that hosts its store.
             tight = "last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=3"
             flags = {
-                "nnodes": "1:2",
+                "nnodes": nodes,
                 "rdzv-backend": "c10d",
                 "rdzv-id": "bench",
                 "rdzv-endpoint": endpoint,

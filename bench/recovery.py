@@ -3,70 +3,29 @@
 import argparse
 import contextlib
 import itertools
-import json
 import math
 import os
-import random
 import signal
 import statistics
 import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
+import snapshots
 import workloads
-from figures import positive, print_row
+from figures import cell, positive, print_row
 from harness.processes import descendants, memory_mb
-from harness.programs import Cluster, Event, Program
+from harness.programs import Cluster, Program
 from launchers import LAUNCHERS
+from steps import Steps
 
 HEARTBEAT_TIMEOUT = 3
 KILL_INTERVAL = 15
-# Before each fault, training runs for at least this many steps and at most twice as many.
-CALM_STEPS = 15
 
 Figures = dict[str, list[float]]
-
-
-class Steps:
-    """A job's step events, as they come."""
-
-    def __init__(self, source: Program) -> None:
-        self.source = source
-
-    def next(self, wanted: Callable[[Event], bool] = lambda _: True) -> Event:
-        def convert(line: str) -> Event | None:
-            event: Event = json.loads(line)
-            return event if event["event"] == "step" and wanted(event) else None
-
-        return self.source.expect(convert, len(self.source.lines))
-
-    def settle(self, world_size: int) -> Event:
-        first = self.next(lambda step: step["world_size"] == world_size)
-        target = first["step"] + random.randint(CALM_STEPS, 2 * CALM_STEPS)
-        return self.next(lambda step: step["step"] >= target)
-
-    def time_to_recover(self, fault: Callable[[], None]) -> float:
-        """From the fault to the first step that the survivor commits alone."""
-        self.settle(2)
-        # Events arrive just after a step, and the fault should land anywhere in one.
-        time.sleep(random.uniform(0, 0.03))
-        began = time.time()
-        fault()
-        return float(self.next(lambda step: step["world_size"] == 1)["time"] - began)
-
-    def pause_for_join(self, join: Callable[[], None]) -> float:
-        """The time between the last step alone and the first together, less a usual step."""
-        self.settle(1)
-        join()
-        self.settle(2)
-        steps = self.source.events().of("step")
-        pairs = list(itertools.pairwise(steps))
-        at = max(i for i, (a, b) in enumerate(pairs) if a["world_size"] < b["world_size"])
-        gaps = [float(b["time"] - a["time"]) for a, b in pairs[at:]]
-        return gaps[0] - statistics.median(gaps[1:])
 
 
 @contextlib.contextmanager
@@ -108,10 +67,6 @@ def measure_script(launcher: str, trials: int, figures: Figures, rank: int = 1) 
                 sys.exit(f"bench: {launcher} gave rank {rank} to the wrong node")
             killed = steps.time_to_recover(lambda: nodes[-1].signal_all(signal.SIGKILL))
             figures[f"{launcher} kill"].append(killed)
-
-
-def cell(seconds: list[float]) -> str:
-    return f"{statistics.median(seconds):.3f} ({max(seconds):.3f})"
 
 
 def compare_restarts(trials: int) -> None:
@@ -204,7 +159,7 @@ def goodput(kills: int) -> None:
 
 
 def main() -> None:
-    parts = ["faults", "script", "transfer", "goodput"]
+    parts = ["faults", "script", "snapshots", "snapshot-cost", "transfer", "goodput"]
     parser = argparse.ArgumentParser(prog="./dev bench recovery", description=__doc__)
     parser.add_argument("--trials", type=positive, default=20)
     parser.add_argument("--kills", type=positive, default=8, help="for the goodput")
@@ -215,6 +170,10 @@ def main() -> None:
         compare(arguments.trials)
     if "script" in chosen:
         compare_restarts(math.ceil(arguments.trials / 4))
+    if "snapshots" in chosen:
+        snapshots.compare_recovery(math.ceil(arguments.trials / 4))
+    if "snapshot-cost" in chosen:
+        snapshots.measure_costs()
     if "transfer" in chosen:
         for megabytes in (100, 1000):
             transfer(megabytes)

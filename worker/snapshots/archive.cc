@@ -77,7 +77,7 @@ absl::StatusOr<Part> ReadPart(const Storage& storage, const std::map<std::string
     ASSIGN_OR_RETURN(const checkpoint::Blob contents, storage.Read(file));
     if (Hasher().Add(contents.bytes).Hex() != listed->hash())
       return absl::DataLossError(file + " is damaged");
-    ASSIGN_OR_RETURN(Part part, Part::Create(contents.bytes.size()));
+    ASSIGN_OR_RETURN(Part part, Part::Create(contents.bytes.size(), {}));
     RETURN_IF_ERROR(part.Append(contents.bytes));
     return part;
   }

@@ -1,6 +1,7 @@
 #include "worker/snapshots/part.h"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
 
@@ -20,13 +21,17 @@ constexpr size_t kLongestPartName = 100;
 
 }  // namespace
 
-absl::StatusOr<Part> Part::Create(uint64_t bytes) {
-  Descriptor file(open(kSharedMemory, O_TMPFILE | O_RDWR | O_CLOEXEC, 0600));
+absl::StatusOr<Part> Part::Create(uint64_t bytes, Descriptor spare) {
+  Descriptor file = spare.valid() ? std::move(spare) : Descriptor(open(kSharedMemory, O_TMPFILE | O_RDWR | O_CLOEXEC, 0600));
   struct statvfs space{};
-  if (!file.valid() || fstatvfs(file.get(), &space) != 0)
+  struct stat old{};
+  if (!file.valid() || fstatvfs(file.get(), &space) != 0 || fstat(file.get(), &old) != 0 ||
+      ftruncate(file.get(), static_cast<off_t>(bytes)) != 0) {
     return FileError("create a file in", kSharedMemory);
+  }
+  bytes -= std::min<uint64_t>(bytes, old.st_size);
   // A tmpfs without a limit reports no blocks.
-  if (space.f_blocks > 0 &&
+  if (bytes > 0 && space.f_blocks > 0 &&
       (bytes / space.f_frsize) + (space.f_blocks / kHeadroom) > space.f_bavail) {
     return absl::ResourceExhaustedError(
         absl::StrCat(kSharedMemory, " has too little room; make it larger"));
@@ -43,9 +48,9 @@ absl::Status Part::Append(std::string_view bytes) const {
   return absl::OkStatus();
 }
 
-absl::StatusOr<MappedFile> Part::Map() const {
-  return MappedFile::Open(absl::StrCat("/proc/self/fd/", fd()));
-}
+std::string Part::path() const { return absl::StrCat("/proc/self/fd/", fd()); }
+
+absl::StatusOr<MappedFile> Part::Map() const { return MappedFile::Open(path()); }
 
 bool IsPartName(std::string_view name) {
   return !name.empty() && name.size() <= kLongestPartName &&

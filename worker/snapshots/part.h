@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <string>
 #include <string_view>
 
 #include <absl/status/statusor.h>
@@ -14,13 +15,16 @@ namespace lockstep::snapshots {
 // last descriptor, so even a worker that is killed leaves nothing behind.
 class Part {
  public:
-  // Returns an empty part, or ResourceExhausted if `bytes` more would leave too little room.
-  static absl::StatusOr<Part> Create(uint64_t bytes);
+  // Returns a part for Append() to fill with `bytes`, in the memory of `spare` if that is valid.
+  // ResourceExhausted means that this would leave too little room.
+  static absl::StatusOr<Part> Create(uint64_t bytes, Descriptor spare);
   explicit Part(Descriptor file) : file_(std::move(file)) {}
 
   absl::Status Append(std::string_view bytes) const;
   absl::StatusOr<MappedFile> Map() const;
   int fd() const { return file_.get(); }
+  // Returns a path at which this process can open the file again.
+  std::string path() const;
 
  private:
   Descriptor file_;

@@ -59,7 +59,7 @@ absl::Status ReceiveBundle(grpc::ClientReader<v1::FetchShardsResponse>& reader, 
     if (IsPartName(response.part())) {
       name = response.part();
       missing = response.part_bytes();
-      ASSIGN_OR_RETURN(part, Part::Create(missing));
+      ASSIGN_OR_RETURN(part, Part::Create(missing, shelf.TakeSpare(name)));
     }
     if (!part || response.data().size() > missing)
       return absl::InternalError("the other worker has sent what was not asked for");

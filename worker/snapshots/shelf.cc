@@ -1,10 +1,18 @@
 #include "worker/snapshots/shelf.h"
 
+#include <fcntl.h>
+
 #include <algorithm>
 
 #include <absl/strings/str_cat.h>
 
 namespace lockstep::snapshots {
+namespace {
+
+// Parts whose names begin with the same word have about the same size.
+std::string SortOf(const std::string& name) { return name.substr(0, name.find('-')); }
+
+}  // namespace
 
 bool Shelf::Entry::IsWhole(const v1::Shard& shard) const {
   return std::ranges::all_of(shard.parts(),
@@ -28,7 +36,24 @@ void Shelf::AddShard(const v1::Shard& shard) {
 
 void Shelf::Drop(int64_t snapshot) {
   const absl::MutexLock lock(mutex_);
-  snapshots_.erase(snapshot);
+  const auto dropped = snapshots_.extract(snapshot);
+  if (dropped.empty()) return;
+  spares_.clear();
+  if (snapshots_.empty()) return;
+  for (const auto& [name, part] : dropped.mapped().parts) {
+    // A part that is still being sent or stored must stay as it is. A file that is opened anew
+    // stands at its beginning.
+    if (part.use_count() == 1) spares_.emplace(SortOf(name), Descriptor(open(part->path().c_str(), O_RDWR | O_CLOEXEC)));
+  }
+}
+
+Descriptor Shelf::TakeSpare(const std::string& name) {
+  const absl::MutexLock lock(mutex_);
+  auto spare = spares_.extract(SortOf(name));
+  if (!spare.empty()) return std::move(spare.mapped());
+  // The parts are not what they were, and spares that nobody takes would add to the memory.
+  spares_.clear();
+  return {};
 }
 
 absl::StatusOr<Bundle> Shelf::Get(const v1::Shards& shards) const {

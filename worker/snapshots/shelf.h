@@ -26,6 +26,9 @@ class Shelf {
  public:
   // Returns true to the first caller for each part of a snapshot, who is then to add that part.
   bool Claim(int64_t snapshot, const std::string& name);
+  // Returns the file of a dropped part like this one to write over, or an invalid descriptor.
+  // Memory that has been used takes a copy several times as fast as new memory.
+  Descriptor TakeSpare(const std::string& name);
   void AddPart(int64_t snapshot, const std::string& name, Part part);
   void AddShard(const v1::Shard& shard);
   void Drop(int64_t snapshot);
@@ -47,6 +50,8 @@ class Shelf {
 
   mutable absl::Mutex mutex_;
   std::map<int64_t, Entry> snapshots_ ABSL_GUARDED_BY(mutex_);
+  // These are from the snapshot that was dropped last, whose place the next one takes.
+  std::multimap<std::string, Descriptor> spares_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace lockstep::snapshots

@@ -23,8 +23,9 @@ from .packing import Blob, on_host, pack, unpack
 Live = Any
 Value = Any
 
-_CHECKSUM_COLUMNS = 1021
-_SUMMED_FROM_BYTES = 1 << 16
+# Both are primes, so that they do not line up with a tensor's shape.
+_ROWS, _COLUMNS = 31, 509
+_BLOCK_BYTES = 8 * _ROWS * _COLUMNS
 
 
 class Node(NamedTuple):
@@ -108,18 +109,11 @@ def as_tensor(blob: Blob) -> Tensor:
 def checksum(data: Tensor) -> str:
     """Returns a digest of a flat tensor of bytes, at the speed of the memory that it is in.
 
-    The sums of the rows and of the columns change with any value, and with nearly any reordering.
+    Sums over the columns of each block change with any value, and with nearly any reordering.
     """
-    rows = len(data) // (8 * _CHECKSUM_COLUMNS)
-    if (
-        len(data) >= _SUMMED_FROM_BYTES
-        and data.data_ptr() % 8 == 0
-        and data.storage_offset() % 8 == 0
-    ):
-        end = rows * 8 * _CHECKSUM_COLUMNS
-        table = data[:end].view(torch.int64).view(rows, _CHECKSUM_COLUMNS)
-        data = torch.cat(
-            [table.sum(0).view(torch.uint8), table.sum(1).view(torch.uint8), data[end:]]
-        )
-    short = on_host(data)
-    return f"{zlib.crc32(short):08x}{zlib.adler32(short):08x}"
+    is_aligned = data.data_ptr() % 8 == 0 and data.storage_offset() % 8 == 0
+    while is_aligned and len(data) >= _BLOCK_BYTES:
+        end = len(data) - len(data) % _BLOCK_BYTES
+        sums = data[:end].view(torch.int64).view(-1, _ROWS, _COLUMNS).sum(1)
+        data = torch.cat([sums.view(-1).view(torch.uint8), data[end:]])
+    return f"{zlib.crc32(on_host(data)):08x}"

@@ -1,15 +1,18 @@
 """Decides at which boundaries this rank takes a snapshot. snapshot.proto has the protocol."""
 
+import collections
 import math
 import os
+import statistics
 import time
 
 from .worker import Invitation, Worker
 
 # Snapshots are to take this share of the time.
-_SHARE_OF_TIME = 0.01
+_SHARE_OF_TIME = 0.012
 # More snapshots would save next to nothing, and each is work for the workers and the coordinator.
 _SHORTEST_INTERVAL = 1.0
+_FIRST_COSTS_MORE = 3
 # A proposal gets this many seconds to reach all ranks, and twice as long after each that failed.
 _USUAL_LEAD, _LONGEST_LEAD = 0.05, 10.0
 # DDP has its final buckets only in its second step.
@@ -24,7 +27,7 @@ class Schedule:
         self._pace = math.inf
         self._lead = _USUAL_LEAD
         self._due_at = 0.0
-        self._cost: float | None = None
+        self._costs: collections.deque[float] = collections.deque(maxlen=3)
         self._proposed = 0
         self._answered = 0
         self._taken = 0
@@ -66,9 +69,9 @@ class Schedule:
 
     def note_taken(self, invitation: Invitation, cost: float) -> None:
         self._taken = invitation.id
-        # The first snapshot is dearer than the rest, and so is one on a busy machine.
-        self._cost = cost if self._cost is None else min(cost, (self._cost + cost) / 2)
-        interval = max(self._cost / _SHARE_OF_TIME, _SHORTEST_INTERVAL)
+        # The first two snapshots need new memory, and any may meet a busy machine.
+        self._costs.append(cost if len(self._costs) >= 2 else cost / _FIRST_COSTS_MORE)
+        interval = max(statistics.median_low(self._costs) / _SHARE_OF_TIME, _SHORTEST_INTERVAL)
         self._due_at = time.monotonic() + (
             interval if self._chosen_interval is None else self._chosen_interval
         )

@@ -10,11 +10,14 @@ This is a stored format, whose version is FORMAT.
 import dataclasses
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
-from .packing import pack, unpack
+from .packing import unpack
 from .worker import Worker
+
+if TYPE_CHECKING:
+    from .capture import Capture
 
 FORMAT = 1
 
@@ -50,25 +53,20 @@ class Position:
     baseline: bytes | memoryview | None
 
 
-def _put(worker: Worker, snapshot: int, name: str, blobs: Sequence[Any]) -> None:
-    worker.put_part(snapshot, name, sum(map(len, blobs)), pack(blobs))
-
-
 def put_state(
-    worker: Worker, snapshot: int, position: Position, capture: Any
-) -> tuple[list[str], int]:  # noqa: ANN401
+    worker: Worker, snapshot: int, position: Position, capture: "Capture"
+) -> tuple[list[str], int]:
     """Hands the worker all parts but the witness. Returns their names, and their size."""
     blobs = capture.record.blobs
     places: dict[int, tuple[str, int]] = {}
     names = []
     for group, digests in capture.shared.items():
         # Ranks meet their tensors in different orders.
-        order = sorted(digests, key=digests.get)
+        order = sorted(digests, key=digests.__getitem__)
         contents = " ".join(f"{len(blobs[blob])} {digests[blob]}" for blob in order)
         names.append(name := f"{group}-{hashlib.sha256(contents.encode()).hexdigest()[:32]}")
         places |= {blob: (name, index) for index, blob in enumerate(order)}
-        if worker.claim(snapshot, name):
-            _put(worker, snapshot, name, [blobs[blob] for blob in order])
+        worker.put_part(snapshot, name, [blobs[blob] for blob in order])
 
     own_name = f"rank-{worker.rank}"
     own: list[Any] = [b"", capture.record.tree()]
@@ -86,7 +84,7 @@ def put_state(
         "blobs": [places.get(n) or (own_name, add(blob)) for n, blob in enumerate(blobs)],
     }
     own[0] = json.dumps(about).encode()
-    _put(worker, snapshot, own_name, own)
+    worker.put_part(snapshot, own_name, own)
     return [*names, own_name], sum(map(len, blobs))
 
 
@@ -94,7 +92,7 @@ def put_witness(
     worker: Worker, snapshot: int, step: int, parts: list[str], fingerprint: object
 ) -> None:
     name = f"witness-{worker.rank}"
-    _put(worker, snapshot, name, [json.dumps(fingerprint).encode()])
+    worker.put_part(snapshot, name, [json.dumps(fingerprint).encode()])
     worker.put_shard(snapshot, step, [*parts, name])
 
 

@@ -8,8 +8,10 @@ import os
 import select
 import socket
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
+
+from .packing import Blob, pack
 
 _SHARED_MEMORY = "/dev/shm"
 # A DataLoader's processes crash when /dev/shm is full, so one part in this many stays free.
@@ -95,31 +97,34 @@ class Worker:
             self.wait()
         os._exit(1)
 
-    def claim(self, snapshot: int, part: str) -> bool:
-        """Returns whether no other process on this node is writing the same part."""
-        self._send(claim={"snapshot": snapshot, "name": part})
-        while "granted" not in (message := self._receive()[0]):
-            pass
-        return bool(message["granted"])
-
-    def put_part(self, snapshot: int, part: str, size: int, pieces: Iterable[memoryview]) -> None:
-        """Raises OSError if shared memory has no room."""
-        space = os.statvfs(_SHARED_MEMORY)
-        # A tmpfs without a limit reports no blocks.
-        if (
-            0 < space.f_blocks
-            and space.f_bavail < size / space.f_frsize + space.f_blocks / _HEADROOM
-        ):
-            raise OSError(errno.ENOSPC, f"{_SHARED_MEMORY} has too little room; make it larger")
+    def put_part(self, snapshot: int, part: str, blobs: Sequence[Blob]) -> None:
+        """Does nothing if another process on this node writes the same. May raise OSError."""
+        name = {"snapshot": snapshot, "name": part}
+        self._send(claim=name)
+        message, spare = self._receive()
+        while "granted" not in message:
+            message, spare = self._receive()
+        if not message["granted"]:
+            return
+        descriptor = spare[0] if spare else os.open(_SHARED_MEMORY, os.O_TMPFILE | os.O_RDWR, 0o600)
         # Writing to a mapping would be no faster, and would end in SIGBUS when room runs out.
-        with open(os.open(_SHARED_MEMORY, os.O_TMPFILE | os.O_RDWR, 0o600), "wb") as file:
-            file.writelines(pieces)
-            file.flush()
-            self._send([file.fileno()], part={"snapshot": snapshot, "name": part})
+        with os.fdopen(descriptor, "wb") as file:
+            _check_room(sum(map(len, blobs)) - os.fstat(descriptor).st_size)
+            file.writelines(pack(blobs))
+            file.truncate()
+            self._send([descriptor], part=name)
 
     def put_shard(self, snapshot: int, step: int, parts: list[str]) -> None:
         about = {"id": snapshot, "step": step, "world_size": self.world_size}
         self._send(shard={"snapshot": about, "rank": self.rank, "parts": parts})
+
+
+def _check_room(size: int) -> None:
+    space = os.statvfs(_SHARED_MEMORY)
+    # A tmpfs without a limit reports no blocks.
+    free = (space.f_bavail - space.f_blocks / _HEADROOM) * space.f_frsize
+    if space.f_blocks > 0 and size > max(free, 0):
+        raise OSError(errno.ENOSPC, f"{_SHARED_MEMORY} has too little room; make it larger")
 
 
 def _fit(text: str) -> str:

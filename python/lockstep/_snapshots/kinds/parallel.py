@@ -47,6 +47,8 @@ class Model(Instance):
 _PRIVATE = ("__composable_api", "_compiled_call_impl", "dynamo_ctx")
 
 _DDP_STATE = ("_modules", "training", "require_backward_grad_sync", "require_forward_param_sync")
+# DDP learns the order in its first step, or with a static graph in its second.
+_STEPS_TO_REBUILD = 2
 _layouts: weakref.WeakKeyDictionary[Any, list[list[int]]] = weakref.WeakKeyDictionary()
 
 
@@ -70,14 +72,19 @@ def _rebuild_buckets(ddp: Live, node: Node, _restore: Restore) -> None:
     gradient in its bucket decides the order of the sum, and so its last bits.
     """
     layout, parameters = node.meta[2], list(ddp.module.parameters())
-    order = [parameters[number] for bucket in layout for number in bucket]
-    with torch.enable_grad():
-        ddp.reducer.prepare_for_forward()
-        ddp.reducer.prepare_for_backward([])
-        for parameter in order:
-            parameter.grad = None
-            parameter.backward(torch.zeros_like(parameter))
-    ddp._has_rebuilt_buckets = ddp.reducer._rebuild_buckets()
+    # Autograd runs the newest operation first.
+    order = [parameters[number] for bucket in layout for number in bucket][::-1]
+    ddp.require_backward_grad_sync = True
+    vars(ddp)["_run_ddp_forward"] = lambda *_: sum(0 * part.sum().real.float() for part in order)
+    try:
+        with torch.enable_grad(), torch.autocast(order[0].device.type, enabled=False):
+            for _ in range(_STEPS_TO_REBUILD):
+                ddp.forward(None).backward()
+                ddp._has_rebuilt_buckets = ddp.reducer._rebuild_buckets()
+                if ddp._has_rebuilt_buckets:
+                    break
+    finally:
+        del ddp._run_ddp_forward
     if _bucket_layout(ddp) != layout:
         raise Lost("a DistributedDataParallel whose buckets cannot be brought into their old order")
 
@@ -101,9 +108,8 @@ class DataParallel(Model):
 
     def match(self, live: Live, node: Node, restore: Restore) -> None:
         super().match(live, node, restore)
-        if restore.aim is Aim.EXACT and node.meta[2] and not live.static_graph:
-            if _bucket_layout(live) is None:
-                restore.add_collective(_sizes(live), live, _rebuild_buckets)
+        if restore.aim is Aim.EXACT and node.meta[2] and _bucket_layout(live) is None:
+            restore.add_collective(_sizes(live), live, _rebuild_buckets)
 
     def write(self, live: Live, node: Node, restore: Restore) -> None:
         changes = self.restored_fields(live, node, restore)

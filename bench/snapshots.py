@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from figures import cell, print_row
+from harness.processes import held_snapshot_bytes
 from harness.programs import Cluster, Event, Program, environment, until
 from launchers import SCRIPT, script_folder, under_torchrun
 from steps import Steps
@@ -122,15 +123,6 @@ def compare_recovery(trials: int) -> None:
     print(f"After a node's death, the next step comes {sooner:.1f} times sooner than under torchrun.")
 
 
-def held_megabytes(pid: int) -> float:
-    """The size of the files in shared memory that a worker has open."""
-    total = 0
-    for file in Path(f"/proc/{pid}/fd").iterdir():
-        with contextlib.suppress(OSError):
-            total += file.stat().st_size if str(file.readlink()).startswith("/dev/shm/") else 0
-    return total / 1e6
-
-
 def measure_cost(kind: str) -> list[str]:
     """Compares all steps with those that are far from any snapshot, within one run."""
     with with_snapshots(kind) as job:
@@ -138,7 +130,7 @@ def measure_cost(kind: str) -> list[str]:
         began = job.watch.event("snapshot", lambda event: "path" in event)["time"] + MARGIN_SECONDS
         peak = 0.0
         while time.time() < began + SECONDS[kind]:
-            peak = max(peak, *(held_megabytes(node.process.pid) for node in job.nodes.values()))
+            peak = max(peak, *(held_snapshot_bytes(node.process.pid) / 1e6 for node in job.nodes.values()))
             time.sleep(0.1)
         events = [event for event in job.watch.events().of("snapshot") if event["time"] > began]
         times = job.steps.source.events().values("step", "time")

@@ -12,12 +12,15 @@ import os
 import random
 import re
 import sys
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from .script import Script
 
+# Every optimizer imports the compiler, which takes as long as torch itself.
+WITH_COMPILER = "import torch._dynamo"
 # These differ between the processes of one job.
 _PER_PROCESS = re.compile(
     rb"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_(ADDR|PORT)|CUDA_VISIBLE_DEVICES"
@@ -25,12 +28,13 @@ _PER_PROCESS = re.compile(
 )
 # PyTorch and its libraries read variables with these prefixes while they are loaded.
 _READ_BY_TORCH = re.compile(rb"G?OMP_|KMP_|MKL_|OPENBLAS_|(ONE)?DNNL?_|ATEN_|TORCH|CUDA_|\w*_ALLOC_CONF")
+_READ_BY_COMPILER = re.compile(rb"TORCH(INDUCTOR|DYNAMO|_COMPILE|_DYNAMO)_")
 # A call of these functions cannot change what a later import does.
 _HARMLESS_CALLS = {"getLogger", "get_logger", "filterwarnings", "simplefilter", "TypeVar", "Path"}
 _HARMLESS_CALLS |= {"get", "getenv", "int", "with_name", "resolve", "check_min_version"}
 
 
-class Barrier(Exception):
+class _Barrier(Exception):
     """Nothing more can be imported ahead. The message says why."""
 
 
@@ -41,6 +45,8 @@ def _sets_a_fixed_variable(node: ast.stmt) -> bool:
 
 
 def _is_harmless(node: ast.stmt) -> bool:
+    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+        return True
     for inner in ast.walk(node):
         if isinstance(inner, ast.Call):
             if getattr(inner.func, "attr", getattr(inner.func, "id", "")) not in _HARMLESS_CALLS:
@@ -50,10 +56,13 @@ def _is_harmless(node: ast.stmt) -> bool:
     return True
 
 
-class _Scan:
+class Scan:
     def __init__(self, script: Script) -> None:
         self.script = script
         self.seen: set[str] = set()
+        self.sets_up_compiler = False
+        # This says why the scan has ended before torch was imported, if it has.
+        self.obstacle: str | None = None
 
     def module(self, name: str, statement: str) -> Iterator[str]:
         """Yields `statement` if it imports a library, and else what the user's modules import."""
@@ -80,9 +89,11 @@ class _Scan:
 
     def file(self, file: Path, package: str) -> Iterator[str]:
         try:
-            body = ast.parse(file.read_bytes()).body
+            source = file.read_bytes()
+            self.sets_up_compiler |= bool(_READ_BY_COMPILER.search(source))
+            body = ast.parse(source).body
         except (OSError, SyntaxError, ValueError) as error:
-            raise Barrier(f"{file.name} cannot be read") from error
+            raise _Barrier(f"{file.name} cannot be read") from error
         yield from self.statements(body, file, package)
 
     def statements(self, body: list[ast.stmt], file: Path, package: str) -> Iterator[str]:
@@ -99,23 +110,24 @@ class _Scan:
                     )
             elif isinstance(node, ast.Try):
                 yield from self.statements(node.body, file, package)
-            elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-                continue
-            elif isinstance(node, ast.If) and "__main__" in ast.unparse(node.test):
+            elif file != self.script.file and ast.unparse(node).startswith("if __name__ == '__main__'"):
                 continue
             elif _sets_a_fixed_variable(node):
                 yield f"import os; {ast.unparse(node)}"
             elif not _is_harmless(node):
-                raise Barrier(f"line {node.lineno} of {file.name} comes before its import of torch")
+                raise _Barrier(f"line {node.lineno} of {file.name} comes before its import of torch")
 
-
-def statements(script: Script) -> Iterator[str]:
-    """Yields the statements that can run ahead of the script. It may end with a Barrier."""
-    scan = _Scan(script)
-    if script.file is not None:
-        yield from scan.file(script.file, "")
-    else:
-        yield from scan.module(f"{script.module}.__main__", "")
+    def __iter__(self) -> Iterator[str]:
+        """Yields the statements that can run ahead of the script. Run each before the next."""
+        try:
+            if self.script.module:
+                yield from self.module(f"{self.script.module}.__main__", "")
+            elif self.script.file and self.script.is_source():
+                yield from self.file(self.script.file, "")
+        except _Barrier as barrier:
+            self.obstacle = None if "torch" in sys.modules else str(barrier)
+        if "torch" in sys.modules and not self.sets_up_compiler:
+            yield WITH_COMPILER
 
 
 class _WatchedVariables(dict[bytes, bytes]):
@@ -149,8 +161,6 @@ def _has_threads() -> bool:
     if len(list(Path("/proc/self/task").iterdir())) == 1:
         return False
     # Some libraries, such as OpenBLAS, end their threads for a fork.
-    import warnings
-
     with warnings.catch_warnings(action="ignore"):
         if (child := os.fork()) == 0:
             os._exit(0)

@@ -69,20 +69,9 @@ def _preload(script: Script, note: str | None) -> str | None:
     """Returns why the script is left with slow imports, if it is."""
     limit, with_torch, reason = note.split(" ", 2) if note else ("", "", None)
     environment = dict(os.environ)
-    importer = preload.Importer()
-
-    def statements() -> Iterator[str]:
-        nonlocal reason
-        try:
-            yield from preload.statements(script) if script.is_source() else ()
-        except preload.Barrier as barrier:
-            reason = None if "torch" in sys.modules else str(barrier)
-        if "torch" in sys.modules:
-            # Every optimizer imports the compiler, which takes as long as torch itself.
-            yield "import torch._dynamo"
-
-    safe = itertools.islice(statements(), int(limit) if limit else None)
-    extras = ["import torch._dynamo"] if with_torch else []
+    importer, scan = preload.Importer(), preload.Scan(script)
+    safe = itertools.islice(scan, int(limit) if limit else None)
+    extras = [preload.WITH_COMPILER] if with_torch else []
     for count, statement in enumerate(itertools.chain(safe, extras)):
         if fault := importer.run(statement):
             try_torch = (
@@ -90,7 +79,7 @@ def _preload(script: Script, note: str | None) -> str | None:
             )
             environment[_NOTE] = f"{count} {'torch' * try_torch} '{statement}' {fault}"
             os.execve(sys.executable, script.launcher_command, environment)
-    return reason
+    return reason or scan.obstacle
 
 
 def _await_fork(worker: socket.socket) -> tuple[bytes, list[int]]:

@@ -51,3 +51,14 @@ def memory_mb(pid: int, field: str) -> float:
     """Returns a size from /proc/PID/status, such as VmRSS."""
     status = Path(f"/proc/{running_pid(pid)}/status").read_text()
     return int(status.split(f"{field}:")[1].split()[0]) * 1024 / 1e6
+
+
+def held_snapshot_bytes(worker: int) -> int:
+    """Returns the size of the files in shared memory that a worker has open."""
+    sizes = {}
+    for file in Path(f"/proc/{worker}/fd").iterdir():
+        with contextlib.suppress(OSError):
+            if str(file.readlink()).startswith("/dev/shm/"):
+                about = file.stat()
+                sizes[about.st_ino] = about.st_size
+    return sum(sizes.values())

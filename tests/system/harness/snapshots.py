@@ -1,6 +1,8 @@
 """Runs an unchanged script with snapshots and faults, and under torchrun for the reference."""
 
+import contextlib
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -8,10 +10,11 @@ from pathlib import Path
 
 import torch
 
-from .processes import kill
+from .processes import descendants, kill
 from .programs import ROOT, TIMEOUT, Cluster, environment, free_port
 
 SCRIPTS = ROOT / "tests/programs/scripts"
+COUNTING = ROOT / "tests/programs/counting_script.py"
 
 
 def script_environment(**additions):
@@ -43,8 +46,7 @@ class SnapshotJob:
         self.cluster, self.folder, self.ranks = cluster, folder, ranks
         self.hold = folder / "hold"
         self.hold.touch()
-        self.env = script_environment(HOLD=str(self.hold), LOCKSTEP_SNAPSHOT_INTERVAL="0")
-        self.env["PYTHONPATH"] += f":{ROOT / 'tests/programs/pacing'}"
+        self.env = script_environment(LOCKSTEP_SNAPSHOT_INTERVAL="0", **self.pacing(self.hold))
         self.env |= env or {}
         self.nodes = {}
         self._made = 0
@@ -57,6 +59,11 @@ class SnapshotJob:
         }
         self.file = folder / "job.yaml"
         self.file.write_text(json.dumps(job | keys))
+
+    @staticmethod
+    def pacing(hold):
+        path = f"{os.environ['PYTHONPATH']}:{ROOT / 'tests/programs/pacing'}"
+        return {"HOLD": str(hold), "PYTHONPATH": path}
 
     def add_node(self, slots=1, prefix=()):
         self._made += 1
@@ -81,7 +88,12 @@ class SnapshotJob:
         return self.watch.events().of("generation")[-1]["members"]
 
     def kill_rank(self, rank):
-        kill(self.members()[rank])
+        """Does nothing if the process is gone already."""
+        member = self.members()[rank]
+        node = self.nodes.get(member["node"])
+        if node and member["pid"] in descendants(node.process.pid):
+            with contextlib.suppress(ProcessLookupError):
+                kill(member)
 
     def kill_nodes(self, names):
         gone = [self.nodes.pop(name) for name in list(names)]

@@ -366,10 +366,10 @@ void SnapshotLedger::PlanRemovals(Round& round) const {
   } else if (!record_.has_resumed() && !discard) {
     return;
   }
-  // Nothing is erased before a newer snapshot is stored.
+  // A job that never gets to store a snapshot leaves the folder as it has found it.
   const auto is_outdated = [&](int64_t id) {
     const auto is_it = [&](const v1::Snapshot& kept) { return kept.id() == id; };
-    return !record_.stored().empty() && id < record_.stored().rbegin()->id() &&
+    return store_tried_ != 0 && !record_.stored().empty() && id < record_.stored().rbegin()->id() &&
            std::ranges::none_of(record_.stored(), is_it);
   };
   for (const auto& [worker, report] : reports_) {

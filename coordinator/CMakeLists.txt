@@ -25,6 +25,9 @@ add_library(lockstep_core STATIC
   core/job/restart/restart_recovery.cc
   core/job/restart/snapshot_copies.cc
   core/job/restart/snapshot_ledger.cc
+  core/job/restart/snapshot_resume.cc
+  core/job/restart/snapshot_round.cc
+  core/job/restart/snapshot_storing.cc
   core/job/roster.cc
   core/job/trainer.cc
   core/scheduling/preemption.cc

@@ -22,8 +22,8 @@ struct RehearseOptions {
 // Returns the exit status of `lockstep run`.
 absl::StatusOr<int> RunOnce(const RehearseOptions& options, const std::filesystem::path& folder,
                             const std::string& name, SignalReader& signals) {
-  std::vector<std::string> command{
-      SiblingProgram("lockstep"), "run", "--snapshots", "--set", "checkpoint.dir=" + folder.string()};
+  std::vector<std::string> command{SiblingProgram("lockstep"), "run", "--snapshots", "--set",
+                                   "checkpoint.dir=" + folder.string()};
   for (std::string& word : options.command->remaining()) command.push_back(std::move(word));
   const std::string rehearsal = absl::StrCat(name, " ", options.steps, " ", folder.string());
   ASSIGN_OR_RETURN(Process run, Process::Start({.command = std::move(command),
@@ -65,7 +65,8 @@ void AddRehearseCommand(CommandSet& commands) {
                  "The steps of each run; default: into the third epoch. It comes first")
       ->check(CLI::Range(10, 1'000'000'000).description(""));
   app.prefix_command()->fallthrough(false);
-  app.footer("All other arguments are those of 'lockstep run', such as: --nproc-per-node 2 train.py");
+  app.footer(
+      "All other arguments are those of 'lockstep run', such as: --nproc-per-node 2 train.py");
   options.command = &app;
 }
 

@@ -106,7 +106,8 @@ void Keeper::Handle(Script& script, ScriptConnection::Request request) {
   if (message.has_claim()) {
     ScriptResponse response;
     response.set_granted(shelf.Claim(message.claim().snapshot(), message.claim().name()));
-    const Descriptor spare = response.granted() ? shelf.TakeSpare(message.claim().name()) : Descriptor();
+    const Descriptor spare =
+        response.granted() ? shelf.TakeSpare(message.claim().name()) : Descriptor();
     script.connection.Send(response, spare.valid() ? std::vector{spare.get()} : std::vector<int>());
   } else if (IsPartName(message.part().name()) && request.file.valid()) {
     shelf.AddPart(message.part().snapshot(), message.part().name(), Part(std::move(request.file)));

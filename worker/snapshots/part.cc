@@ -22,7 +22,9 @@ constexpr size_t kLongestPartName = 100;
 }  // namespace
 
 absl::StatusOr<Part> Part::Create(uint64_t bytes, Descriptor spare) {
-  Descriptor file = spare.valid() ? std::move(spare) : Descriptor(open(kSharedMemory, O_TMPFILE | O_RDWR | O_CLOEXEC, 0600));
+  Descriptor file = spare.valid()
+                        ? std::move(spare)
+                        : Descriptor(open(kSharedMemory, O_TMPFILE | O_RDWR | O_CLOEXEC, 0600));
   struct statvfs space{};
   struct stat old{};
   if (!file.valid() || fstatvfs(file.get(), &space) != 0 || fstat(file.get(), &old) != 0 ||

@@ -43,7 +43,8 @@ void Shelf::Drop(int64_t snapshot) {
   for (const auto& [name, part] : dropped.mapped().parts) {
     // A part that is still being sent or stored must stay as it is. A file that is opened anew
     // stands at its beginning.
-    if (part.use_count() == 1) spares_.emplace(SortOf(name), Descriptor(open(part->path().c_str(), O_RDWR | O_CLOEXEC)));
+    if (part.use_count() == 1)
+      spares_.emplace(SortOf(name), Descriptor(open(part->path().c_str(), O_RDWR | O_CLOEXEC)));
   }
 }
 

@@ -104,20 +104,20 @@ bool RestartRecovery::HasFailed() const {
 void RestartRecovery::Advance(const Nodes& nodes, absl::Time now) {
   if (!roster_.empty()) AdvanceGang(nodes, now);
   if (roster_.empty() && lifecycle_.cancelling()) Conclude(v1::JOB_STATE_CANCELLED);
-  const SnapshotLedger::Goal goal = SnapshotGoal();
+  const SnapshotGoal goal = CurrentGoal();
   snapshots_.Advance(goal, nodes, now);
   if (snapshots_.active()) gang_.set_confirmed(true);
   if (!snapshots_.refusal().empty()) {
     Conclude(v1::JOB_STATE_FAILED, snapshots_.refusal());
     StopBroken();
   }
-  if (goal == SnapshotLedger::Goal::kStop) {
+  if (goal == SnapshotGoal::kStop) {
     if (!stop_deferred_at_) stop_deferred_at_ = now;
     // The other half of the grace is left for handing the snapshot over.
     if (snapshots_.done() || now > *stop_deferred_at_ + GraceOf(spec_) / 2)
       Stop(gang_.deferred_signal());
   }
-  if (goal < SnapshotLedger::Goal::kLeave) return;
+  if (goal < SnapshotGoal::kLeave) return;
   if (!concluded_at_) concluded_at_ = now;
   if (!snapshots_.done() && now < *concluded_at_ + kTimeToStore) return;
   const v1::FinishedEvent& outcome = gang_.outcome();
@@ -127,8 +127,8 @@ void RestartRecovery::Advance(const Nodes& nodes, absl::Time now) {
   lifecycle_.End(outcome.state());
 }
 
-SnapshotLedger::Goal RestartRecovery::SnapshotGoal() const {
-  using enum SnapshotLedger::Goal;
+SnapshotGoal RestartRecovery::CurrentGoal() const {
+  using enum SnapshotGoal;
   if (!roster_.empty()) {
     if (gang_.stop_signal() != 0 || gang_.has_failure()) return kRestart;
     return gang_.deferred_signal() != 0 ? kStop : kTrain;

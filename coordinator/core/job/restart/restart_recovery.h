@@ -84,7 +84,7 @@ class RestartRecovery final : public RecoveryPolicy {
   int SmallestSize() const;
   int LargestFit(int slots) const;
   void AdvanceGang(const Nodes& nodes, absl::Time now);
-  SnapshotLedger::Goal SnapshotGoal() const;
+  SnapshotGoal CurrentGoal() const;
   void Start(int size, std::vector<Offer> offers, absl::Time now);
   void AnnounceStart(absl::Time now);
   // Does nothing if the processes are stopping already.

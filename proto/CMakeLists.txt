@@ -41,6 +41,7 @@ lockstep_add_protos(lockstep_proto ${CMAKE_CURRENT_SOURCE_DIR}
   lockstep/v1/event.proto
   lockstep/v1/job.proto
   lockstep/v1/job_service.proto
+  lockstep/v1/launch.proto
   lockstep/v1/snapshot.proto
   lockstep/v1/snapshot_service.proto
   lockstep/v1/store_service.proto

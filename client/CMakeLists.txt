@@ -9,6 +9,10 @@ add_library(lockstep_client STATIC
   job/secrets.cc
   job/spelling.cc
   job/yaml_reader.cc
+  launch/meeting_point.cc
+  launch/node_run.cc
+  launch/rendezvous.cc
+  launch/shared_secret.cc
   output/dashboard.cc
   output/display.cc
   output/json.cc
@@ -48,6 +52,7 @@ add_executable(lockstep_cli
   commands/wait.cc
   commands/watch.cc
   job/job_flags.cc
+  job/torchrun_flags.cc
   main.cc)
 set_target_properties(lockstep_cli PROPERTIES OUTPUT_NAME lockstep)
 target_link_libraries(lockstep_cli

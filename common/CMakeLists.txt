@@ -3,6 +3,7 @@ add_library(lockstep_common STATIC
   base/logging.cc
   base/messages.cc
   base/text.cc
+  job/assignment.cc
   job/batch_sizes.cc
   job/code.cc
   job/event_text.cc
@@ -10,6 +11,7 @@ add_library(lockstep_common STATIC
   job/job_spec.cc
   job/python_command.cc
   job/snapshot_folder.cc
+  job/torchrun_settings.cc
   net/address.cc
   net/certificates.cc
   net/credentials.cc

@@ -38,8 +38,8 @@ target_compile_options(simulation_tests PRIVATE -O1)
 lockstep_add_gtest(protocol_tests LABEL protocol LIBRARIES lockstep_protocol
   SOURCES worker/protocol_test.cc)
 lockstep_add_gtest(daemon_tests LABEL daemon LIBRARIES lockstep_daemon
-  SOURCES common/input_test.cc common/os_test.cc worker/daemon_test.cc
-          worker/snapshot_peers_test.cc)
+  SOURCES common/input_test.cc common/os_test.cc worker/daemon_test.cc worker/numa_test.cc
+          worker/own_job_test.cc worker/snapshot_peers_test.cc)
 add_library(broken_driver SHARED programs/broken_driver.cc)
 set_target_properties(broken_driver PROPERTIES
   OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/broken_driver)

@@ -6,8 +6,8 @@
 #include <absl/strings/strip.h>
 
 #include "common/base/status.h"
-#include "common/net/credentials.h"
 #include "common/net/protocol.h"
+#include "common/net/tokens.h"
 
 namespace lockstep::client {
 namespace {
@@ -16,6 +16,10 @@ namespace fs = std::filesystem;
 
 constexpr absl::Duration kStartTimeout = absl::Seconds(60);
 constexpr absl::Duration kStopTimeout = absl::Seconds(5);
+// This is the default of workers.grace.
+constexpr double kUsualGraceSeconds = 30;
+// The worker's flags take no longer time than this.
+constexpr double kLongestSeconds = 999'999;
 
 // Reads the line in which the coordinator announces the port that it was given.
 absl::StatusOr<Address> ReadAddress(int pipe) {
@@ -37,46 +41,90 @@ absl::Status CheckRunning(std::optional<Process>& process, const char* name) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Start(int slots,
-                                                                  const std::string& device) {
-  std::unique_ptr<LocalCluster> cluster(new LocalCluster());
-  ASSIGN_OR_RETURN(cluster->state_dir_, MakeTemporaryFolder("lockstep-"));
-  cluster->token_ = MakeSecret();
-  // The user's own credentials are for some other cluster.
-  const std::map<std::string, std::string> environment{{kTokenVariable, cluster->token_},
-                                                       {kCredentialsVariable, ""}};
-  ASSIGN_OR_RETURN(
-      Process coordinator,
-      Process::Start({.command = {SiblingProgram("lockstep-coordinator"), "--listen", "127.0.0.1:0",
-                                  "--http", "off", "--state-dir", cluster->state_dir_},
-                      .environment = environment,
-                      .capture_stdout = true}));
-  ASSIGN_OR_RETURN(cluster->address_,
-                   ReadAddress(cluster->coordinator_.emplace(std::move(coordinator)).out().get()));
-  ASSIGN_OR_RETURN(Process worker,
-                   Process::Start({.command = {SiblingProgram("lockstep-worker"), "--coordinator",
-                                               cluster->address_.ToString(), "--slots",
-                                               absl::StrCat(slots), "--device", device, "--name",
-                                               "local", "--quiet", "--share-stdin"},
-                                   .environment = environment,
-                                   .share_stdin = true}));
-  cluster->worker_.emplace(std::move(worker));
-  VLOG(1) << "started a local cluster of " << slots << " slots at " << cluster->address_.ToString();
+absl::StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Create(Credentials credentials) {
+  std::unique_ptr<LocalCluster> cluster(new LocalCluster(std::move(credentials)));
+  ASSIGN_OR_RETURN(cluster->folder_, MakeTemporaryFolder("lockstep-"));
   return cluster;
 }
 
-LocalCluster::~LocalCluster() {
-  for (std::optional<Process>* process : {&worker_, &coordinator_}) {
-    // Without a coordinator the trainers cannot hand over their state, so the worker gets no time
-    // to stop.
-    if (*process && CheckRunning(coordinator_, "").ok()) {
-      (*process)->Signal(SIGTERM);
-      (*process)->Wait(kStopTimeout);
-    }
-    process->reset();
+absl::StatusOr<Process> LocalCluster::StartProgram(ProcessOptions options) const {
+  options.command[0] = SiblingProgram(options.command[0]);
+  // The user's own credentials are for some other cluster.
+  options.environment = {{kTokenVariable, credentials_.token}, {kCredentialsVariable, ""}};
+  return Process::Start(options);
+}
+
+absl::StatusOr<fs::path> LocalCluster::WriteTlsFiles(const std::string& name,
+                                                     const TlsFiles& tls) const {
+  const fs::path folder = folder_ / name;
+  RETURN_IF_ERROR(CreateFolders(folder));
+  RETURN_IF_ERROR(tls.Write(folder));
+  return folder;
+}
+
+absl::StatusOr<Address> LocalCluster::StartCoordinator(const Address& listen, const TlsFiles& tls) {
+  std::vector<std::string> command{
+      "lockstep-coordinator", "--listen", listen.ToString(), "--http", "off",
+      "--state-dir",          folder_};
+  if (tls.key.empty()) {
+    command.emplace_back("--insecure");
+  } else {
+    ASSIGN_OR_RETURN(const fs::path folder, WriteTlsFiles("coordinator", tls));
+    RETURN_IF_ERROR(WritePrivateFile(folder / kTokensFile, FormatGrants(MakeGrants())));
+    command.insert(command.end(), {"--credentials", folder});
   }
+  ASSIGN_OR_RETURN(Process coordinator,
+                   StartProgram({.command = std::move(command), .capture_stdout = true}));
+  return ReadAddress(coordinator_.emplace(std::move(coordinator)).out().get());
+}
+
+absl::Status LocalCluster::StartWorker(const WorkerOptions& options) {
+  std::vector<std::string> command{"lockstep-worker", "--quiet", "--share-stdin"};
+  const auto add = [&](const char* flag, const auto& value) {
+    command.push_back(absl::StrCat(flag, "=", value));
+  };
+  add("--coordinator", options.coordinator.ToString());
+  add("--name", options.name);
+  add("--slots", options.slots);
+  add("--device", options.device);
+  if (!options.advertise.empty()) add("--advertise", options.advertise);
+  if (!credentials_.tls.authority.empty()) {
+    ASSIGN_OR_RETURN(const fs::path folder, WriteTlsFiles("worker", credentials_.tls));
+    add("--credentials", folder.string());
+  }
+  if (options.launch) {
+    RETURN_IF_ERROR(WritePrivateFile(folder_ / "launch", options.launch->SerializeAsString()));
+    add("--launch", (folder_ / "launch").string());
+    // The caller decides how long to wait for the coordinator.
+    add("--connect-timeout", kLongestSeconds);
+    const v1::WorkersSpec& workers = options.launch->spec().workers();
+    const double grace = workers.has_grace() ? workers.grace() : kUsualGraceSeconds;
+    add("--grace", std::min(grace + absl::ToDoubleSeconds(kStopTimeout), kLongestSeconds));
+  }
+  ASSIGN_OR_RETURN(Process worker, StartProgram({.command = std::move(command),
+                                                 .capture_stdout = options.launch.has_value(),
+                                                 .share_stdin = true}));
+  worker_.emplace(std::move(worker));
+  VLOG(1) << "started a worker of " << options.slots << " slots for "
+          << options.coordinator.ToString();
+  return absl::OkStatus();
+}
+
+void LocalCluster::Stop(std::optional<Process>& process) {
+  // Without a coordinator the trainers cannot hand over their state, so the worker gets no time to
+  // stop.
+  if (process && CheckRunning(coordinator_, "").ok()) {
+    process->Signal(SIGTERM);
+    process->Wait(kStopTimeout);
+  }
+  process.reset();
+}
+
+LocalCluster::~LocalCluster() {
+  Stop(worker_);
+  Stop(coordinator_);
   std::error_code ignored;
-  if (!state_dir_.empty()) fs::remove_all(state_dir_, ignored);
+  if (!folder_.empty()) fs::remove_all(folder_, ignored);
 }
 
 absl::Status LocalCluster::CheckAlive() {

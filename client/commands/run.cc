@@ -1,4 +1,5 @@
-// `lockstep run` starts a coordinator and a worker on this machine, and trains one job on them.
+// `lockstep run` starts a coordinator and a worker on this machine, and trains one job on them. If
+// the job has several nodes, client/launch/ takes over.
 
 #include <algorithm>
 #include <future>
@@ -8,10 +9,12 @@
 #include "client/cluster/local_cluster.h"
 #include "client/commands/commands.h"
 #include "client/job/job_flags.h"
+#include "client/launch/node_run.h"
 #include "client/output/display.h"
 #include "client/output/tensorboard.h"
 #include "common/base/status.h"
 #include "common/job/job_spec.h"
+#include "common/job/torchrun_settings.h"
 #include "common/os/devices.h"
 #include "common/os/signals.h"
 
@@ -27,6 +30,7 @@ struct RunOptions {
   std::string device = "auto";
   std::string tensorboard_folder;
   bool json = false;
+  bool insecure = false;
 };
 
 // Sets the job's size to what this machine gives it. Returns how many slots the local worker needs
@@ -60,21 +64,14 @@ bool IsReady(const std::shared_future<absl::Status>& future) {
   return future.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
 }
 
-absl::StatusOr<int> RunCommand(const RunOptions& options, const GlobalOptions& global) {
-  ASSIGN_OR_RETURN(v1::JobSpec spec,
-                   LoadJob(options.job, global.job_arguments, Destination::kHere));
-  SignalReader signals({SIGHUP, SIGINT, SIGQUIT, SIGTERM});
-  // Ctrl-C also ends the rest of a pipeline, and the job must still be saved.
-  (void)signal(SIGPIPE, SIG_IGN);
-  // Labels choose among a cluster's nodes, and here there is one.
-  spec.clear_labels();
-  const std::string device =
-      options.device == "auto" && !spec.device().empty() ? spec.device() : options.device;
-  spec.clear_device();
-  ASSIGN_OR_RETURN(const int slots, FitToMachine(*spec.mutable_workers(), options, device));
+absl::StatusOr<int> RunAlone(const RunOptions& options, v1::JobSpec spec,
+                             LocalCluster::WorkerOptions worker, SignalReader& signals) {
   ASSIGN_OR_RETURN(TensorBoardWriter board, TensorBoardWriter::Open(options.tensorboard_folder));
-  ASSIGN_OR_RETURN(std::unique_ptr<LocalCluster> cluster, LocalCluster::Start(slots, device));
-  Client client(cluster->address(), {.token = cluster->token()});
+  const Credentials credentials{.token = MakeSecret()};
+  ASSIGN_OR_RETURN(std::unique_ptr<LocalCluster> cluster, LocalCluster::Create(credentials));
+  ASSIGN_OR_RETURN(worker.coordinator, cluster->StartCoordinator({"127.0.0.1", 0}, /*tls=*/{}));
+  RETURN_IF_ERROR(cluster->StartWorker(worker));
+  Client client(worker.coordinator, credentials);
   client.DisableRetries();
   v1::SubmitJobRequest request;
   *request.mutable_spec() = std::move(spec);
@@ -121,6 +118,44 @@ absl::StatusOr<int> RunCommand(const RunOptions& options, const GlobalOptions& g
   return display.ReportFailure("the job was cancelled");
 }
 
+absl::StatusOr<int> RunCommand(const RunOptions& options, const GlobalOptions& global) {
+  ASSIGN_OR_RETURN(std::optional<Rendezvous> rendezvous, Rendezvous::FromFlags(options.job.nodes));
+  ASSIGN_OR_RETURN(v1::JobSpec spec,
+                   LoadJob(options.job, global.job_arguments,
+                           rendezvous ? Destination::kLaunch : Destination::kHere));
+  SignalReader signals(HandledSignals(spec.torchrun()));
+  // Ctrl-C also ends the rest of a pipeline, and the job must still be saved.
+  (void)signal(SIGPIPE, SIG_IGN);
+  // Labels choose among a cluster's nodes, and here the user has chosen them.
+  spec.clear_labels();
+  LocalCluster::WorkerOptions worker{
+      .name = "local",
+      .device = options.device == "auto" && !spec.device().empty() ? spec.device() : options.device,
+      .advertise = options.job.nodes.local_addr};
+  spec.clear_device();
+  if (Address probe{.host = worker.advertise}; !probe.host.empty()) {
+    RETURN_IF_ERROR(
+        WithContext(Reserve(probe).status(), "--local-addr must be an address of this machine"));
+  }
+  if (rendezvous) {
+    // A node of a launch has one trainer unless a flag asks for more, as under torchrun.
+    v1::WorkersSpec one_node;
+    one_node.set_min(1);
+    one_node.set_max(1);
+    ASSIGN_OR_RETURN(worker.slots, FitToMachine(one_node, options, worker.device));
+    return RunAsNode({.rendezvous = *std::move(rendezvous),
+                      .spec = std::move(spec),
+                      .worker = std::move(worker),
+                      .fresh = options.fresh,
+                      .insecure = options.insecure,
+                      .json = options.json,
+                      .tensorboard_folder = options.tensorboard_folder},
+                     signals);
+  }
+  ASSIGN_OR_RETURN(worker.slots, FitToMachine(*spec.mutable_workers(), options, worker.device));
+  return RunAlone(options, std::move(spec), std::move(worker), signals);
+}
+
 }  // namespace
 
 void AddRunCommand(CommandSet& commands) {
@@ -134,6 +169,8 @@ void AddRunCommand(CommandSet& commands) {
   app.add_option("--device", options.device, "auto takes GPUs if there are any")
       ->check(CLI::IsMember({"auto", "cpu", "cuda"}))
       ->capture_default_str();
+  app.add_flag("--insecure", options.insecure,
+               "Let several nodes meet without a shared secret, and without encryption");
   AddTensorBoardFlag(app, options.tensorboard_folder);
   AddJsonFlag(app, options.json, "Print one event per line");
 }

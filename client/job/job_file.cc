@@ -41,6 +41,7 @@ void ResolvePaths(v1::JobSpec& spec, const fs::path& folder) {
     spec.mutable_checkpoint()->set_dir("checkpoints/" + spec.name());
   }
   MakeAbsolute(*spec.mutable_working_dir(), folder);
+  if (spec.has_logs()) MakeAbsolute(*spec.mutable_logs()->mutable_dir(), folder);
   for (std::string* location :
        {spec.mutable_checkpoint()->mutable_dir(), spec.mutable_init_from()}) {
     // A URL stays as it is, so that an unknown scheme is refused and does not become a folder
@@ -92,10 +93,11 @@ absl::Status AppendToCommand(v1::JobSpec& spec, const std::vector<std::string>& 
 
 // Returns the Python that runs a script. As with torchrun, it belongs to the environment that the
 // launcher is installed in, which on a cluster is each worker's.
-std::string Interpreter(Destination destination) {
-  if (const char* chosen = std::getenv("PYTHON_EXEC"); chosen != nullptr && *chosen != '\0')
-    return chosen;
-  return destination == Destination::kHere ? SiblingProgram("python3") : "python3";
+std::string Interpreter(JobKind kind, Destination destination) {
+  // torchrun's --run-path always uses torchrun's own Python.
+  const char* chosen = kind == JobKind::kScript ? nullptr : std::getenv("PYTHON_EXEC");
+  if (chosen != nullptr && *chosen != '\0') return chosen;
+  return destination == Destination::kCluster ? "python3" : SiblingProgram("python3");
 }
 
 absl::StatusOr<v1::JobSpec> LoadScript(const JobOptions& options,
@@ -104,10 +106,10 @@ absl::StatusOr<v1::JobSpec> LoadScript(const JobOptions& options,
   fs::path script = options.target;
   if (!script.has_filename()) script = script.parent_path();  // A shell ends a folder in a slash.
   std::vector<std::string> words;
-  if (options.kind != JobKind::kProgram) words.push_back(Interpreter(destination));
+  if (options.kind != JobKind::kProgram) words.push_back(Interpreter(options.kind, destination));
   if (options.kind == JobKind::kModule) words.emplace_back("-m");
-  if (options.kind == JobKind::kFile && access(script.c_str(), R_OK) != 0)
-    return FileError("read", script);
+  const bool is_script = options.kind == JobKind::kFile || options.kind == JobKind::kScript;
+  if (is_script && access(script.c_str(), R_OK) != 0) return FileError("read", script);
   if (destination == Destination::kCluster && options.kind != JobKind::kModule &&
       script.has_parent_path()) {
     // A script within the current folder is shipped. The workers must already have any other.
@@ -120,42 +122,53 @@ absl::StatusOr<v1::JobSpec> LoadScript(const JobOptions& options,
   v1::JobSpec spec;
   RETURN_IF_ERROR(AppendToCommand(spec, words));
   YamlReader reader(spec, options.target);
+  // torchrun takes the defaults of two flags from these variables.
+  for (const auto& [variable, key] :
+       {std::pair("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "workers.grace"),
+        std::pair("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE", "logs.prefix")}) {
+    if (const char* value = std::getenv(variable); value != nullptr && *value != '\0')
+      RETURN_IF_ERROR(WithContext(reader.Override(absl::StrCat(key, "=", value)), variable));
+  }
   RETURN_IF_ERROR(FinishSpec(spec, reader, overrides, ".",
                              options.kind == JobKind::kModule ? script : script.stem()));
   return spec;
 }
 
-// Translates --nnodes and --nproc-per-node into overrides. `run` gets none, as it sizes the job
-// from its own machine's devices.
-absl::StatusOr<std::vector<std::string>> SizeOverrides(const JobOptions& options,
-                                                       Destination destination) {
-  std::vector<std::string> overrides;
-  if (options.nnodes.empty() && options.nproc_per_node.empty()) return overrides;
-  const std::vector<std::string> range =
-      absl::StrSplit(options.nnodes.empty() ? "1" : options.nnodes, ':');
-  int least = 0;
-  int most = 0;
-  if (range.size() > 2 || !absl::SimpleAtoi(range.front(), &least) ||
-      !absl::SimpleAtoi(range.back(), &most) || least < 1 || most < least) {
-    return BadInput("--nnodes is '", ValidUtf8(options.nnodes), "'; give N or MIN:MAX, from 1 up");
+// Translates the flags of `submit` that concern the nodes into overrides. `run` sizes its job from
+// the devices that it finds.
+absl::StatusOr<std::vector<std::string>> ClusterOverrides(const JobOptions& options) {
+  if (options.nodes.node_rank != 0) {
+    return BadInput("--node-rank is ", options.nodes.node_rank,
+                    ", but 'submit' is given once for the whole job; use 'lockstep run' for one "
+                    "command on each node");
   }
-  if (destination == Destination::kHere) {
-    if (most == 1) return overrides;
-    return BadInput("--nnodes is ", options.nnodes,
-                    ", but 'run' uses this machine alone; start a lockstep-worker on each node, "
-                    "and give the same flags to 'lockstep submit'");
-  }
+  if (!options.nodes.local_addr.empty())
+    return BadInput("--local-addr is each node's own; give it to lockstep-worker as --advertise");
+  if (options.nodes.nnodes.empty() && options.nproc_per_node.empty())
+    return std::vector<std::string>();
+  ASSIGN_OR_RETURN(const NodeRange range, NodeRange::Parse(options.nodes.nnodes));
   int64_t each = 1;
   if (!options.nproc_per_node.empty() && !absl::SimpleAtoi(options.nproc_per_node, &each)) {
     return BadInput("--nproc-per-node is ", options.nproc_per_node,
                     ", but 'submit' needs a number, as nodes may differ");
   }
   return std::vector{absl::StrCat("workers.per_node=", each),
-                     absl::StrCat("workers.min=", least * each),
-                     absl::StrCat("workers.max=", most * each)};
+                     absl::StrCat("workers.min=", range.least * each),
+                     absl::StrCat("workers.max=", range.most * each)};
 }
 
 }  // namespace
+
+absl::StatusOr<NodeRange> NodeRange::Parse(const std::string& nnodes) {
+  NodeRange range;
+  if (nnodes.empty()) return range;
+  const std::vector<std::string> ends = absl::StrSplit(nnodes, ':');
+  if (ends.size() > 2 || !absl::SimpleAtoi(ends.front(), &range.least) ||
+      !absl::SimpleAtoi(ends.back(), &range.most) || range.least < 1 || range.most < range.least) {
+    return BadInput("--nnodes is '", ValidUtf8(nnodes), "'; give N or MIN:MAX, from 1 up");
+  }
+  return range;
+}
 
 bool IsScript(const fs::path& word) {
   std::error_code ignored;
@@ -187,12 +200,21 @@ absl::StatusOr<v1::JobSpec> LoadJobFile(const fs::path& path,
 absl::StatusOr<v1::JobSpec> LoadJob(const JobOptions& options,
                                     const std::vector<std::string>& arguments,
                                     Destination destination) {
-  ASSIGN_OR_RETURN(std::vector<std::string> overrides, SizeOverrides(options, destination));
+  std::vector<std::string> overrides;
+  if (destination == Destination::kCluster) {
+    ASSIGN_OR_RETURN(overrides, ClusterOverrides(options));
+  }
   overrides.insert(overrides.end(), options.overrides.begin(), options.overrides.end());
+  // In a launch, these two flags describe the rendezvous.
+  if (const NodeFlags& nodes = options.nodes; destination != Destination::kLaunch) {
+    if (nodes.master_port)
+      overrides.push_back(absl::StrCat("torchrun.master_port=", *nodes.master_port));
+    if (!nodes.rdzv_id.empty()) overrides.push_back("torchrun.rdzv_id=" + nodes.rdzv_id);
+  }
   ASSIGN_OR_RETURN(v1::JobSpec spec, options.kind != JobKind::kFile || IsScript(options.target)
                                          ? LoadScript(options, overrides, destination)
                                          : LoadJobFile(options.target, overrides));
-  if (destination == Destination::kHere && spec.has_code()) {
+  if (destination != Destination::kCluster && spec.has_code()) {
     spec.set_working_dir(spec.code().dir());
     spec.clear_code();
   }

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -12,22 +13,47 @@
 // Turns a job file, or a script with torchrun's flags, into a complete v1::JobSpec.
 namespace lockstep::client {
 
-// The flags -m and --no-python select the last two kinds. A file is a job file or a Python script.
-enum class JobKind : uint8_t { kFile, kModule, kProgram };
+// A file is a job file or a Python script. The flags -m, --no-python and --run-path select the
+// other kinds, of which a later one takes precedence.
+enum class JobKind : uint8_t { kFile, kModule, kProgram, kScript };
+
+// These are the flags by which torchrun's nodes find each other. An empty one was not given.
+struct NodeFlags {
+  // This is N or MIN:MAX.
+  std::string nnodes;
+  int node_rank = 0;
+  std::string master_addr;
+  std::optional<int> master_port;
+  std::string local_addr;
+  std::string rdzv_backend;
+  std::string rdzv_endpoint;
+  std::string rdzv_id;
+  std::string rdzv_conf;
+  bool standalone = false;
+};
+
+// A NodeRange is the value of --nnodes.
+struct NodeRange {
+  static absl::StatusOr<NodeRange> Parse(const std::string& nnodes);
+
+  int least = 1;
+  int most = 1;
+};
 
 // What the command line says of a job. The flags are declared in job_flags.cc.
 struct JobOptions {
   // The target names the file, module or program.
   std::string target;
   JobKind kind = JobKind::kFile;
-  // These two are as torchrun takes them: a number or a word, and N or MIN:MAX.
+  // This is as torchrun takes it: a number or a word.
   std::string nproc_per_node;
-  std::string nnodes;
+  NodeFlags nodes;
   // Each override has the form "a.b=value".
   std::vector<std::string> overrides;
 };
 
-enum class Destination : uint8_t { kHere, kCluster };
+// A job runs on this machine alone, on this machine as one node of a launch, or on a cluster.
+enum class Destination : uint8_t { kHere, kLaunch, kCluster };
 
 // Returns the job that the command line names, with `arguments` appended to its command. A script
 // is treated like a job file in the current folder that has the script as its command. The result

@@ -29,6 +29,7 @@ winsize TerminalSize() {
 }  // namespace
 
 std::string FormatLogLine(const v1::LogLine& line) {
+  if (line.has_prefix()) return line.prefix() + line.text();
   return absl::StrCat("[", line.node(), " rank ", line.rank(), "] ", line.text());
 }
 

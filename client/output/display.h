@@ -13,7 +13,7 @@
 // The live output of `lockstep run` and `lockstep watch`.
 namespace lockstep::client {
 
-// Returns a trainer's line as "[node rank 1] text".
+// Returns a trainer's line as "[node rank 1] text", or with the prefix that its job asks for.
 std::string FormatLogLine(const v1::LogLine& line);
 
 // Shows a job as it runs. Events go to standard output, as JSON or for people. A trainer's lines go

@@ -16,6 +16,7 @@
 
 #include "common/base/text.h"
 #include "common/job/python_command.h"
+#include "common/job/torchrun_settings.h"
 #include "common/net/protocol.h"
 #include "common/os/files.h"
 
@@ -27,6 +28,7 @@ using Names = std::initializer_list<std::string_view>;
 constexpr int kHighestPriority = 100;
 // A spec must still fit into one environment variable when it is written as JSON.
 constexpr size_t kMaxSpecBytes = 64 << 10;
+constexpr size_t kLongestPrefix = 200;
 // This is far beyond any real job, and small enough that a product of two sizes cannot overflow.
 constexpr int64_t kMaxSize = 1'000'000'000;
 constexpr int64_t kMaxSteps = kMaxSize * kMaxSize;
@@ -239,16 +241,22 @@ void CheckText(std::string_view key, const std::string& text, Checks& check) {
 }
 
 void CheckCommand(const v1::JobSpec& spec, Checks& check) {
-  check.Only(spec, "",
-             {"name", "command", "working_dir", "workers", "checkpoint", "recovery", "restart_args",
-              "torchrun", "code", "priority", "device", "labels", "env", "init_from", "snapshots"},
-             "a job with a command, whose program decides that");
+  check.Only(
+      spec, "",
+      {"name", "command", "working_dir", "workers", "checkpoint", "recovery", "restart_args",
+       "torchrun", "code", "priority", "device", "labels", "env", "init_from", "snapshots", "logs"},
+      "a job with a command, whose program decides that");
   check.That(!spec.command(0).empty(), "command", "must begin with a program");
   for (const std::string& word : spec.command()) CheckText("command", word, check);
   for (const std::string& word : spec.restart_args()) CheckText("restart_args", word, check);
   CheckText("torchrun.rdzv_id", spec.torchrun().rdzv_id(), check);
   CheckText("torchrun.role", spec.torchrun().role(), check);
   check.Between("torchrun.master_port", spec.torchrun().master_port(), 0, 65535);
+  const std::string& signals = spec.torchrun().signals_to_handle();
+  check.That(ParseSignals(signals).has_value(), "torchrun.signals_to_handle", "is '", signals,
+             "'; ", kSignalsRule);
+  if (const std::string& mode = spec.torchrun().numa_binding(); !mode.empty())
+    check.OneOf("torchrun.numa_binding", mode, {"node", "socket", "exclusive", "core-complex"});
   if (!spec.recovery().empty()) check.OneOf("recovery", spec.recovery(), {"in_place", "restart"});
   check.That(spec.recovery() != "restart" || spec.workers().spares() == 0, "workers.spares",
              "does not apply to a group that restarts; remove it");
@@ -323,6 +331,17 @@ void CheckPlacement(const v1::JobSpec& spec, Checks& check) {
   }
 }
 
+void CheckLogs(const v1::LogsSpec& logs, Checks& check) {
+  if (!logs.dir().empty()) check.Path("logs.dir", logs.dir());
+  check.That(StreamsOf(logs.redirects(), 0).has_value(), "logs.redirects", "is '", logs.redirects(),
+             "'; ", kStreamsRule);
+  check.That(StreamsOf(logs.tee(), 0).has_value(), "logs.tee", "is '", logs.tee(), "'; ",
+             kStreamsRule);
+  for (const int32_t rank : logs.local_ranks()) check.Between("logs.local_ranks", rank, 0);
+  check.That(logs.prefix().size() <= kLongestPrefix, "logs.prefix", "has over ", kLongestPrefix,
+             " bytes");
+}
+
 void CompleteCheckpoint(v1::CheckpointSpec& checkpoint, Checks& check) {
   if (!checkpoint.has_every_steps()) checkpoint.set_every_steps(1000);
   if (!checkpoint.has_keep()) checkpoint.set_keep(3);
@@ -376,6 +395,7 @@ std::optional<SpecFault> CompleteJobSpec(v1::JobSpec& spec) {
   CompleteWorkers(*spec.mutable_workers(), micro_batches, check);
   CompleteCheckpoint(*spec.mutable_checkpoint(), check);
   CheckPlacement(spec, check);
+  CheckLogs(spec.logs(), check);
   if (!spec.init_from().empty()) check.Location("init_from", spec.init_from());
   check.That(spec.init_from().empty() || spec.recovery() != "restart", "init_from",
              "does not apply to a group that restarts, which loads its own weights; remove it");

@@ -1,5 +1,7 @@
 #include "common/net/address.h"
 
+#include <ifaddrs.h>
+#include <net/if.h>
 #include <netdb.h>
 #include <netinet/in.h>
 #include <poll.h>
@@ -112,6 +114,26 @@ absl::StatusOr<std::string> LocalAddressToward(const Address& peer) {
   ASSIGN_OR_RETURN(const Descriptor socket, OpenSocket(peer, SOCK_DGRAM, "reach", Connect));
   ASSIGN_OR_RETURN(Address local, LocalEnd(socket));
   return std::move(local.host);
+}
+
+std::vector<std::string> InterfaceAddresses() {
+  std::vector<std::string> hosts;
+  ifaddrs* first = nullptr;
+  if (getifaddrs(&first) != 0) return hosts;
+  for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
+    if (entry->ifa_addr == nullptr || (entry->ifa_flags & (IFF_UP | IFF_LOOPBACK)) != IFF_UP)
+      continue;
+    const int family = entry->ifa_addr->sa_family;
+    if (family != AF_INET && family != AF_INET6) continue;
+    const absl::StatusOr<Address> address =
+        Numeric(entry->ifa_addr, family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6));
+    if (address.ok() && !address->host.starts_with("fe80:") &&
+        !address->host.starts_with("169.254.")) {
+      hosts.push_back(address->host);
+    }
+  }
+  freeifaddrs(first);
+  return hosts;
 }
 
 absl::StatusOr<Descriptor> Reserve(Address& address) {

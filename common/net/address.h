@@ -2,6 +2,7 @@
 
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include <absl/status/statusor.h>
 #include <absl/time/time.h>
@@ -29,6 +30,9 @@ absl::StatusOr<bool> IsLoopback(const std::string& host);
 
 // Returns the IP address from which this machine reaches `peer`. It sends no packet.
 absl::StatusOr<std::string> LocalAddressToward(const Address& peer);
+
+// Returns the IP addresses of this machine's interfaces, without loopback and link-local ones.
+std::vector<std::string> InterfaceAddresses();
 
 // Keeps the kernel from giving out the port of `address` while the descriptor is open. A port of 0
 // is replaced by a free one. A server that asks for the port by number still gets it, and once that

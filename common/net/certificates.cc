@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <memory>
 
+#include <absl/log/check.h>
 #include <absl/strings/ascii.h>
 #include <absl/strings/str_join.h>
 
@@ -41,10 +42,15 @@ absl::Status OpenSslStatus(bool done) {
 }
 
 // Makes a key and its certificate. Without an `authority`, the result is a self-signed authority.
+// The key is random unless there is a `seed`.
 absl::StatusOr<Identity> Issue(const std::string& name, const Identity* authority,
-                               Extensions extensions) {
+                               Extensions extensions, std::string_view seed = {}) {
   Identity made;
-  made.key.reset(EVP_PKEY_Q_keygen(nullptr, nullptr, "EC", "P-256"));
+  made.key.reset(seed.empty()
+                     ? EVP_PKEY_Q_keygen(nullptr, nullptr, "EC", "P-256")
+                     : EVP_PKEY_new_raw_private_key(
+                           EVP_PKEY_ED25519, nullptr,
+                           reinterpret_cast<const unsigned char*>(seed.data()), seed.size()));
   made.certificate.reset(X509_new());
   const Identity& issuer = authority == nullptr ? made : *authority;
   X509* certificate = made.certificate.get();
@@ -79,7 +85,9 @@ absl::StatusOr<Identity> Issue(const std::string& name, const Identity* authorit
     RETURN_IF_ERROR(
         OpenSslStatus(extension && X509_add_ext(certificate, extension.get(), -1) == 1));
   }
-  RETURN_IF_ERROR(OpenSslStatus(X509_sign(certificate, issuer.key.get(), EVP_sha256()) > 0));
+  // Ed25519 has its own digest.
+  const EVP_MD* digest = EVP_PKEY_is_a(issuer.key.get(), "ED25519") == 1 ? nullptr : EVP_sha256();
+  RETURN_IF_ERROR(OpenSslStatus(X509_sign(certificate, issuer.key.get(), digest) > 0));
   return made;
 }
 
@@ -120,20 +128,40 @@ absl::StatusOr<std::string> SubjectAltName(const std::string& host) {
                   "', but must be a host name or an IP address, without a port");
 }
 
-}  // namespace
-
-absl::StatusOr<std::vector<TlsFiles>> MakeCertificates(const std::vector<std::string>& hosts,
-                                                       const std::vector<std::string>& clients) {
+absl::StatusOr<TlsFiles> IssueForHosts(const Identity& authority,
+                                       const std::vector<std::string>& hosts) {
   std::vector<std::string> names;
   for (const std::string& host : hosts) {
     ASSIGN_OR_RETURN(names.emplace_back(), SubjectAltName(host));
   }
+  return IssueFiles(
+      "coordinator", authority,
+      {{NID_ext_key_usage, "serverAuth"}, {NID_subject_alt_name, absl::StrJoin(names, ",")}});
+}
+
+absl::StatusOr<Identity> AuthorityFromSeed(std::string_view seed) {
+  CHECK_EQ(seed.size(), kAuthoritySeedBytes);
+  return Issue("Lockstep launch", nullptr, {}, seed);
+}
+
+}  // namespace
+
+absl::StatusOr<std::string> DeriveAuthority(std::string_view seed) {
+  ASSIGN_OR_RETURN(const Identity authority, AuthorityFromSeed(seed));
+  return ToPem([&](BIO* out) { return PEM_write_bio_X509(out, authority.certificate.get()); });
+}
+
+absl::StatusOr<TlsFiles> IssueFromDerivedAuthority(std::string_view seed,
+                                                   const std::vector<std::string>& hosts) {
+  ASSIGN_OR_RETURN(const Identity authority, AuthorityFromSeed(seed));
+  return IssueForHosts(authority, hosts);
+}
+
+absl::StatusOr<std::vector<TlsFiles>> MakeCertificates(const std::vector<std::string>& hosts,
+                                                       const std::vector<std::string>& clients) {
   ASSIGN_OR_RETURN(const Identity authority, Issue("Lockstep authority", nullptr, {}));
   std::vector<TlsFiles> files;
-  ASSIGN_OR_RETURN(files.emplace_back(),
-                   IssueFiles("coordinator", authority,
-                              {{NID_ext_key_usage, "serverAuth"},
-                               {NID_subject_alt_name, absl::StrJoin(names, ",")}}));
+  ASSIGN_OR_RETURN(files.emplace_back(), IssueForHosts(authority, hosts));
   for (const std::string& client : clients) {
     ASSIGN_OR_RETURN(files.emplace_back(),
                      IssueFiles(client, authority, {{NID_ext_key_usage, "clientAuth"}}));

@@ -1,13 +1,15 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include <absl/status/statusor.h>
 
 #include "common/net/credentials.h"
 
-// This file makes TLS certificates: for a cluster, and for the workers that serve snapshots.
+// This file makes TLS certificates: for a cluster, for a launch, and for the workers that serve
+// snapshots.
 namespace lockstep {
 
 inline constexpr int kCertificateYears = 5;
@@ -17,5 +19,14 @@ inline constexpr int kCertificateYears = 5;
 // certificates.
 absl::StatusOr<std::vector<TlsFiles>> MakeCertificates(const std::vector<std::string>& hosts,
                                                        const std::vector<std::string>& clients);
+
+// A derived authority's key follows from a secret seed of this size, so whoever has the seed can
+// both sign and verify.
+inline constexpr size_t kAuthoritySeedBytes = 32;
+// Returns the certificate of that authority.
+absl::StatusOr<std::string> DeriveAuthority(std::string_view seed);
+// Returns new files for a coordinator, which that authority has signed for `hosts`.
+absl::StatusOr<TlsFiles> IssueFromDerivedAuthority(std::string_view seed,
+                                                   const std::vector<std::string>& hosts);
 
 }  // namespace lockstep

@@ -42,14 +42,18 @@ absl::StatusOr<std::string> ReadToken(const fs::path& file) {
   return ParseToken(text, file);
 }
 
-fs::path StateFolder() {
-  if (const std::string state = Variable("XDG_STATE_HOME"); !state.empty()) return state;
-  std::string home = Variable("HOME");
-  if (const passwd* user = home.empty() ? getpwuid(geteuid()) : nullptr) home = user->pw_dir;
-  return fs::path(home) / ".local/state";
+}  // namespace
+
+fs::path HomeFolder() {
+  const std::string home = Variable("HOME");
+  const passwd* user = home.empty() ? getpwuid(geteuid()) : nullptr;
+  return user == nullptr ? home : user->pw_dir;
 }
 
-}  // namespace
+fs::path StateFolder() {
+  const fs::path state = Variable("XDG_STATE_HOME");
+  return (state.empty() ? HomeFolder() / ".local/state" : state) / "lockstep";
+}
 
 absl::StatusOr<TlsFiles> TlsFiles::Read(const fs::path& folder) {
   if (access((folder / "").c_str(), X_OK) != 0) return FileError("open the credentials", folder);
@@ -103,8 +107,7 @@ fs::path OwnTokenFile(const Address& coordinator) {
                      host == "0.0.0.0" || host == "::";
   // The name includes the host, because several machines may share the home folder.
   const Address named{local ? HostName() : host, coordinator.port};
-  return StateFolder() / "lockstep" /
-         absl::StrReplaceAll(named.ToString() + ".token", {{"/", "_"}});
+  return StateFolder() / absl::StrReplaceAll(named.ToString() + ".token", {{"/", "_"}});
 }
 
 absl::StatusOr<std::string> TokenFromEnvironment() {

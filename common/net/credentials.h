@@ -45,6 +45,10 @@ struct Credentials {
   TlsFiles tls;
 };
 
+std::filesystem::path HomeFolder();
+// Returns the folder in which this user's programs leave their tokens. It may not exist yet.
+std::filesystem::path StateFolder();
+
 // Returns the file in which a coordinator without a credentials folder leaves a token for its user.
 std::filesystem::path OwnTokenFile(const Address& coordinator);
 

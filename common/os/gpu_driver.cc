@@ -104,4 +104,17 @@ absl::StatusOr<GpuModel> ModelOfGpu(int index) {
   return model;
 }
 
+absl::StatusOr<std::string> PciAddressOfGpu(int index) {
+  const Driver driver;
+  if (!driver.load_error().empty()) return Unusable(driver.load_error());
+  int gpu = 0;
+  std::array<char, 32> address{};
+  int result = driver.Call("cuInit", 0U);
+  if (result == 0) result = driver.Call("cuDeviceGet", &gpu, index);
+  if (result == 0)
+    result = driver.Call("cuDeviceGetPCIBusId", address.data(), int{address.size()}, gpu);
+  if (result != 0) return Unusable(driver.Explain(result));
+  return absl::AsciiStrToLower(address.data());
+}
+
 }  // namespace lockstep

@@ -23,4 +23,7 @@ struct GpuModel {
 // Describes the visible GPU with that index.
 absl::StatusOr<GpuModel> ModelOfGpu(int index);
 
+// Returns the PCI address of the visible GPU with that index, as /sys/bus/pci/devices spells it.
+absl::StatusOr<std::string> PciAddressOfGpu(int index);
+
 }  // namespace lockstep

@@ -9,7 +9,7 @@
 
 namespace lockstep {
 
-SignalReader::SignalReader(std::initializer_list<int> signals) {
+SignalReader::SignalReader(const std::vector<int>& signals) {
   sigset_t set;
   sigemptyset(&set);
   for (const int number : signals) sigaddset(&set, number);

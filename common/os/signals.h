@@ -2,8 +2,8 @@
 
 #include <signal.h>
 
-#include <initializer_list>
 #include <optional>
+#include <vector>
 
 #include <absl/time/time.h>
 
@@ -15,7 +15,7 @@ namespace lockstep {
 // the calling thread, and new threads inherit that mask. One thread at a time may read from it.
 class SignalReader {
  public:
-  SignalReader(std::initializer_list<int> signals);
+  explicit SignalReader(const std::vector<int>& signals);
 
   int fd() const { return fd_.get(); }
   // Returns the next pending signal, after waiting up to `timeout` for one.

@@ -33,7 +33,7 @@ std::filesystem::path CheckpointFolder(const v1::JobSpec& spec) {
 
 std::string StateOf(const Node& node, int used_slots) {
   if (node.lost) return "lost";
-  if (node.open()) return "ready";
+  if (node.open()) return node.waiting ? "waiting" : "ready";
   return used_slots > 0 ? "draining" : "drained";
 }
 
@@ -126,7 +126,10 @@ absl::StatusOr<JobId> Cluster::Submit(const JobId& id, const v1::SubmitJobReques
   if (record.has_code()) new_code_[id] = request.code().SerializeAsString();
   record.set_submit_time(UnixSeconds(now));
   InheritFolder(record);
-  LoadJob(std::move(record), {}, now);
+  ProgressRecord progress;
+  const bool continues = history_.empty() && launch_.Continue(record, progress);
+  LoadJob(std::move(record), std::move(progress), now);
+  if (continues) jobs_.at(id)->Warn("the launch has a new host, so the job starts again", now);
   return id;
 }
 
@@ -207,6 +210,7 @@ std::string Cluster::UniqueName(const std::string& wanted) const {
 
 absl::Status Cluster::OnWorkerRequest(const v1::AttachWorkerRequest& request, absl::Time now) {
   RETURN_IF_ERROR(CheckWorker(request));
+  if (request.has_launch()) RETURN_IF_ERROR(launch_.Admit(request, nodes_, !history_.empty(), now));
   const WorkerId worker(request.worker());
   if (!nodes_.contains(worker)) {
     if (nodes_.size() >= kMaxNodes)
@@ -227,10 +231,16 @@ absl::Status Cluster::OnWorkerRequest(const v1::AttachWorkerRequest& request, ab
   node.draining = request.draining();
   node.connected = true;
   node.last_heard = now;
+  node.launch_order = {request.launch().node_rank(), !request.launch().hosts()};
+  node.waiting = launch_.AwaitsRank(worker);
   for (const v1::TrainerProcess& process : request.processes()) {
     // A trainer's id begins with its job's.
-    if (Job* job = FindJob(JobId(process.trainer().substr(0, process.trainer().rfind('.')))))
+    if (Job* job = FindJob(JobId(process.trainer().substr(0, process.trainer().rfind('.'))))) {
       job->OnProcess(Bounded(process), now);
+    } else if (request.has_launch() && !process.has_end()) {
+      // The job of an earlier host writes to the same files as this one's.
+      node.waiting = true;
+    }
   }
   for (const v1::SnapshotReport& report : request.snapshots()) {
     if (Job* job = FindJob(JobId(report.job()))) job->OnSnapshotReport(worker, report);
@@ -328,6 +338,9 @@ std::map<WorkerId, v1::AttachWorkerResponse> Cluster::WorkerOrders() const {
       *found->second.add_assignments() = *std::move(assignment);
     }
     job->CompleteWorkerOrders(orders);
+    if (!launch_.active()) continue;
+    const v1::LaunchHistory history = launch_.HistoryOf(job->record(), job->progress());
+    for (auto& [worker, its_orders] : orders) *its_orders.mutable_history() = history;
   }
   AddStandby(orders);
   return orders;

@@ -11,6 +11,7 @@
 
 #include "common/base/ids.h"
 #include "coordinator/core/job/job.h"
+#include "coordinator/core/launch.h"
 #include "coordinator/core/node.h"
 #include "coordinator/core/timeouts.h"
 
@@ -89,6 +90,7 @@ class Cluster {
 
   const Timeouts timeouts_;
   Nodes nodes_;
+  Launch launch_;
   std::map<JobId, std::unique_ptr<Job>> jobs_;
   // Both lists are sorted oldest first. A job leaves active_ once its end has been handed out.
   std::vector<Job*> history_;

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <string>
+#include <utility>
 
 #include <absl/time/time.h>
 
@@ -16,7 +17,7 @@ struct Node {
   // Returns whether the worker gets its orders.
   bool reachable() const { return connected && !lost; }
   // Returns whether new trainers can be placed on the node.
-  bool ready() const { return open() && reachable(); }
+  bool ready() const { return open() && reachable() && !waiting; }
 
   std::string name;
   std::string device;
@@ -27,6 +28,10 @@ struct Node {
   bool draining = false;
   // A user has drained the node.
   bool closed = false;
+  // A node of a launch waits while it has processes of an earlier job, or a rival for its rank.
+  bool waiting = false;
+  // A launch's nodes get their trainers' ranks in this order.
+  std::pair<int, bool> launch_order;
   bool connected = false;
   // The worker has been silent for longer than the heartbeat timeout.
   bool lost = false;

@@ -16,6 +16,7 @@ namespace {
 constexpr size_t kNoticesPerSecond = 200;
 constexpr size_t kLoggedBytes = 2000;
 constexpr size_t kLongestLine = 1U << 20U;
+constexpr size_t kLongestPrefixSent = 4096;
 
 // A peer chooses these ids, so they may hold anything.
 template <typename PeerId>
@@ -88,6 +89,7 @@ void Peers::OnRequest(const WorkerStream& stream, std::optional<v1::AttachWorker
     line.set_node(request->name());
     line.set_rank(output.rank());
     line.set_stream(output.from_stderr() ? "stderr" : "stdout");
+    if (output.has_prefix()) line.set_prefix(Clipped(output.prefix(), kLongestPrefixSent));
     if (output.text().size() > kLongestLine) output.mutable_text()->resize(kLongestLine);
     line.set_text(std::move(*output.mutable_text()));
   }

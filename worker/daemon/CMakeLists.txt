@@ -5,7 +5,10 @@ add_library(lockstep_daemon STATIC
   job_folders.cc
   launch.cc
   lease_watchdog.cc
+  log_files.cc
+  numa.cc
   output_reader.cc
+  own_job.cc
   python_launcher.cc
   slots.cc
   stderr_tail.cc

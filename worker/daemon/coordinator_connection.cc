@@ -157,6 +157,7 @@ void CoordinatorConnection::Receive(v1::AttachWorkerResponse orders) {
   CHECK_EQ(lines_.empty(), line_bytes_ == 0);
   self_.set_name(orders.name());
   self_.set_closed(orders.closed());
+  if (orders.has_history() && self_.has_launch()) *self_.mutable_history() = orders.history();
   lease_ = orders.lease();
   coordinator_down_ = false;
   const int64_t lease_end =

@@ -9,12 +9,15 @@
 #include <absl/log/log.h>
 #include <absl/strings/str_split.h>
 #include <absl/time/clock.h>
+#include <google/protobuf/util/delimited_message_util.h>
 
 #include "common/base/status.h"
 #include "common/base/text.h"
 #include "common/job/job_spec.h"
 #include "common/net/protocol.h"
 #include "common/os/signals.h"
+#include "lockstep/v1/job_service.pb.h"
+#include "worker/daemon/own_job.h"
 #include "worker/daemon/supervisor.h"
 #include "worker/snapshots/keeper.h"
 
@@ -31,7 +34,7 @@ class Daemon {
  public:
   Daemon(const Options& options, const Address& coordinator, const Credentials& credentials,
          const v1::AttachWorkerRequest& self, std::vector<Slot> slots, SignalReader& signals,
-         const LeaseWatchdog& watchdog, snapshots::Keeper& keeper)
+         const LeaseWatchdog& watchdog, snapshots::Keeper& keeper, std::optional<OwnJob> own_job)
       : options_(options),
         coordinator_(coordinator),
         slots_text_(
@@ -39,10 +42,13 @@ class Daemon {
         signals_(signals),
         watchdog_(watchdog),
         keeper_(keeper),
+        own_job_(std::move(own_job)),
         connection_(coordinator, credentials, self),
         supervisor_(std::move(slots), connection_, credentials.tls, &watchdog) {
     if (options.share_stdin) supervisor_.ShareStdin();
     supervisor_.SetSnapshotSocket(keeper.socket_name());
+    if (own_job_)
+      supervisor_.DivertOutput([this](v1::OutputLine line) { PassOn(std::move(line)); });
   }
 
   absl::Status Run() {
@@ -50,7 +56,8 @@ class Daemon {
     while (true) {
       AwaitEvent();
       const absl::Time now = absl::Now();
-      const CoordinatorConnection::Update update = connection_.TakeUpdate();
+      CoordinatorConnection::Update update = connection_.TakeUpdate();
+      if (own_job_ && update.orders) RETURN_IF_ERROR(own_job_->Impose(*update.orders));
       RETURN_IF_ERROR(watchdog_.Check());
       RETURN_IF_ERROR(ApplyUpdate(update));
       if (!ever_connected_ && now >= give_up_at) {
@@ -64,6 +71,8 @@ class Daemon {
           IsDenial(update.connection) ? std::min(denied_since_, now) : absl::InfiniteFuture();
       if (!ever_connected_ && now - denied_since_ > kTimeToBeAdmitted) return update.connection;
       HandleSignals(now);
+      // A launch's coordinator never comes back, so no order to stop would come.
+      if (own_job_ && exit_by_ && !connected_) supervisor_.Assign({});
       // A process's last shard is reported before its end.
       keeper_.Service(now);
       connection_.SetSnapshots(keeper_.Reports());
@@ -82,6 +91,18 @@ class Daemon {
  private:
   void Print(const std::string& line) const {
     if (!options_.quiet) std::cout << line << '\n' << std::flush;
+  }
+
+  // Gives a trainer's line to the `lockstep run` that has started this worker.
+  void PassOn(v1::OutputLine output) const {
+    v1::LogLine line;
+    line.set_time(output.time());
+    line.set_node(name_);
+    line.set_rank(output.rank());
+    line.set_stream(output.from_stderr() ? "stderr" : "stdout");
+    line.set_text(std::move(*output.mutable_text()));
+    if (output.has_prefix()) line.set_prefix(output.prefix());
+    google::protobuf::util::SerializeDelimitedToFileDescriptor(line, STDOUT_FILENO);
   }
 
   void AwaitEvent() {
@@ -129,6 +150,7 @@ class Daemon {
     VLOG(1) << (ever_connected_ ? "regained" : "made")
             << " the connection to the coordinator, as node " << name;
     connected_ = ever_connected_ = true;
+    name_ = name;
     last_waiting_line_.clear();
     Print(absl::StrCat("connected to ", coordinator_.ToString(), " as ", name, " with ",
                        slots_text_));
@@ -156,10 +178,12 @@ class Daemon {
   SignalReader& signals_;
   const LeaseWatchdog& watchdog_;
   snapshots::Keeper& keeper_;
+  const std::optional<OwnJob> own_job_;
   CoordinatorConnection connection_;
   Supervisor supervisor_;
   bool connected_ = false;
   bool ever_connected_ = false;
+  std::string name_;
   std::string last_waiting_line_;
   absl::Time denied_since_ = absl::InfiniteFuture();
   // This is set once the worker drains.
@@ -195,11 +219,19 @@ absl::Status Run(const Options& options) {
   self.set_name(ValidUtf8(options.name.empty() ? HostName() : options.name));
   self.set_device(devices.gpus.empty() ? "cpu" : "cuda");
   self.set_slots(static_cast<int32_t>(slots.size()));
+  std::optional<OwnJob> own_job;
+  if (!options.launch_file.empty()) {
+    ASSIGN_OR_RETURN(const std::string bytes, ReadFile(options.launch_file, kMaxSettingsBytes));
+    v1::LaunchFile file;
+    if (!file.ParseFromString(bytes)) return BadInput(options.launch_file, " describes no launch");
+    *self.mutable_launch() = file.node();
+    own_job.emplace(file.spec());
+  }
   ASSIGN_OR_RETURN(const Credentials credentials,
                    Credentials::Find(coordinator, options.credentials));
   ASSIGN_OR_RETURN(const std::unique_ptr<snapshots::Keeper> keeper, snapshots::Keeper::Create());
   return Daemon(options, coordinator, credentials, self, std::move(slots), signals, watchdog,
-                *keeper)
+                *keeper, std::move(own_job))
       .Run();
 }
 

@@ -31,6 +31,9 @@ struct Options {
   bool quiet = false;
   // The trainers read the worker's standard input.
   bool share_stdin = false;
+  // This file holds a v1::LaunchFile if the worker belongs to a launch. Its trainers' lines then go
+  // to its standard output, as delimited v1::LogLine messages, and not to the coordinator.
+  std::string launch_file;
 };
 
 // Serves until the worker has drained after SIGTERM or SIGINT. Call it before any thread is

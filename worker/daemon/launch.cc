@@ -16,11 +16,14 @@ namespace lockstep::daemon {
 namespace {
 
 // With restart recovery, a group's processes on a node see all of the group's GPUs there, so that
-// cuda:LOCAL_RANK is each one's own. Any other trainer sees only its slot's GPU.
+// cuda:LOCAL_RANK is each one's own. Any other trainer sees only its slot's GPU, and so does a
+// process with a virtual local rank.
 void SetVisibleDevices(const v1::Assignment& assignment, std::span<const Slot> slots,
                        ProcessOptions& options) {
   std::vector<int> visible(assignment.local_slots().begin(), assignment.local_slots().end());
-  if (visible.empty()) visible = {assignment.slot()};
+  const bool is_virtual = !visible.empty() && assignment.torchrun().virtual_local_rank();
+  if (is_virtual) options.environment["LOCAL_RANK"] = "0";
+  if (visible.empty() || is_virtual) visible = {assignment.slot()};
   const bool cuda = !slots[assignment.slot()].gpu.empty();
   const auto add_gpu = [&](std::string* list, int slot) { *list += slots[slot].gpu; };
   options.environment["CUDA_VISIBLE_DEVICES"] = cuda ? absl::StrJoin(visible, ",", add_gpu) : "";

@@ -34,7 +34,9 @@ int Main(int argc, char** argv) {
              "How long to try for the first contact");
   AddSeconds(app, "--grace", options.grace, "How long trainers get to hand over after SIGTERM");
   app.add_flag("--quiet", options.quiet, "Print errors only");
-  app.add_flag("--share-stdin", options.share_stdin)->group("");  // This is for `lockstep run`.
+  // These two are for `lockstep run`.
+  app.add_flag("--share-stdin", options.share_stdin)->group("");
+  app.add_option("--launch", options.launch_file)->group("");
   if (const auto exit_status = ParseCommandLine(app, argc, argv)) return *exit_status;
   absl::InitializeLog();
   lockstep::SetLogLevelFromEnvironment();

@@ -41,7 +41,9 @@ void OutputReader::Read(Descriptor& pipe, bool from_stderr, Flush flush, Sink si
     if (count < 0) break;
     if (count == 0) pipe = {};
     last_output_at_ = absl::Now();
-    lines.Append({block.data(), static_cast<size_t>(count)}, pass_on);
+    const std::string_view bytes(block.data(), count);
+    if (tap_) tap_(bytes, from_stderr);
+    lines.Append(bytes, pass_on);
   }
   const bool show_bar = lines.redrawing() && absl::Now() > bar_shown_at_ + kTimeBetweenBars;
   if (show_bar) bar_shown_at_ = absl::Now();

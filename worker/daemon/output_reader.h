@@ -1,7 +1,10 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <string>
+#include <string_view>
+#include <utility>
 
 #include <absl/functional/function_ref.h>
 #include <absl/time/time.h>
@@ -17,6 +20,10 @@ namespace lockstep::daemon {
 class OutputReader {
  public:
   using Sink = absl::FunctionRef<void(std::string line, bool from_stderr)>;
+  using Tap = std::function<void(std::string_view bytes, bool from_stderr)>;
+
+  // Has `tap` called with all bytes, exactly as they are read.
+  void SetTap(Tap tap) { tap_ = std::move(tap); }
 
   // Reads one block of each stream, which is fair to the other trainers. With `shows_prompts`, an
   // unfinished line is passed on once the process has been silent for a moment.
@@ -29,6 +36,7 @@ class OutputReader {
 
   void Read(Descriptor& pipe, bool from_stderr, Flush flush, Sink sink);
 
+  Tap tap_;
   LineBuffer stdout_;
   LineBuffer stderr_;
   absl::Time bar_shown_at_;

@@ -15,6 +15,7 @@
 #include "common/net/address.h"
 #include "common/net/protocol.h"
 #include "worker/daemon/launch.h"
+#include "worker/daemon/numa.h"
 
 namespace lockstep::daemon {
 namespace {
@@ -144,11 +145,38 @@ void Supervisor::Prepare(const v1::Assignment& assignment, absl::Time now) {
   if (options.ok() && options->has_value()) starter_.Prepare(assignment, options->value(), now);
 }
 
+absl::Status Supervisor::SetUp(Child& child) {
+  const v1::Assignment& assignment = child.assignment;
+  if (const std::string& mode = assignment.torchrun().numa_binding(); !mode.empty()) {
+    if (slots_[assignment.slot()].gpu.empty())
+      return BadInput("--numa-binding needs GPUs, but the job runs on CPUs; leave it out");
+    ASSIGN_OR_RETURN(const NumaMachine machine, FindNumaMachine());
+    ASSIGN_OR_RETURN(child.near_cores, CoresNearGpu(mode, assignment.slot(), machine));
+  }
+  const auto announce = [&](const std::filesystem::path& folder) {
+    SendLine(child, "lockstep: this node's log files are in " + folder.string(),
+             /*from_stderr=*/true);
+  };
+  ASSIGN_OR_RETURN(child.logs, log_folders_.Open(assignment, announce));
+  child.output.SetTap([this, &child](std::string_view bytes, bool from_stderr) {
+    if (const absl::Status written = child.logs.Write(bytes, from_stderr); !written.ok()) {
+      SendLine(child, absl::StrCat("lockstep: ", written.message(), "; the rest is shown instead"),
+               /*from_stderr=*/true);
+    }
+  });
+  child.set_up = true;
+  return absl::OkStatus();
+}
+
 absl::Status Supervisor::Launch(Child& child, absl::Time now) {
   CHECK(!child.process && !child.report.has_end()) << child.LogPrefix() << "would start twice";
   const v1::Assignment& assignment = child.assignment;
   ASSIGN_OR_RETURN(std::optional<ProcessOptions> options, OptionsFor(assignment));
   if (!options) return absl::OkStatus();
+  if (!child.set_up) RETURN_IF_ERROR(SetUp(child));
+  if (!child.near_cores.empty()) options->cores = child.near_cores;
+  if (!child.logs.folder().empty())
+    options->environment["TORCHELASTIC_ERROR_FILE"] = child.logs.folder() / "error.json";
   // The trainer gets its job's token in place of the worker's.
   ASSIGN_OR_RETURN(options->environment[kCredentialsVariable],
                    folders_.CredentialsFolder(child.job(), assignment.token()));
@@ -181,7 +209,8 @@ void Supervisor::ServiceProcess(Child& child, Process& process, absl::Time now) 
   const auto send = [&](std::string line, bool from_stderr) {
     // What a process prints once it has been told to stop does not explain its end.
     if (from_stderr && !child.kill_at) child.stderr_tail.AddLine(line, absl::Now());
-    SendLine(child, std::move(line), from_stderr);
+    if (child.logs.Route(line, from_stderr))
+      SendLine(child, std::move(line), from_stderr, child.logs.prefix(from_stderr));
   };
   child.output.ReadSome(process, shows_prompts_, send);
   // A shell around a script dies at the first signal, and Poll() would then kill the script before
@@ -273,7 +302,8 @@ void Supervisor::ReportEnd(Child& child, const ProcessEnd& status, absl::Time no
   connection_.SetProcess(child.report);
 }
 
-void Supervisor::SendLine(const Child& child, std::string text, bool from_stderr) {
+void Supervisor::SendLine(const Child& child, std::string text, bool from_stderr,
+                          const std::optional<std::string>& prefix) {
   v1::OutputLine line;
   line.set_job(child.assignment.job());
   line.set_trainer(child.assignment.trainer());
@@ -281,6 +311,8 @@ void Supervisor::SendLine(const Child& child, std::string text, bool from_stderr
   line.set_time(UnixSeconds(absl::Now()));
   line.set_from_stderr(from_stderr);
   line.set_text(std::move(text));
+  if (prefix) line.set_prefix(*prefix);
+  if (diversion_) return diversion_(std::move(line));
   connection_.AddLine(std::move(line));
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <optional>
 #include <string>
@@ -12,6 +13,7 @@
 #include "worker/daemon/coordinator_connection.h"
 #include "worker/daemon/job_folders.h"
 #include "worker/daemon/lease_watchdog.h"
+#include "worker/daemon/log_files.h"
 #include "worker/daemon/output_reader.h"
 #include "worker/daemon/slots.h"
 #include "worker/daemon/stderr_tail.h"
@@ -45,6 +47,8 @@ class Supervisor {
   void SetSnapshotSocket(std::string name) { snapshot_socket_ = std::move(name); }
   // Lets the trainers read this process's standard input, as a debugger in them needs to.
   void ShareStdin();
+  // Gives the trainers' lines to `sink` instead of the coordinator.
+  void DivertOutput(std::function<void(v1::OutputLine)> sink) { diversion_ = std::move(sink); }
   // Records which trainers should run. Service() then starts and stops them.
   void Assign(const v1::AttachWorkerResponse& orders);
   // Lets the assigned trainers that need a lease run until LeaseClock() reaches `lease_end`.
@@ -84,6 +88,11 @@ class Supervisor {
     std::optional<absl::Time> kill_at;
     // The process has ended, and the end is reported at this time.
     std::optional<absl::Time> report_at;
+    // SetUp() has filled in `logs` and `near_cores`.
+    bool set_up = false;
+    TrainerLogs logs;
+    // If there are any, the process is pinned to these cores near its GPU.
+    std::vector<int> near_cores;
     OutputReader output;
     StderrTail stderr_tail;
     // This holds the port on which a group's rank 0 is to host the group's store.
@@ -96,6 +105,8 @@ class Supervisor {
   absl::StatusOr<std::optional<ProcessOptions>> OptionsFor(const v1::Assignment& assignment);
   // Starts the job's template ahead of its first process here.
   void Prepare(const v1::Assignment& assignment, absl::Time now);
+  // Opens the trainer's log files, and finds its cores.
+  absl::Status SetUp(Child& child);
   // Starts the process, unless the job's code or template is not ready yet.
   absl::Status Launch(Child& child, absl::Time now);
   void UpdateWatchdog(const Child& child) const;
@@ -104,7 +115,8 @@ class Supervisor {
   void NotePause(Child& child);
   void Stop(Child& child, const Process& process, absl::Time now);
   void ReportEnd(Child& child, const ProcessEnd& status, absl::Time now);
-  void SendLine(const Child& child, std::string text, bool from_stderr);
+  void SendLine(const Child& child, std::string text, bool from_stderr,
+                const std::optional<std::string>& prefix = std::nullopt);
 
   const std::vector<Slot> slots_;
   CoordinatorConnection& connection_;
@@ -116,7 +128,9 @@ class Supervisor {
   std::string coordinator_;
   std::string address_ = "127.0.0.1";
   std::string snapshot_socket_;
+  std::function<void(v1::OutputLine)> diversion_;
   JobFolders folders_;
+  LogFolders log_folders_;
   WarmStarter starter_;
   std::vector<v1::Assignment> standby_;
   std::map<TrainerId, Child> children_;

@@ -34,6 +34,8 @@ struct Identity {
   JobId job;
   TrainerId trainer;
   std::string address;
+  // This is empty if the worker has not set it.
+  std::string checkpoint_dir;
 };
 
 absl::StatusOr<Identity> ReadIdentity() {
@@ -53,6 +55,7 @@ absl::StatusOr<Identity> ReadIdentity() {
   ASSIGN_OR_RETURN(identity.coordinator, Address::Parse(coordinator));
   ASSIGN_OR_RETURN(const std::string credentials, read(kCredentialsVariable));
   ASSIGN_OR_RETURN(identity.credentials, Credentials::Find(identity.coordinator, credentials));
+  identity.checkpoint_dir = read(kCheckpointVariable).value_or("");
   return identity;
 }
 
@@ -160,7 +163,17 @@ class GrpcClient final : public CoordinatorClient {
     return request;
   }
 
+  // Each node of a launch has its checkpoint folder from its own command line. In any other job,
+  // this is the folder that the orders name anyway.
+  void UseOwnFolder(v1::TrainerOrders& orders) const {
+    const std::string& dir = identity_.checkpoint_dir;
+    if (dir.empty()) return;
+    if (orders.has_restore()) orders.mutable_restore()->set_dir(dir);
+    if (orders.has_checkpoints()) orders.mutable_checkpoints()->set_dir(dir);
+  }
+
   void Receive(v1::AttachTrainerResponse response) {
+    UseOwnFolder(*response.mutable_orders());
     auto orders = std::make_shared<const v1::TrainerOrders>(std::move(*response.mutable_orders()));
     ABSL_VLOG(2) << "job " << identity_.job << " generation " << orders->seat().generation()
                  << " rank " << orders->seat().rank() << ": halt " << v1::Halt_Name(orders->halt())

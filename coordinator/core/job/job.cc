@@ -4,11 +4,11 @@
 #include <utility>
 
 #include <absl/log/check.h>
-#include <google/protobuf/util/json_util.h>
 
 #include "common/base/messages.h"
 #include "common/base/status.h"
 #include "common/base/text.h"
+#include "common/job/assignment.h"
 #include "common/job/job_spec.h"
 #include "common/net/protocol.h"
 #include "coordinator/core/job/in_place/in_place_recovery.h"
@@ -141,7 +141,7 @@ absl::Status Job::Scale(std::optional<int> min, std::optional<int> max) {
   workers.set_max(max.value_or(std::max(workers.max(), workers.min())));
   if (const auto fault = CompleteJobSpec(spec)) return BadInput(fault->message);
   *record_.mutable_spec() = std::move(spec);
-  spec_json_.clear();
+  from_spec_.reset();
   return absl::OkStatus();
 }
 
@@ -191,6 +191,8 @@ bool Job::IsVacating(const Trainer& trainer) const {
 bool Job::Place(std::vector<Offer> offers, absl::Time now) {
   CHECK(lifecycle_.Competes());
   const int64_t placed = roster_.placed();
+  // Only the nodes of a launch differ in this.
+  std::ranges::stable_sort(offers, {}, [](const Offer& offer) { return offer.node->launch_order; });
   recovery_->Place(std::move(offers), now);
   if (roster_.placed() == placed) return false;
   if (lifecycle_.suspended()) queue_entry_.OnStartedAgain(!IsTorchrunScript(), now);
@@ -253,23 +255,11 @@ std::optional<v1::TrainerOrders> Job::OrdersFor(const TrainerId& id) const {
 }
 
 v1::Assignment Job::CommonAssignment() const {
-  v1::Assignment assignment;
+  if (!from_spec_) from_spec_ = AssignmentFromSpec(spec_);
+  v1::Assignment assignment = *from_spec_;
   assignment.set_job(id_.str());
-  assignment.set_snapshots(spec_.snapshots());
-  assignment.set_working_dir(spec_.working_dir());
   assignment.set_has_code(record_.has_code());
-  *assignment.mutable_command() = spec_.command();
-  auto& environment = *assignment.mutable_environment();
-  environment = spec_.env();
-  environment[kJobVariable] = id_.str();
-  environment[kCheckpointVariable] = spec_.checkpoint().dir();
-  if (spec_.command().empty()) {
-    assignment.add_command(kBuiltinTrainer);
-    assignment.add_command("train");
-    if (spec_json_.empty())
-      CHECK_OK(google::protobuf::util::MessageToJsonString(spec_, &spec_json_));
-    environment[kSpecVariable] = spec_json_;
-  }
+  (*assignment.mutable_environment())[kJobVariable] = id_.str();
   return assignment;
 }
 

@@ -50,6 +50,7 @@ class Job {
   // Returns the record as of the last TakeChanges(), without the trainers. Its spec, ledger and
   // outcome are always up to date.
   const JobRecord& record() const { return record_; }
+  const ProgressRecord& progress() const { return event_log_.progress(); }
   const Trainers& trainers() const { return roster_.trainers(); }
   bool finished() const { return lifecycle_.ended(); }
   bool recovers_in_place() const { return !record_.has_gang(); }
@@ -73,6 +74,7 @@ class Job {
   bool AwaitsTimelines() const;
   v1::ProfileJobResponse Profile() const;
 
+  void Warn(const std::string& message, absl::Time now) { event_log_.Warn(message, now); }
   // Ends the job, which must not have finished.
   void Fail(const std::string& error, absl::Time now);
   // Lets every deadline start anew, after a time in which the coordinator could hear nothing.
@@ -145,8 +147,8 @@ class Job {
   // TakeChanges() last handed out these. The record is serialized.
   std::string stored_record_;
   ProgressRecord stored_progress_;
-  // The built-in trainer gets the spec as JSON, which is made when it is first needed.
-  mutable std::string spec_json_;
+  // This is made when it is first needed, since it may hold the whole spec as JSON.
+  mutable std::optional<v1::Assignment> from_spec_;
 };
 
 }  // namespace lockstep::coordinator

@@ -352,12 +352,6 @@ def test_module_and_flags_without_effect_carry_over(tmp_path):
 @pytest.mark.parametrize(
     ("flags", "complaint"),
     [
-        ("run --tee 3", "--tee is not supported"),
-        ("run -r 3", "--redirects is not supported"),
-        ("run --log_dir=logs", "--log-dir is not supported"),
-        ("run --run-path", "--run-path is not supported"),
-        ("run --nnodes 2", "'lockstep submit'"),
-        ("run --node-rank 1", "--node-rank"),
         ("run --nnodes 3:2", "give N or MIN:MAX"),
         ("run --nproc-per-node xpu", "--nproc-per-node"),
         ("run --nproc-per-node gpu", "no GPU"),

@@ -8,7 +8,9 @@
 #include <absl/strings/match.h>
 #include <absl/strings/str_cat.h>
 
+#include "common/job/assignment.h"
 #include "common/job/job_spec.h"
+#include "common/job/torchrun_settings.h"
 
 namespace lockstep::coordinator {
 namespace {
@@ -75,7 +77,8 @@ void RestartRecovery::OnPermanentFailure(Trainer& /*trainer*/, const std::string
 }
 
 void RestartRecovery::OnCancel(int signal) {
-  StopAfterSnapshot(signal == SIGHUP || signal == SIGINT || signal == SIGQUIT ? signal : SIGTERM);
+  const std::vector<int> handled = HandledSignals(spec_.torchrun());
+  StopAfterSnapshot(std::ranges::find(handled, signal) == handled.end() ? SIGTERM : signal);
 }
 
 void RestartRecovery::Interrupt(const std::string& reason) {
@@ -346,26 +349,17 @@ bool RestartRecovery::CompleteAssignment(const Trainer& trainer, v1::Assignment&
             std::ranges::find(place.local_slots(), place.slot()) - place.local_slots().begin()},
            {"LOCAL_WORLD_SIZE", place.local_slots_size()},
            {"GROUP_RANK", place.node_rank()},
-           {"GROUP_WORLD_SIZE", gang_.nodes()},
-           {"TORCHELASTIC_RESTART_COUNT", gang_.number() - 1},
-           {"TORCHELASTIC_MAX_RESTARTS", spec_.workers().max_restarts()}}) {
+           {"GROUP_WORLD_SIZE", gang_.nodes()}}) {
     environment[name] = absl::StrCat(number);
   }
-  const v1::TorchrunSpec& torchrun = spec_.torchrun();
-  environment["ROLE_NAME"] = torchrun.role().empty() ? "default" : torchrun.role();
-  environment["TORCHELASTIC_RUN_ID"] = torchrun.rdzv_id().empty() ? job_.str() : torchrun.rdzv_id();
-  // Rank 0 hosts the store, so that a new gang finds nothing of the last one's.
-  environment["TORCHELASTIC_USE_AGENT_STORE"] = "False";
-  environment["TORCHELASTIC_SIGNALS_TO_HANDLE"] = "SIGTERM,SIGINT,SIGHUP,SIGQUIT";
   if (place.rank() == 0) {
     assignment.set_hosts_store(true);
-    assignment.set_master_port(torchrun.master_port());
   } else {
     environment["MASTER_ADDR"] = gang_.master_address();
     environment["MASTER_PORT"] = absl::StrCat(gang_.master_port());
   }
   *assignment.mutable_local_slots() = place.local_slots();
-  if (gang_.number() > 1) assignment.mutable_command()->MergeFrom(spec_.restart_args());
+  AddGroupSettings(spec_, gang_.number() - 1, assignment);
   assignment.set_needs_lease(true);
   assignment.set_stop_signal(gang_.stop_signal());
   assignment.set_grace(absl::ToDoubleSeconds(GraceOf(spec_)));

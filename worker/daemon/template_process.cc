@@ -5,13 +5,16 @@
 
 #include <array>
 #include <cerrno>
+#include <iterator>
 
+#include <absl/algorithm/container.h>
 #include <absl/cleanup/cleanup.h>
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_join.h>
 
 #include "common/base/status.h"
+#include "common/job/python_command.h"
 #include "common/net/protocol.h"
 #include "common/os/packets.h"
 #include "worker/daemon/python_launcher.h"
@@ -53,8 +56,12 @@ absl::Status TemplateProcess::Service() {
 }
 
 absl::StatusOr<Process> TemplateProcess::Fork(const ProcessOptions& options) {
-  std::vector<std::string> fields = MergeEnvironment(options.environment);
-  fields.insert(fields.begin(), {options.working_dir, absl::StrJoin(options.cores, " ")});
+  const std::optional<PythonCommand> command = PythonCommand::Parse(options.command);
+  if (!command) return absl::InternalError("its command has changed");
+  std::vector<std::string> fields{options.working_dir, absl::StrJoin(options.cores, " "),
+                                  absl::StrCat(command->script.size())};
+  absl::c_copy(command->script, std::back_inserter(fields));
+  absl::c_copy(MergeEnvironment(options.environment), std::back_inserter(fields));
   ASSIGN_OR_RETURN(Pipe out, OpenPipe());
   ASSIGN_OR_RETURN(Pipe err, OpenPipe());
   // The template forks twice, and the kernel gives the orphan to this process. At any other time

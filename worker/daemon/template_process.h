@@ -23,7 +23,7 @@ class TemplateProcess {
   int fd() const { return socket_.get(); }
   bool ready() const { return ready_; }
 
-  // Does what Process::Start() would, given the command and the folder that the template has. It
+  // Does what Process::Start() would, given the script that the template has. It
   // blocks for some milliseconds. After an error the template is of no more use.
   absl::StatusOr<Process> Fork(const ProcessOptions& options);
 

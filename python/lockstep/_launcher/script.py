@@ -37,14 +37,17 @@ class Script:
         self.module = words[1] if words[0] == "-m" else None
         self.file = None if self.module else Path(words[0]).absolute()
         self.launcher_command = [sys.executable, *sys.orig_argv[1:]]
-        interpreter = sys.orig_argv[: len(sys.orig_argv) - len(sys.argv)]
-        sys.orig_argv = [*interpreter, *words]
-        sys.argv = ["-m", *words[2:]] if self.module else words
+        self._interpreter = sys.orig_argv[: len(sys.orig_argv) - len(sys.argv)]
+        self.set_arguments(words)
         if not sys.flags.safe_path:
             sys.path.insert(0, str(self.file.resolve().parent if self.file else Path.cwd()))
         self._own_packages: dict[str, bool] = {"lockstep": False, "_lockstep": False}
         if self.module:
             self._own_packages[self.module.partition(".")[0]] = True
+
+    def set_arguments(self, words: list[str]) -> None:
+        sys.orig_argv = [*self._interpreter, *words]
+        sys.argv[:] = ["-m", *words[2:]] if self.module else words
 
     def is_source(self) -> bool:
         """Returns whether the script is a module or a file of text, and not an archive."""

@@ -1,8 +1,9 @@
 """Makes this process a template, whose forks the worker runs as a job's processes.
 
-The other end is worker/daemon/template_process.cc. The template sends "ready", or why it is not. A request has the
-folder, the cores and the environment, separated by NULs, and brings the two output pipes. The
-answer is the fork's pid, and a socket on which the fork waits to be told that it may go.
+The other end is worker/daemon/template_process.cc. The template sends "ready", or why it is not. A
+request brings the two output pipes, and has these fields between NULs: the folder, the cores, the
+number of the script's words, those words, and the environment. The answer is the fork's pid, and a
+socket on which the fork waits to be told that it may go.
 """
 
 import contextlib
@@ -44,7 +45,10 @@ def serve(descriptor: int, script: Script) -> None:
     with socket.socket(fileno=descriptor) as worker:
         worker.send(b"ready")
         request, pipes = _await_fork(worker)
-    _become_fresh(request.split(b"\0"), pipes, from_imports)
+    folder, cores, count, *rest = request.split(b"\0")
+    # A restart may add arguments.
+    script.set_arguments([*map(os.fsdecode, rest[: int(count)])])
+    _become_fresh([folder, cores, *rest[int(count) :]], pipes, from_imports)
     for stream, text in enumerate(printed, 1):
         os.write(stream, text)
     # A first start is no slower than it ever was, so only a restart is worth a remark.

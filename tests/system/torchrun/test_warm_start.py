@@ -100,6 +100,12 @@ os._exit(os.environ["TORCHELASTIC_RESTART_COUNT"] == "0")
     assert result.stderr.count(reason) == 1
 
 
+def test_restart_gets_its_further_arguments(tmp_path):
+    (tmp_path / "train.py").write_text("import sys\nprint(sys.argv[1:])\nsys.exit(len(sys.argv) < 3)")
+    flags = ("--nproc", 1, "--max-restarts", 1, "--set", "restart_args=[--resume]")
+    assert "['a', '--resume']" in lockstep("run", *flags, "train.py", "a", cwd=tmp_path).stdout
+
+
 def test_import_after_a_change_of_the_environment_sees_that_change(tmp_path):
     (tmp_path / "settings.py").write_text("import os\nos.environ['LATE'] = str(6 * 7)")
     (tmp_path / "train.py").write_text("import settings, reader\nprint(reader.SEEN)")

@@ -7,6 +7,6 @@ works, recovers, figures   the checks, in one module for each part that the comm
 main, runner, report       the command line, the deadlines and the output
 check, sandbox, machine    what a check uses: its results, its cluster and the devices
 reference                  the comparison with plain PyTorch
-cnn, benchmark             the training scripts, which use `models` and `ddp`
+cnn, benchmark, unchanged  the training scripts, which use `models` and `ddp`
 processes, stacks          ending processes, and showing where they hang
 """

@@ -1,10 +1,14 @@
-"""The part `recovers`: a reproducible job must reach its undisturbed hash despite each fault."""
+"""The part `recovers`: a job must reach its undisturbed result despite each fault."""
 
 import os
 import shutil
 import signal
+import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
+
+import torch
 
 from . import cnn, processes, reference
 from .check import Findings, Skipped, deadline, require, until
@@ -13,6 +17,7 @@ from .sandbox import Job, Sandbox, Spec
 # A survivor that takes longer is waiting out some timeout.
 _RECOVERY_SECONDS = 20
 _REGROUPS = 20
+_STEPS_BEFORE_KILL = 40
 # A GPU's memory comes in pages of 2 MiB, so the least leak in each regroup exceeds this.
 _GROWTH_MIB = 32
 
@@ -119,6 +124,34 @@ def kill_in_connect(sandbox: Sandbox) -> Findings:
     yield trial.conclude()
 
 
+def snapshots(sandbox: Sandbox) -> Findings:
+    """A script for torchrun must end as it does without Lockstep's code in its processes."""
+    script = shutil.copy(Path(__file__).with_name("unchanged.py"), sandbox.folder)
+    sandbox.add_workers(2)
+
+    def submit(output: str, **keys: object) -> Job:
+        command = [sys.executable, str(script), sandbox.machine.device, output]
+        return sandbox.submit({"command": command, "workers": {"min": 2, "max_restarts": 1}} | keys)
+
+    submit("plain.pt", recovery="restart").finish()
+    (hold := sandbox.folder / "hold").touch()
+    job = submit("resumed.pt", snapshots=True)
+    # The snapshot is to be from after the first epoch.
+    while (snapshot := job.next("snapshot"))["step"] < _STEPS_BEFORE_KILL:
+        pass
+    yield f"a snapshot took {1000 * snapshot['cost_seconds']:.0f} ms"
+    began = time.time()
+    os.kill(job.pids[1], signal.SIGKILL)
+    with deadline(_RECOVERY_SECONDS, "the restarted script's step"):
+        resumed = job.next("resumed")
+    yield f"the script went on from step {resumed['step']} after {resumed['time'] - began:.2f} s"
+    hold.unlink()
+    job.finish()
+    ours, theirs = (torch.load(sandbox.folder / f"{name}.pt") for name in ("resumed", "plain"))
+    require(all(ours[name].equal(theirs[name]) for name in theirs), "its weights are not DDP's")
+    yield "its weights are plain DDP's, bit for bit"
+
+
 def memory(sandbox: Sandbox) -> Findings:
     """Every regroup connects the same two processes anew, and sends the state."""
     if sandbox.machine.gpus and not shutil.which("nvidia-smi"):
@@ -162,4 +195,4 @@ def _used_mib(sandbox: Sandbox, job: Job) -> float:
     return sum(map(int, readings))
 
 
-CHECKS = [join, kill, freeze, kill_in_connect, memory]
+CHECKS = [join, kill, freeze, kill_in_connect, memory, snapshots]

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from ..restore import Restore
 
 _FACTORIES: dict[str, Live] = {f.__name__: f for f in (iter, reversed, enumerate, zip, map, filter)}
-_EXAMPLES = ([], (), range(0), {}, {}.values(), {}.items(), collections.OrderedDict(), set())
+_EXAMPLES = ([], (), range(0), {}, {}.values(), {}.items(), collections.OrderedDict(), set(), "", "é")
 BUILTIN_ITERATORS = {enumerate, zip, map, filter, reversed, type(reversed([]))}
 BUILTIN_ITERATORS |= {type(iter(example)) for example in _EXAMPLES}
 # A generator gets this many seconds to come to the `yield` at which it stood.

@@ -69,13 +69,17 @@ def time_fault(steps: Steps, fault: Callable[[], None], figures: Figures, name: 
 
     def first_repeat() -> tuple[Event, Event] | None:
         pairs = itertools.pairwise(steps.source.events()[before - 1 :])
-        return next(((a, b) for a, b in pairs if b["step"] <= a["step"] or b["time"] > a["time"] + 0.3), None)
+        return next(
+            ((a, b) for a, b in pairs if b["step"] <= a["step"] or b["time"] > a["time"] + 0.3),
+            None,
+        )
 
     found = until(first_repeat)
     assert found is not None
     last, first = found
     usual = statistics.median(
-        b["time"] - a["time"] for a, b in itertools.pairwise(steps.source.events()[before - 50 : before])
+        b["time"] - a["time"]
+        for a, b in itertools.pairwise(steps.source.events()[before - 50 : before])
     )
     figures[f"{name} pause"].append(first["time"] - began)
     figures[f"{name} steps"].append(last["step"] - first["step"] + 1)
@@ -95,7 +99,9 @@ def measure_lockstep(trials: int, figures: Figures) -> None:
             time_fault(job.steps, lambda: signal_node(trial % 2, signal.SIGKILL), figures, "node")  # noqa: B023
             job.add_node()
             time_fault(job.steps, lambda: signal_node(1, signal.SIGTERM), figures, "drain")
-            time_fault(job.steps, lambda: os.kill(job.member(1)["pid"], signal.SIGKILL), figures, "rank")
+            time_fault(
+                job.steps, lambda: os.kill(job.member(1)["pid"], signal.SIGKILL), figures, "rank"
+            )
 
 
 def measure_torchrun(trials: int, figures: Figures) -> None:
@@ -113,14 +119,20 @@ def compare_recovery(trials: int) -> None:
     measure_lockstep(trials, figures)
     measure_torchrun(trials, figures)
     print(f"an unchanged script on two nodes, with a third to spare: median (worst) of {trials}")
-    print_row("", ("seconds to the next step", "seconds redone", "steps redone"))
-    titles = {"node": "a node is killed", "rank": "a process is killed", "drain": "a node is drained"}
+    print_row("", ("seconds to a step", "seconds redone", "steps redone"))
+    titles = {
+        "node": "a node is killed",
+        "rank": "a process is killed",
+        "drain": "a node is drained",
+    }
     for name, title in (titles | {"torchrun": "torchrun, a node is killed"}).items():
         steps = figures[f"{name} steps"]
         counted = f"{statistics.median(steps):.0f} ({max(steps):.0f})"
         print_row(title, (cell(figures[f"{name} pause"]), cell(figures[f"{name} redone"]), counted))
     sooner = statistics.median(figures["torchrun pause"]) / statistics.median(figures["node pause"])
-    print(f"After a node's death, the next step comes {sooner:.1f} times sooner than under torchrun.")
+    print(
+        f"After a node's death, the next step comes {sooner:.1f} times sooner than under torchrun."
+    )
 
 
 def measure_cost(kind: str) -> list[str]:
@@ -130,7 +142,9 @@ def measure_cost(kind: str) -> list[str]:
         began = job.watch.event("snapshot", lambda event: "path" in event)["time"] + MARGIN_SECONDS
         peak = 0.0
         while time.time() < began + SECONDS[kind]:
-            peak = max(peak, *(held_snapshot_bytes(node.process.pid) / 1e6 for node in job.nodes.values()))
+            peak = max(
+                peak, *(held_snapshot_bytes(node.process.pid) / 1e6 for node in job.nodes.values())
+            )
             time.sleep(0.1)
         events = [event for event in job.watch.events().of("snapshot") if event["time"] > began]
         times = job.steps.source.events().values("step", "time")
@@ -143,7 +157,9 @@ def measure_cost(kind: str) -> list[str]:
         own_steps = event["time"] - event["cost_seconds"] - 2 * usual
         start = before["time"] if "path" in event else own_steps - MARGIN_SECONDS
         busy.append((start, event["time"] + usual + MARGIN_SECONDS))
-    calm = statistics.mean(b - a for a, b in spans if not any(a < end and start < b for start, end in busy))
+    calm = statistics.mean(
+        b - a for a, b in spans if not any(a < end and start < b for start, end in busy)
+    )
     overall = statistics.mean(b - a for a, b in spans)
     size = taken[-1]["bytes"] / 1e6
     return [
@@ -157,8 +173,8 @@ def measure_cost(kind: str) -> list[str]:
 
 
 def measure_costs() -> None:
-    titles = ("ms per step", "MB per rank", "ms per snapshot", "seconds between two")
-    titles += ("added to the step time", "states in a worker, at most")
+    titles = ["ms per step", "MB per rank", "ms per snapshot", "seconds between two"]
+    titles += ["added to the step time", "states in a worker, at most"]
     columns = [measure_cost(kind) for kind in SECONDS]
     print_row("what snapshots cost", SECONDS)
     for title, cells in zip(titles, zip(*columns, strict=True), strict=True):

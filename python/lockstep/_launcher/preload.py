@@ -27,7 +27,9 @@ _PER_PROCESS = re.compile(
     rb"|(TORCHELASTIC|LOCKSTEP)_.*"
 )
 # PyTorch and its libraries read variables with these prefixes while they are loaded.
-_READ_BY_TORCH = re.compile(rb"G?OMP_|KMP_|MKL_|OPENBLAS_|(ONE)?DNNL?_|ATEN_|TORCH|CUDA_|\w*_ALLOC_CONF")
+_READ_BY_TORCH = re.compile(
+    rb"G?OMP_|KMP_|MKL_|OPENBLAS_|(ONE)?DNNL?_|ATEN_|TORCH|CUDA_|\w*_ALLOC_CONF"
+)
 _READ_BY_COMPILER = re.compile(rb"TORCH(INDUCTOR|DYNAMO|_COMPILE|_DYNAMO)_")
 # A call of these functions cannot change what a later import does.
 _HARMLESS_CALLS = {"getLogger", "get_logger", "filterwarnings", "simplefilter", "TypeVar", "Path"}
@@ -110,12 +112,16 @@ class Scan:
                     )
             elif isinstance(node, ast.Try):
                 yield from self.statements(node.body, file, package)
-            elif file != self.script.file and ast.unparse(node).startswith("if __name__ == '__main__'"):
+            elif file != self.script.file and ast.unparse(node).startswith(
+                "if __name__ == '__main__'"
+            ):
                 continue
             elif _sets_a_fixed_variable(node):
                 yield f"import os; {ast.unparse(node)}"
             elif not _is_harmless(node):
-                raise _Barrier(f"line {node.lineno} of {file.name} comes before its import of torch")
+                raise _Barrier(
+                    f"line {node.lineno} of {file.name} comes before its import of torch"
+                )
 
     def __iter__(self) -> Iterator[str]:
         """Yields the statements that can run ahead of the script. Run each before the next."""

@@ -15,7 +15,7 @@ from types import CodeType
 _PACKAGE = Path(__file__).resolve().parents[1]
 _LIBRARY_FOLDERS = tuple(
     f"{Path(folder).resolve()}/"
-    for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages(), _PACKAGE)
+    for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages(), str(_PACKAGE))
 )
 
 

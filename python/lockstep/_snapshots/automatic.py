@@ -79,7 +79,9 @@ class Automatic:
         session = self._session = kind(self._worker, self._start, self._seed, scopes.of_script)
         self._start = None
         rendezvous.install()
-        register_optimizer_step_post_hook(torch.compiler.disable(lambda optimizer, *_: session.on_step(optimizer)))
+        register_optimizer_step_post_hook(
+            torch.compiler.disable(lambda optimizer, *_: session.on_step(optimizer))
+        )
         initialize = torch.optim.Optimizer.__init__
 
         @functools.wraps(initialize)

@@ -58,7 +58,9 @@ class Capture:
         nodes, late = self.record.nodes, []
         # A scope is made anew for each capture, so its origin goes by its name.
         earlier = self.baseline.record.nodes[0].fields if self.baseline else {}
-        scopes = {id(scope): earlier[name][0] for name, scope in root.read().items() if name in earlier}
+        scopes = {
+            id(scope): earlier[name][0] for name, scope in root.read().items() if name in earlier
+        }
         # The list grows on the way, so the walk is breadth first.
         for number, live in enumerate(self.objects):
             kind = kinds.of(type(live))

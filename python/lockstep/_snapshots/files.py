@@ -40,7 +40,7 @@ class FileWatch:
         self.read_back: set[str] = set()
         # A partial is not bound when a class has it as an attribute, just as the built-in is not.
         watching = functools.update_wrapper(functools.partial(self._open), _plain_open)
-        builtins.open = io.open = watching  # type: ignore[assignment]
+        builtins.open = io.open = watching
 
     def _open(self, file: Any, mode: str = "r", *arguments: Any, **options: Any) -> Any:  # noqa: ANN401
         if self._is_training() and isinstance(file, str | os.PathLike) and "a" not in mode:
@@ -51,7 +51,7 @@ class FileWatch:
         if "r" in mode:
             if path in self._expected and self._expected.pop(path) != _digest(path):
                 self._refuse(
-                    f"cannot go on: the loop reads the file {path}, which has changed since the snapshot"
+                    f"cannot go on: the loop reads {path}, which has changed since the snapshot"
                 )
             if path in self._written:
                 self.read_back.add(path)

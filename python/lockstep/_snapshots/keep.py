@@ -2,13 +2,11 @@
 
 import atexit
 import builtins
-import gc
 import sys
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from . import loops, worker
-from .scopes import Scope
 
 if TYPE_CHECKING:
     from .session import Session
@@ -24,24 +22,24 @@ class Kept:
 
     def epochs(self, count: int) -> Iterable[int]:
         """Yields what `range(count)` would."""
-        return loops.over("epochs", 0, range(count)) if self._session else range(count)
+        return _loops().named("epochs", range(count)) if self._session else range(count)
 
     def batches(self, batches: Iterable[T]) -> Iterable[T]:
         """Yields the training batches, or the steps' numbers. Snapshots fall between two of them.
 
         All ranks must take the same number.
         """
-        if self._session is None:
-            return batches
-        return self._counting_steps(self._session, batches)
+        return self._counting_steps(self._session, batches) if self._session else batches
 
     def _counting_steps(self, session: "Session", batches: Iterable[T]) -> Iterator[T]:
-        for batch in loops.over("batches", 0, batches):
-            session.on_step()
+        for batch in _loops().named("batches", batches):
+            session.count_step()
             yield batch
 
 
-_is_keeping = False
+def _loops() -> Any:  # noqa: ANN401
+    """With --snapshots, the launcher has loaded a copy of this package, and started a session."""
+    return getattr(builtins, "__lockstep__", loops)
 
 
 def keep(**state: object) -> Kept:
@@ -50,39 +48,24 @@ def keep(**state: object) -> Kept:
     Models, optimizers, schedulers, tensors, dicts, lists and instances of your own classes are
     changed in place. The global random generators are kept too. Without Lockstep, nothing is kept.
     """
-    global _is_keeping
     for name, value in state.items():
         if isinstance(value, int | float | str | bytes | tuple | None):
             raise TypeError(f"keep() cannot change {name} in place; put it into a dict or a list")
-    # With --snapshots, everything is kept already.
-    if not worker.is_available() or hasattr(builtins, "__lockstep__"):
+    if not worker.is_available():
         return Kept(None)
-    if _is_keeping:
-        raise RuntimeError("keep() can be called only once; give it all of the state")
-    _is_keeping = True
+    # This starts the launcher's session, if there is a launcher.
+    import torch  # noqa: F401
 
-    from .automatic import connect
-    from .session import Session
+    if _loops().observer is None:
+        from .automatic import connect
+        from .session import Session
 
-    scopes = {"kept": Scope(state | _wrappers(state))}
-    session = Session(*connect(), 0, lambda: scopes)
-    session.fix_baseline()
-    if session.resume is not None:
-        session.resume.restore_objects()
-        atexit.register(_check_at_exit, session)
+        atexit.register(_check_at_exit, Session(*connect(), 0, dict))
+    session: Session = _loops().observer
+    if _loops().only_named or _loops().stack:
+        raise RuntimeError("call keep() once, outside any loop, and give it all of the state")
+    session.keep_only(state)
     return Kept(session)
-
-
-def _wrappers(state: dict[str, Any]) -> dict[str, object]:
-    """Finds the DDPs around the models, whose buckets are state too."""
-    from torch.nn.parallel import DistributedDataParallel
-
-    names = {id(value): name for name, value in state.items()}
-    return {
-        f"DDP of {names[id(found.module)]}": found
-        for found in gc.get_objects()
-        if issubclass(type(found), DistributedDataParallel) and id(found.module) in names
-    }
 
 
 def _check_at_exit(session: "Session") -> None:

@@ -55,6 +55,7 @@ class _Primed(NamedTuple):
 
 
 def _record(**objects: Live) -> bytes:
+    # These imports come late, since a capture in turn asks this module about each pass.
     from .capture import Capture
     from .kinds.base import Depth
 
@@ -89,8 +90,11 @@ def _new_pass(loader: Live, is_first: bool, records: dict[str, bytes]) -> _Pass:
 
 def install() -> None:
     """Patches DataLoader. What it yields does not change."""
-    begin, take, next_index = DataLoader.__iter__, BaseIterator.__next__, BaseIterator._next_index
-    fetch = _MapDatasetFetcher.fetch
+    loader_class: Any = DataLoader
+    iterator_class: Any = BaseIterator
+    fetcher_class: Any = _MapDatasetFetcher
+    begin, fetch = loader_class.__iter__, fetcher_class.fetch
+    take, next_index = iterator_class.__next__, iterator_class._next_index
 
     @functools.wraps(begin)
     def begin_pass(loader: Live) -> Live:
@@ -102,7 +106,7 @@ def install() -> None:
                 current.is_first, current.sent = False, 0
             return begin(loader)
         iterator = begin(loader)
-        vars(iterator)["_lockstep_pass"] = _new_pass(loader, True, records)
+        iterator._lockstep_pass = _new_pass(loader, True, records)
         return iterator
 
     @functools.wraps(next_index)
@@ -149,10 +153,10 @@ def install() -> None:
         batch = fetch(fetcher, index)
         return {"batch": batch, "worker": worker.id, _STATE_KEY: _record(**sources)}
 
-    DataLoader.__iter__ = begin_pass  # type: ignore[method-assign,assignment]
-    BaseIterator._next_index = draw_index  # type: ignore[method-assign,assignment]
-    BaseIterator.__next__ = take_batch  # type: ignore[method-assign,assignment]
-    _MapDatasetFetcher.fetch = fetch_with_state  # type: ignore[method-assign,assignment]
+    loader_class.__iter__ = begin_pass
+    iterator_class._next_index = draw_index
+    iterator_class.__next__ = take_batch
+    fetcher_class.fetch = fetch_with_state
 
 
 def progress_of(iterator: Live) -> Progress | None:
@@ -176,7 +180,7 @@ def rebuild(iterator: Live, loader: Live, progress: Progress, stream: Live) -> N
     now = _record(**sources)
     if getattr(iterator, "_workers", None):
         iterator._shutdown_workers()
-    vars(iterator).clear()
+    iterator.__dict__.clear()
     current = _new_pass(loader, progress.is_first, progress.records)
     if not progress.is_first:
         iterator.__init__(loader)
@@ -185,7 +189,7 @@ def rebuild(iterator: Live, loader: Live, progress: Progress, stream: Live) -> N
     is_indexed = not isinstance(loader.dataset, IterableDataset)
     if workers:
         current.skip, current.unprimed = progress.count, set(workers)
-    vars(iterator)["_lockstep_pass"] = current
+    iterator._lockstep_pass = current
     _apply(progress.records["begin"], **sources)
     if progress.is_first:
         iterator.__init__(loader)

@@ -46,6 +46,8 @@ class Observer(Protocol):
 
 
 observer: Observer | None = None
+# The script names its loops itself, through lockstep.keep().
+only_named = False
 # This stands for the script as a whole, around its outermost loops.
 root = Loop("", 0)
 # These are the running loops that do not yield, outermost first.
@@ -74,8 +76,13 @@ def is_compiling() -> bool:
 def over(site: str, flags: int, iterable: Iterable[Any]) -> Iterable[Any]:
     if is_compiling() or observer is None or threading.get_ident() != _main_thread:
         return iterable
-    loop = Loop(site, flags)
-    return _run_in_generator(loop, iterable) if flags & YIELDS else _run(loop, iterable, observer)
+    if flags & YIELDS:
+        return _run_in_generator(Loop(site, flags), iterable)
+    return iterable if only_named else _run(Loop(site, flags), iterable, observer)
+
+
+def named(site: str, iterable: Iterable[Any]) -> Iterable[Any]:
+    return _run(Loop(site, 0), iterable, observer) if observer else iterable
 
 
 def _run(loop: Loop, iterable: Iterable[Any], told: Observer) -> Iterator[Any]:

@@ -53,7 +53,7 @@ def set_state(generator: Any, state: State) -> None:  # noqa: ANN401
 
 def _global_generators() -> dict[str, object]:
     generators = {
-        "random": random._inst,  # type: ignore[attr-defined]
+        "random": random._inst,
         "numpy": np.random.mtrand._rand,
         "torch": torch.default_generator,
     }

@@ -74,7 +74,7 @@ class Rehearsal(Session):
         boundaries = [n for n, epoch in enumerate(self._epochs, 1) if epoch == wanted]
         return min(max(boundaries[len(boundaries) // 2], _FEW), len(self._epochs) - _FEW - 1)
 
-    def on_step(self, optimizer: object = None) -> None:
+    def on_step(self, optimizer: object) -> None:
         super().on_step(optimizer)
         self._optimizers[id(optimizer)] = optimizer
 

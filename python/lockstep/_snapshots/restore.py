@@ -14,7 +14,7 @@ from typing import Any
 
 from . import kinds, randomness, values
 from .capture import Baseline
-from .kinds.base import ABSENT, Aim, item_key
+from .kinds.base import ABSENT, Aim, Kind, item_key
 from .record import Live, Node, Record, Value, references
 from .scopes import Root, Scope
 from .values import Lost
@@ -95,7 +95,7 @@ class Restore:
         self.taken: dict[int, int] = {}
         # These run once all objects are in place.
         self.finally_: list[Callable[[], None]] = []
-        self._collectives: list[tuple[Any, int, Callable[[Live, Node, Restore], None]]] = []
+        self._collectives: list[tuple[list[int], int, Callable[[Live, Node, Restore], None]]] = []
         self._lost: dict[int, Lost] = {}
         self._claimed: set[int] = set()
         # This many new objects are being filled.
@@ -144,11 +144,14 @@ class Restore:
             )
 
     def add_collective(
-        self, order: Any, live: Live, call: Callable[[Live, Node, "Restore"], None]
-    ) -> None:  # noqa: ANN401
+        self, order: list[int], live: Live, call: Callable[[Live, Node, "Restore"], None]
+    ) -> None:
         """Has `call` made for a matched object, before any object is written to."""
         number = next(number for number, other in self.objects.items() if other is live)
         self._collectives.append((order, number, call))
+
+    def kind_of(self, cls: type[Any]) -> Kind:
+        return kinds.of(cls)
 
     def _fits(self, node: Node, live: Live) -> bool:
         kind = kinds.of(type(live))
@@ -238,7 +241,7 @@ class Restore:
         return ABSENT
 
     def child(self, node: Node, key: str, value: Value, current: Live) -> Live:
-        """Returns what is to stand under `key`, where `current` stands now. Either may be ABSENT."""
+        """Returns what is to stand under `key` in place of `current`. Either may be ABSENT."""
         if self.origins and node.origin in self.origins.settings:
             theirs, ours = self.origins.settings[node.origin].get(key, (None, None))
             if theirs is not ours and theirs == value and not _refers(value):

@@ -15,6 +15,7 @@ from . import followed, loaders, loops, scopes, shard, witness
 from .capture import Baseline, Capture
 from .files import FileWatch
 from .kinds.base import Depth
+from .kinds.parallel import wrappers_of
 from .loops import Loop
 from .resume import Resume, Scopes
 from .schedule import Schedule
@@ -66,7 +67,6 @@ class Session:
         self._state = state
         self._environment: scopes.Scope = scopes.Scope({})
         self._baseline: Baseline | None = None
-        self._is_baseline_fixed = False
         self._length: int | None = None
         self._steps_at_boundary = 0
         # Snapshots are taken at the tops of the first kind of site, within the second.
@@ -84,11 +84,19 @@ class Session:
         loops.observer = self
 
     def _scopes(self) -> dict[str, scopes.Scope]:
-        return scopes.of_loops() | dict(self._state()) | {"os.environ": self._environment, "torch": _TorchScope({})}
+        return (
+            scopes.of_loops()
+            | dict(self._state())
+            | {"os.environ": self._environment, "torch": _TorchScope({})}
+        )
+
+    @property
+    def _seeking(self) -> Resume | None:
+        """Is set until a restarted script has come to the place of its snapshot."""
+        return self.resume if self._repeat is None else None
 
     def _is_training(self) -> bool:
-        is_seeking = self.resume is not None and self._repeat is None
-        return loops.observer is self and bool(loops.stack) and self.steps > 0 and not is_seeking
+        return loops.observer is self and bool(loops.stack) and self.steps > 0 and not self._seeking
 
     def refuse(self, reason: str) -> NoReturn:
         self._worker.refuse(f"rank {self._worker.rank} {reason}. {_WAY_OUT}")
@@ -110,15 +118,24 @@ class Session:
         finally:
             self._is_busy = False
 
-    def on_step(self, optimizer: object = None) -> None:
+    def on_step(self, optimizer: object) -> None:
+        if not loops.only_named:
+            self.count_step()
+
+    def count_step(self) -> None:
         self.steps += 1
         for loop in loops.stack:
             loop.steps += 1
 
-    def fix_baseline(self) -> None:
-        """Takes the one baseline now, where otherwise each outermost loop gets its own."""
+    def keep_only(self, state: dict[str, Any]) -> None:
+        """Takes the state and the loops to be what the script names. The baseline is from now."""
+        loops.only_named = True
+        kept = {"kept": scopes.Scope(state | wrappers_of(state))}
+        self._state = lambda: kept
         self._take_baseline()
-        self._is_baseline_fixed = True
+        if self.resume is not None:
+            with self._at_work("resume"):
+                self.resume.restore_objects()
 
     def _take_baseline(self) -> None:
         self._environment = scopes.EnvironmentScope(dict(os.environb))
@@ -130,36 +147,36 @@ class Session:
     def on_entry(self, loop: Loop, iterable: Iterable[Any]) -> None:
         if self._is_busy:
             return
-        is_seeking = self.resume is not None and self._repeat is None
-        is_on_path = is_seeking and self.resume is not None and self.resume.is_on_path(loop)
+        seeking = self._seeking
+        is_on_path = seeking is not None and seeking.is_on_path(loop)
         if len(loops.stack) > 1:
             return
         self._length = len(iterable) if isinstance(iterable, range | list | tuple) else None
-        if is_on_path and self.resume is not None:
-            self.resume.check_script(self._length)
-        if self._is_baseline_fixed:
-            return
-        self._baseline = None
-        if is_seeking:
-            is_wanted = is_on_path and self.resume is not None and self.resume.position.baseline
-        else:
-            may_train = self.has_optimizer or loop.flags & loops.LOOKS_LIKE_TRAINING
+        if seeking is None:
+            may_train = self.has_optimizer or bool(loop.flags & loops.LOOKS_LIKE_TRAINING)
             has_trained = loop.site in self._step_sites or loop.site in self._outer_sites
-            is_wanted = has_trained or (may_train and loop.occurrence < _BASELINES_IN_VAIN)
-        if is_wanted:
-            self._take_baseline()
+            needs_baseline = has_trained or (may_train and loop.occurrence < _BASELINES_IN_VAIN)
+        else:
+            needs_baseline = is_on_path and seeking.position.baseline is not None
+            if is_on_path:
+                seeking.check_script(self._length)
+        if not loops.only_named:
+            self._baseline = None
+            if needs_baseline:
+                self._take_baseline()
 
     def on_exit(self, loop: Loop) -> None:
         self._tops.pop(loop, None)
-        if self.resume is not None and self._repeat is None:
-            self.resume.on_exit(loop)
+        if seeking := self._seeking:
+            seeking.on_exit(loop)
 
     def on_top(self, loop: Loop) -> None:
-        if self.resume is not None and self._repeat is None:
-            if not self._is_busy:
-                self._seek(loop, self.resume)
+        if self._is_busy:
             return
-        if loop.steps == 0 or self._is_busy:
+        if seeking := self._seeking:
+            self._seek(loop, seeking)
+            return
+        if loop.steps == 0:
             return
         is_step_loop = (
             loop.site in self._step_sites or loop.steps > _FEW_STEPS or loop is loops.stack[0]
@@ -241,12 +258,9 @@ class Session:
             baseline=self._baseline.tree if self._baseline else None,
         )
 
-    def capture(self) -> Capture:
-        return Capture(self._scopes(), Depth.FULL, self._baseline)
-
     def _begin_snapshot(self, invitation: Invitation) -> None:
         began = time.perf_counter()
-        capture = self.capture()
+        capture = Capture(self._scopes(), Depth.FULL, self._baseline)
         self._name_what_is_not_held(capture)
         parts, size = shard.put_state(self._worker, invitation.id, self._position(), capture)
         watched = {number: capture.objects[number] for number in witness.watched(capture.record)}
@@ -286,8 +300,8 @@ class Session:
 
     def on_end(self) -> None:
         """Call this when the script has come to its end without an error."""
-        if self.resume is not None and self._repeat is None:
-            self.resume.refuse("the restarted script has ended before it came to that place")
+        if seeking := self._seeking:
+            seeking.refuse("the restarted script has ended before it came to that place")
         if self.resume is not None:
             self.resume.refuse("the restarted script has ended where it had taken another step")
         if self.boundary == 0:

@@ -70,7 +70,9 @@ def _index(end: Live) -> int | None:
 
 def device_of(kind: str, indexed: bool = True) -> torch.device:
     """A restarted rank may have another GPU, so a record names only the kind of device."""
-    return torch.device(kind, torch.cuda.current_device() if indexed and kind == "cuda" else None)
+    if indexed and kind == "cuda":
+        return torch.device(kind, torch.cuda.current_device())
+    return torch.device(kind)
 
 
 def decode(value: Value) -> Live:

@@ -88,7 +88,7 @@ class Witness:
         optimizers = [live for live in self._objects.values() if not isinstance(live, Tensor)]
         groups = [group for live in optimizers for group in vars(live).get("param_groups", ())]
         states = randomness.global_states()
-        fingerprint = {
+        fingerprint: Fingerprint = {
             "inputs": self._inputs,
             "generators": {
                 name: zlib.crc32(json.dumps(state).encode()) for name, state in states.items()
@@ -108,7 +108,9 @@ def _is_close(a: float, b: float, tolerance: float) -> bool:
     return (math.isnan(a) and math.isnan(b)) or math.isclose(a, b, rel_tol=tolerance)
 
 
-def difference(then: Fingerprint, now: Fingerprint, exactly: bool, record: Record | None = None) -> str | None:
+def difference(
+    then: Fingerprint, now: Fingerprint, exactly: bool, record: Record | None = None
+) -> str | None:
     """Says what differs first, if anything does. `record` has the names of the weights."""
     if then["inputs"] != now["inputs"]:
         return "its batches differ"

@@ -3,7 +3,13 @@
 import pytest
 from harness.cli import lockstep
 from harness.programs import program_path
-from harness.snapshots import SCRIPTS, SnapshotJob, assert_same_bits, script_environment, under_torchrun
+from harness.snapshots import (
+    SCRIPTS,
+    SnapshotJob,
+    assert_same_bits,
+    script_environment,
+    under_torchrun,
+)
 
 HIDDEN = SCRIPTS / "hidden"
 # These cannot be resumed. The text names the state, at the first snapshot and at the refusal.

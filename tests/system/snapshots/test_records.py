@@ -25,7 +25,9 @@ def resumed(set_up, train):
     train(old)
     record = Record.from_bytes(Capture({"": Scope(old)}, Depth.FULL, baseline).record.to_bytes())
     new = set_up()
-    origins = Origins(Record.from_tree(baseline.tree), Baseline({"": Scope(new)}, has_trained=False))
+    origins = Origins(
+        Record.from_tree(baseline.tree), Baseline({"": Scope(new)}, has_trained=False)
+    )
     Restore(record, {"": Scope(new)}, Aim.EXACT, origins)
     return old, new, record
 
@@ -108,7 +110,9 @@ def test_setting_of_the_new_process_wins_unless_the_loop_has_changed_it():
 def test_generators_go_on_alike():
     def train(old):
         old.update(a=random.Random(1), b=np.random.default_rng(2), c=np.random.RandomState(3))
-        old.update(d=torch.Generator().manual_seed(4), e=enumerate(zip("abcd", range(9), strict=False)))
+        old.update(
+            d=torch.Generator().manual_seed(4), e=enumerate(zip("abcd", range(9), strict=False))
+        )
         next(old["e"])
 
     def draw(a, b, c, d, e):

@@ -8,10 +8,17 @@ import time
 from pathlib import Path
 
 import pytest
+from harness.cli import lockstep
 from harness.processes import held_snapshot_bytes
 from harness.programs import Cluster, program_path, until
 from harness.services import s3_server
-from harness.snapshots import COUNTING, SnapshotJob, assert_same_bits, under_torchrun
+from harness.snapshots import (
+    COUNTING,
+    SnapshotJob,
+    assert_same_bits,
+    script_environment,
+    under_torchrun,
+)
 
 
 def test_script_that_calls_keep_resumes_without_the_flag(tmp_path, cluster, undisturbed):
@@ -25,6 +32,21 @@ def test_script_that_calls_keep_resumes_without_the_flag(tmp_path, cluster, undi
     assert_same_bits(tmp_path / "ours.pt", undisturbed(3))
 
 
+@pytest.mark.slow
+def test_rehearsal_finds_what_keep_was_not_given(tmp_path):
+    def rehearse(text):
+        (tmp_path / "train.py").write_text(text)
+        words = ("rehearse", "--nproc-per-node", 2, "train.py", "ours.pt")
+        return lockstep(*words, cwd=tmp_path, env=script_environment(KEEP="1"), check=False)
+
+    assert rehearse(COUNTING.read_text()).returncode == 0
+    forgetful = rehearse(
+        COUNTING.read_text().replace("optimizer=optimizer, scheduler=scheduler, ", "")
+    )
+    assert forgetful.returncode == 1
+    assert "was repeated, and `model." in forgetful.stderr
+
+
 def test_keep_changes_nothing_under_torchrun(tmp_path, undisturbed, monkeypatch):
     expected = undisturbed(3)
     monkeypatch.setenv("KEEP", "1")
@@ -36,14 +58,23 @@ def with_small_tmpfs(folder):
     """Returns a prefix that gives a program a file system of 4 MiB in the folder."""
     if subprocess.run(["unshare", "--mount", "true"], check=False).returncode != 0:
         pytest.skip("needs the right to make a mount namespace")
-    return ("unshare", "--mount", "sh", "-ec", 'mount -t tmpfs -o size=4m none "$0"; exec "$@"', str(folder))
+    return (
+        "unshare",
+        "--mount",
+        "sh",
+        "-ec",
+        'mount -t tmpfs -o size=4m none "$0"; exec "$@"',
+        str(folder),
+    )
 
 
 @pytest.mark.parametrize(
     ("full", "complaint"),
     [("/dev/shm", "/dev/shm has too little room"), ("out", "No space left on device")],
 )
-def test_lack_of_room_gives_a_warning_and_leaves_the_older_snapshot(tmp_path, cluster, undisturbed, full, complaint):
+def test_lack_of_room_gives_a_warning_and_leaves_the_older_snapshot(
+    tmp_path, cluster, undisturbed, full, complaint
+):
     # The state has 2.3 MB, so there is room for one snapshot only.
     arguments = (4, 380)
     (tmp_path / "out").mkdir()
@@ -65,7 +96,9 @@ def test_lack_of_room_gives_a_warning_and_leaves_the_older_snapshot(tmp_path, cl
 def test_nodes_that_are_all_lost_go_on_from_s3(tmp_path, cluster, undisturbed):
     with s3_server(tmp_path / "server") as variables:
         checkpoint = {"dir": "s3://bucket/run", "every_steps": 1}
-        job = SnapshotJob(cluster, tmp_path, 2, COUNTING, "ours.pt", env=variables, checkpoint=checkpoint)
+        job = SnapshotJob(
+            cluster, tmp_path, 2, COUNTING, "ours.pt", env=variables, checkpoint=checkpoint
+        )
         job.add_node()
         job.add_node()
         job.submit()
@@ -88,7 +121,10 @@ def test_soak(tmp_path):
     # The state has 4 MB, and the epochs are more than the faults leave time for.
     arguments = (faults * 3, 500)
     with Cluster(tmp_path / "state", "--heartbeat-timeout", 2) as cluster:
-        keys = {"workers": {"min": 3, "max_restarts": 10**6}, "checkpoint": {"dir": "out", "every_steps": 20}}
+        keys = {
+            "workers": {"min": 3, "max_restarts": 10**6},
+            "checkpoint": {"dir": "out", "every_steps": 20},
+        }
         env = {"PACED_STEPS": "1000000"}
         job = SnapshotJob(cluster, tmp_path, 3, COUNTING, "ours.pt", *arguments, env=env, **keys)
         for _ in range(4):
@@ -129,10 +165,17 @@ def test_soak(tmp_path):
             # Every other fault comes while the last one is still being recovered from.
             if chance.random() < 0.5:
                 seen = len(job.watch.events().of("snapshot"))
-                until(lambda seen=seen: len(job.watch.events().of("snapshot")) > seen + 1 or job.watch.events().of("finished"))
+                until(
+                    lambda seen=seen: (
+                        len(job.watch.events().of("snapshot")) > seen + 1
+                        or job.watch.events().of("finished")
+                    )
+                )
             assert not job.watch.events().of("finished"), job.watch.events().finished
             time.sleep(chance.uniform(0, 0.5))
-            peak = max(peak, *(held_snapshot_bytes(node.process.pid) for node in job.nodes.values()))
+            peak = max(
+                peak, *(held_snapshot_bytes(node.process.pid) for node in job.nodes.values())
+            )
         assert job.finish() == 0, job.events.finished
 
     paths = job.events.values("resumed", "path")

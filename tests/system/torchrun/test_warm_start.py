@@ -30,11 +30,11 @@ portrait = {
         "rank": os.environ["RANK"],
         "cores": sorted(os.sched_getaffinity(0)),
         "threads": [torch.get_num_threads(), threading.active_count()],
-        "signals": [str(signal.getsignal(n)) for n in (signal.SIGINT, signal.SIGTERM, signal.SIGCHLD)],
+        "signals": [str(signal.getsignal(n)) for n in signal.Signals],
         "files": sorted(os.listdir("/proc/self/fd")),
         "leads": os.getsid(0) == os.getpid(),
         "parent": open(f"/proc/{os.getppid()}/comm").read(),
-        "found by its id": os.environ["LOCKSTEP_TRAINER"] + "\\0" in open("/proc/self/environ").read(),
+        "marked": os.environ["LOCKSTEP_TRAINER"] + "\\0" in open("/proc/self/environ").read(),
         "library saw": talkative.SEEN,
     },
     "draws": [random.random(), numpy.random.rand(), torch.rand(()).item()],
@@ -57,9 +57,7 @@ def install(folder, **modules):
     return environment(PYTHONPATH=str(site), GLOO_SOCKET_IFNAME="lo")
 
 
-@pytest.mark.parametrize(
-    "target", ["train.py", pytest.param("-m train", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("target", ["train.py", pytest.param("-m train", marks=pytest.mark.slow)])
 def test_fork_looks_like_a_new_process(tmp_path, target):
     (tmp_path / "train.py").write_text(SELF_PORTRAIT)
     env = install(tmp_path, talkative="SEEN = os.environ.get('SET_FIRST'); print('imported')")
@@ -101,7 +99,9 @@ os._exit(os.environ["TORCHELASTIC_RESTART_COUNT"] == "0")
 
 
 def test_restart_gets_its_further_arguments(tmp_path):
-    (tmp_path / "train.py").write_text("import sys\nprint(sys.argv[1:])\nsys.exit(len(sys.argv) < 3)")
+    (tmp_path / "train.py").write_text(
+        "import sys\nprint(sys.argv[1:])\nsys.exit(len(sys.argv) < 3)"
+    )
     flags = ("--nproc", 1, "--max-restarts", 1, "--set", "restart_args=[--resume]")
     assert "['a', '--resume']" in lockstep("run", *flags, "train.py", "a", cwd=tmp_path).stdout
 

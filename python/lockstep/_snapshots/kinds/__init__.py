@@ -28,10 +28,16 @@ from ..loops import Loop
 from ..randomness import GENERATOR_TYPES
 from ..scopes import Scope
 from . import code, foreign, iterators, objects, parallel, tensors
-from .base import UNCONCERNED_MODULES, Kind
+from .base import UNCONCERNED_MODULES, Kind, builtin_base
 
 # These built-in classes hold no state of a training run.
-_STATELESS: tuple[type[Any], ...] = (BaseException, types.TracebackType, types.FrameType, types.CodeType, np.dtype)
+_STATELESS: tuple[type[Any], ...] = (
+    BaseException,
+    types.TracebackType,
+    types.FrameType,
+    types.CodeType,
+    np.dtype,
+)
 _STATELESS += weakref.ProxyTypes
 _STATELESS_NAMES = {"object", "property", "staticmethod", "classmethod", "mappingproxy", "ellipsis"}
 _STATELESS_NAMES |= {
@@ -43,7 +49,6 @@ _STATELESS_NAMES |= {
     "finfo",
 }
 _STATELESS_NAMES |= {"odict_items", "PyCapsule", "SystemRandom", "Stream", "Event", "_tuplegetter"}
-_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 _BY_BASE: dict[type[Any], type[Kind]] = {
     object: objects.Instance,
@@ -65,23 +70,11 @@ _BY_BASE: dict[type[Any], type[Kind]] = {
 }
 
 
-def _builtin_base(cls: type[Any]) -> type[Any]:
-    """Returns the nearest ancestor that is not written in Python."""
-    for base in cls.__mro__:
-        in_python = base.__flags__ & _HEAP_TYPE and not base.__flags__ & _IMMUTABLE_TYPE
-        constructor = vars(base).get("__new__")
-        if base.__qualname__ != "Generic" and (
-            not in_python or isinstance(constructor, types.BuiltinFunctionType)
-        ):
-            return base
-    return object
-
-
 def _choose(cls: type[Any]) -> type[Kind]:
     def is_a(module: str, name: str) -> bool:
         return issubclass(cls, getattr(sys.modules.get(module), name, ()))
 
-    base = _builtin_base(cls)
+    base = builtin_base(cls)
     if issubclass(cls, Scope):
         return objects.Variables
     if cls is Loop:
@@ -116,9 +109,8 @@ def _choose(cls: type[Any]) -> type[Kind]:
         return foreign.Unreachable
     if cls in iterators.BUILTIN_ITERATORS:
         return iterators.Builtin
-    if hasattr(cls, "__next__") and cls is not types.GeneratorType:
-        if base not in _BY_BASE or issubclass(cls, threading.Thread):
-            return iterators.Replayed
+    if hasattr(cls, "__next__") and (base not in _BY_BASE or issubclass(cls, threading.Thread)):
+        return iterators.Replayed
     if cls in (types.SimpleNamespace, threading.local) or is_a("argparse", "Namespace"):
         return objects.Instance
     if UNCONCERNED_MODULES.fullmatch(str(cls.__module__)) or issubclass(cls, threading.Thread):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import re
+import types
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from ..record import Live, Node, Value
@@ -31,6 +32,8 @@ UNCONCERNED_MODULES = re.compile(
 
 # These flags make up a *context*, which says through what an object was reached.
 LIBRARY, DATASET, OPTIMIZER = 1, 2, 4
+# These are flags of a class in CPython.
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
 class Depth(enum.IntEnum):
@@ -53,6 +56,18 @@ class Aim(enum.Enum):
     LOOPS = enum.auto()
     # This is the same, but for all iterators.
     OBJECTS = enum.auto()
+
+
+def builtin_base(cls: Live) -> Live:
+    """Returns the nearest ancestor that is not written in Python."""
+    for base in cls.__mro__:
+        in_python = base.__flags__ & _HEAP_TYPE and not base.__flags__ & _IMMUTABLE_TYPE
+        constructor = vars(base).get("__new__")
+        if base.__qualname__ != "Generic" and (
+            not in_python or isinstance(constructor, types.BuiltinFunctionType)
+        ):
+            return base
+    return object
 
 
 def item_key(key: Value, index: int) -> str:

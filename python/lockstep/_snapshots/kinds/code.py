@@ -105,7 +105,9 @@ class Function(Kind):
             running = (frame.f_code.co_qualname for frame in scopes.running_frames())
             can_be_copied = not any(code.co_qualname.startswith(f"{name}.") for name in running)
         encoded = {name: capture.encode(value) for name, value in fields.items()}
-        return Node(self.name, origin, [name_of(live), module, _place(code), can_be_copied], encoded, [])
+        return Node(
+            self.name, origin, [name_of(live), module, _place(code), can_be_copied], encoded, []
+        )
 
     def fits(self, live: Live, node: Node) -> bool:
         return bool([name_of(live), _place(live.__code__)] == [node.meta[0], node.meta[2]])
@@ -187,10 +189,10 @@ class Cache(Kind):
         code = getattr(inspect.unwrap(live), "__code__", None)
         if capture.depth == Depth.BASELINE:
             capture.marks[number] = live.cache_info().misses
-        elif capture.depth == Depth.FULL and code and followed.is_own(code):
-            if capture.mark_of(origin) != live.cache_info().misses:
-                for key in self._keys(live) or ():
-                    node.items.extend((capture.encode(key), capture.encode(live(*key))))
+        has_changed = capture.mark_of(origin) != live.cache_info().misses
+        if capture.depth == Depth.FULL and code and followed.is_own(code) and has_changed:
+            for key in self._keys(live) or ():
+                node.items.extend((capture.encode(key), capture.encode(live(*key))))
         return node
 
     def fits(self, live: Live, node: Node) -> bool:
@@ -230,7 +232,11 @@ class _Namespace(Kind):
     def fields(self, live: Live) -> dict[str, Live]:
         attributes = vars(live)
         if self.is_own(live):
-            return {name: value for name, value in attributes.items() if not scopes.is_plain_definition(name, value) and not _is_reserved(name)}
+            return {
+                name: value
+                for name, value in attributes.items()
+                if not scopes.is_plain_definition(name, value) and not _is_reserved(name)
+            }
         names = followed.assigned_attributes & attributes.keys()
         return {name: attributes[name] for name in names if not callable(attributes[name])}
 

@@ -7,6 +7,7 @@ import ctypes
 import io
 import pickle
 import random
+import re
 import sys
 import time
 import warnings
@@ -109,12 +110,13 @@ class Unreachable(Kind):
 
     def capture(self, live: Live, number: int, origin: int | None, capture: Capture) -> Node:
         if capture.depth == Depth.FULL and not capture.context & LIBRARY:
-            if not isinstance(live, ctypes.CDLL):
-                if not live.empty():
-                    capture.unheld[number] = "a queue that another thread fills"
-            elif not any(word in str(live._name) for word in ("cuda", "nvidia", "nvTools")):
-                if any(not name.startswith("_") for name in vars(live)):
+            if isinstance(live, ctypes.CDLL):
+                # A library has an attribute for each function that has been looked up.
+                is_used = any(not name.startswith("_") for name in vars(live))
+                if is_used and not re.search("cuda|nvidia|nvTools", str(live._name)):
                     capture.unheld[number] = "a C library, which may keep state of its own"
+            elif not live.empty():
+                capture.unheld[number] = "a queue that another thread fills"
         return self.bare_node(live, origin, capture.unheld.get(number))
 
     def make(self, node: Node, restore: Restore) -> Live:
@@ -135,7 +137,8 @@ def _fingerprint(live: Live) -> Value:
             return live.hexdigest()
     if type(live).__module__ == "sqlite3":
         with contextlib.suppress(Exception):
-            return getattr(live, "connection", live).total_changes
+            connection: Live = getattr(live, "connection", live)
+            return connection.total_changes
     if type(live) not in _slow_classes:
         began = time.perf_counter()
         with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):

@@ -22,7 +22,18 @@ if TYPE_CHECKING:
     from ..restore import Restore
 
 _FACTORIES: dict[str, Live] = {f.__name__: f for f in (iter, reversed, enumerate, zip, map, filter)}
-_EXAMPLES = ([], (), range(0), {}, {}.values(), {}.items(), collections.OrderedDict(), set(), "", "é")
+_EXAMPLES: tuple[Live, ...] = (
+    [],
+    (),
+    range(0),
+    {},
+    {}.values(),
+    {}.items(),
+    collections.OrderedDict(),
+    set(),
+    "",
+    "é",
+)
 BUILTIN_ITERATORS = {enumerate, zip, map, filter, reversed, type(reversed([]))}
 BUILTIN_ITERATORS |= {type(iter(example)) for example in _EXAMPLES}
 # A generator gets this many seconds to come to the `yield` at which it stood.
@@ -223,11 +234,12 @@ class Generator(Replayed):
         inner = node.fields.get("yield from")
         if inner is None or not _is_wanted(live, restore):
             return
-        wanted, actual = restore.value(inner), live.gi_yieldfrom
+        wanted: Live = restore.value(inner)
+        actual: Live = live.gi_yieldfrom
         if wanted is actual:
             return
         # Nothing can replace the iterator of a `yield from`, but one over a list can be refilled.
-        if type(actual) is not type(iter([])) or type(wanted) is not type(actual):
+        if {type(actual), type(wanted)} != {type(iter([]))}:
             raise Lost(f"a generator that yields from a {type(actual).__name__}")
 
         def refill() -> None:

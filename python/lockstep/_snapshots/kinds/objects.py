@@ -8,15 +8,15 @@ import copyreg
 import functools
 import itertools
 import operator
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
 
 from torch.utils.data import Dataset
 
 from .. import followed, values
 from ..record import Live, Node, Value
 from ..values import Lost, find_class
-from .base import ABSENT, DATASET, LIBRARY, OPTIMIZER, Depth, Kind, item_key
+from .base import ABSENT, DATASET, LIBRARY, OPTIMIZER, Depth, Kind, builtin_base, item_key
 
 if TYPE_CHECKING:
     from ..capture import Capture
@@ -27,15 +27,17 @@ _LONG = 1000
 _LONG_IF_SHALLOW = 64
 # These say in a node's `meta` that its children are left out, and why.
 SKIPPED, UNCHANGED = "skipped", "unchanged"
+# This is `type`, for the caches below.
+_class_of: Callable[[Live], Live] = type
 
 
 @functools.cache
-def _slots(cls: type[Any]) -> list[str]:
+def _slots(cls: Live) -> list[str]:
     return list(copyreg._slotnames(cls))  # type: ignore[attr-defined]
 
 
 @functools.cache
-def _context(cls: type[Any]) -> tuple[int, int]:
+def _context(cls: Live) -> tuple[int, int]:
     """Returns the flags that a class's instances clear for their children, and those they set."""
     is_own = cls.__module__ in followed.own_modules() or cls.__module__ == "__main__"
     is_neutral = cls.__module__ in ("builtins", "collections", "types", "argparse", "_thread")
@@ -76,7 +78,7 @@ class Instance(Kind):
 
     def fields(self, live: Live) -> dict[str, Live]:
         fields = _attributes(live)
-        if slots := _slots(type(live)):
+        if slots := _slots(_class_of(live)):
             fields = dict(fields)
             for slot in slots:
                 with contextlib.suppress(AttributeError):
@@ -84,7 +86,7 @@ class Instance(Kind):
         return fields
 
     def enter(self, live: Live, capture: Capture) -> None:
-        cleared, added = _context(type(live))
+        cleared, added = _context(_class_of(live))
         capture.context = capture.context & ~cleared | added
 
     def capture(self, live: Live, number: int, origin: int | None, capture: Capture) -> Node:
@@ -93,18 +95,16 @@ class Instance(Kind):
 
     def make(self, node: Node, restore: Restore) -> Live:
         cls = find_class(node.meta[0])
-        from . import _builtin_base, of
-
-        if node.meta[1] or of(cls) is not self:
+        if node.meta[1] or restore.kind_of(cls) is not self:
             return super().make(node, restore)
-        return _builtin_base(cls).__new__(cls)
+        return builtin_base(cls).__new__(cls)
 
     def write(self, live: Live, node: Node, restore: Restore) -> None:
         if node.meta[1]:
             return
         attributes = _attributes(live)
         for name, value in self.restored_fields(live, node, restore).items():
-            if name in _slots(type(live)):
+            if name in _slots(_class_of(live)):
                 object.__setattr__(live, name, value)
             else:
                 attributes[name] = value
@@ -153,7 +153,7 @@ class _Container(Instance):
         raise NotImplementedError
 
     def length(self, live: Live) -> int:
-        return int(_base(type(live)).__len__(live))
+        return int(_base(live).__len__(live))
 
     def encode_items(self, live: Live, capture: Capture) -> list[Value]:
         return list(map(capture.encode, self.items(live)))
@@ -198,8 +198,12 @@ class _Container(Instance):
         raise NotImplementedError
 
 
+def _base(container: Live) -> Live:
+    return _base_of_class(_class_of(container))
+
+
 @functools.cache
-def _base(cls: type[Any]) -> Any:  # noqa: ANN401
+def _base_of_class(cls: Live) -> Live:
     bases = (collections.OrderedDict, dict, list, collections.deque, tuple, set, frozenset)
     return next(base for base in bases if issubclass(cls, base))
 
@@ -210,11 +214,11 @@ class Mapping(_Container):
     name = "mapping"
 
     def items(self, live: Live) -> Iterable[Live]:
-        return itertools.chain.from_iterable(_base(type(live)).items(live))
+        return itertools.chain.from_iterable(_base(live).items(live))
 
     def encode_items(self, live: Live, capture: Capture) -> list[Value]:
-        items = []
-        for key, value in list(_base(type(live)).items(live)):
+        items: list[Value] = []
+        for key, value in list(_base(live).items(live)):
             items += (capture.encode_key(key), capture.encode(value))
         return items
 
@@ -234,7 +238,7 @@ class Mapping(_Container):
         return mapping
 
     def write_items(self, live: Live, node: Node, restore: Restore) -> None:
-        base, pairs = _base(type(live)), {}
+        base, pairs = _base(live), {}
         for index, (key, value) in enumerate(zip(node.items[::2], node.items[1::2], strict=True)):
             if (live_key := restore.value(key)) is not ABSENT:
                 current = dict.get(live, live_key, ABSENT)
@@ -256,17 +260,17 @@ class Sequence(_Container):
     name = "sequence"
 
     def items(self, live: Live) -> Iterable[Live]:
-        items: Iterable[Live] = _base(type(live)).__iter__(live)
+        items: Iterable[Live] = _base(live).__iter__(live)
         return items
 
     def extra(self, live: Live, capture: Capture) -> Value:
-        return getattr(live, "maxlen", None) if _base(type(live)) is collections.deque else None
+        return getattr(live, "maxlen", None) if _base(live) is collections.deque else None
 
     def _current(self, live: Live) -> Iterable[Live]:
         return itertools.chain(list(self.items(live)), itertools.repeat(ABSENT))
 
     def fits(self, live: Live, node: Node) -> bool:
-        is_deque = _base(type(live)) is collections.deque and not node.meta[1]
+        is_deque = _base(live) is collections.deque and not node.meta[1]
         return super().fits(live, node) and (not is_deque or live.maxlen == node.meta[2])
 
     def match(self, live: Live, node: Node, restore: Restore) -> None:
@@ -276,15 +280,15 @@ class Sequence(_Container):
 
     def make(self, node: Node, restore: Restore) -> Live:
         sequence = super().make(node, restore)
-        if _base(type(sequence)) is collections.deque:
+        if _base(sequence) is collections.deque:
             collections.deque.__init__(sequence, (), node.meta[2])
         return sequence
 
     def write_items(self, live: Live, node: Node, restore: Restore) -> None:
         pairs = enumerate(zip(node.items, self._current(live), strict=False))
         items = [restore.child(node, f"#{index}", *pair) for index, pair in pairs]
-        _base(type(live)).clear(live)
-        _base(type(live)).extend(live, [None if item is ABSENT else item for item in items])
+        _base(live).clear(live)
+        _base(live).extend(live, [None if item is ABSENT else item for item in items])
 
 
 class Tuple(Sequence):
@@ -310,14 +314,14 @@ class Set(_Container):
     name = "set"
 
     def items(self, live: Live) -> Iterable[Live]:
-        items: Iterable[Live] = _base(type(live)).__iter__(live)
+        items: Iterable[Live] = _base(live).__iter__(live)
         return items
 
     def encode_items(self, live: Live, capture: Capture) -> list[Value]:
         return list(map(capture.encode_key, self.items(live)))
 
     def fits(self, live: Live, node: Node) -> bool:
-        is_fixed = _base(type(live)) is frozenset and node.origin is None
+        is_fixed = _base(live) is frozenset and node.origin is None
         return not is_fixed and super().fits(live, node)
 
     def make(self, node: Node, restore: Restore) -> Live:
@@ -328,6 +332,6 @@ class Set(_Container):
     def write_items(self, live: Live, node: Node, restore: Restore) -> None:
         members = set(map(restore.value, node.items))
         # A set that is refilled may come out in another order, so an equal one is left alone.
-        if _base(type(live)) is set and ABSENT not in members and members != live:
+        if _base(live) is set and ABSENT not in members and members != live:
             set.clear(live)
             set.update(live, members)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 import weakref
 from typing import TYPE_CHECKING, Any
@@ -75,7 +76,7 @@ def _rebuild_buckets(ddp: Live, node: Node, _restore: Restore) -> None:
     # Autograd runs the newest operation first.
     order = [parameters[number] for bucket in layout for number in bucket][::-1]
     ddp.require_backward_grad_sync = True
-    vars(ddp)["_run_ddp_forward"] = lambda *_: sum(0 * part.sum().real.float() for part in order)
+    ddp._run_ddp_forward = lambda *_: sum(0 * part.sum().real.float() for part in order)
     try:
         with torch.enable_grad(), torch.autocast(order[0].device.type, enabled=False):
             for _ in range(_STEPS_TO_REBUILD):
@@ -87,6 +88,17 @@ def _rebuild_buckets(ddp: Live, node: Node, _restore: Restore) -> None:
         del ddp._run_ddp_forward
     if _bucket_layout(ddp) != layout:
         raise Lost("a DistributedDataParallel whose buckets cannot be brought into their old order")
+
+
+def wrappers_of(models: dict[str, Live]) -> dict[str, Live]:
+    """Finds the DDPs around some models, since their buckets are state too."""
+    names = {id(model): name for name, model in models.items()}
+    return {
+        f"DDP of {names[id(found.module)]}": found
+        for found in gc.get_objects()
+        if issubclass(type(found), torch.nn.parallel.DistributedDataParallel)
+        and id(found.module) in names
+    }
 
 
 class DataParallel(Model):
@@ -113,7 +125,7 @@ class DataParallel(Model):
 
     def write(self, live: Live, node: Node, restore: Restore) -> None:
         changes = self.restored_fields(live, node, restore)
-        vars(live).update({name: value for name, value in changes.items() if name in _DDP_STATE})
+        live.__dict__.update({name: value for name, value in changes.items() if name in _DDP_STATE})
 
 
 def _describe(tensor: Live) -> Value:

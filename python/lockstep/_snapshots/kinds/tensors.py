@@ -45,7 +45,7 @@ def _digest(data: Tensor, is_sampled: bool) -> str:
 def capture_memory(
     data: Tensor, number: int, origin: int | None, role: str | None, capture: Capture
 ) -> Value:
-    """Returns a blob's number; or [DIGEST, SAMPLED] if the bytes are as in the baseline; or None."""
+    """Returns a blob's number; or [DIGEST, SAMPLED] if all is as in the baseline; or None."""
     if capture.depth < Depth.BASELINE:
         is_wanted = len(data) <= _SMALL[capture.depth] and role is None
         in_dataset = capture.context & DATASET and len(data) > _SMALL[Depth.SHALLOW]

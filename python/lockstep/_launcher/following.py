@@ -9,6 +9,7 @@ Lines keep their numbers, and no file is written. A module that is rewritten is 
 """
 
 import ast
+import atexit
 import builtins
 import importlib.abc
 import importlib.machinery
@@ -30,6 +31,7 @@ _FOLLOWED_LIBRARIES = re.compile(
 )
 # These functions run within a step, and may be traced by a compiler.
 _LEFT_ALONE = {"forward", "backward", "__getitem__"}
+_ITERATING = {"list", "tuple", "iter", "enumerate", "zip"}
 _TRAINING_WORDS = re.compile("epoch|fold|train|optim|step|stage|phase|fit", re.IGNORECASE)
 
 
@@ -62,8 +64,25 @@ class _Rewriter(ast.NodeTransformer):
             followed.assigned_attributes.update(way)
         return self.generic_visit(node)
 
+    def _note_order(self, source: ast.expr) -> None:
+        if self.is_own and (name := getattr(source, "id", None) or getattr(source, "attr", None)):
+            followed.iterated_names.add(name)
+
+    def visit_comprehension(self, node: ast.comprehension) -> ast.AST:
+        self._note_order(node.iter)
+        return self.generic_visit(node)
+
+    def visit_Starred(self, node: ast.Starred) -> ast.AST:
+        self._note_order(node.value)
+        return self.generic_visit(node)
+
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
+        match node:
+            case ast.Call(ast.Name(name), [source, *_]) if name in _ITERATING:
+                self._note_order(source)
+            case ast.Call(ast.Attribute(source, "pop"), []):
+                self._note_order(source)
         match node:
             case ast.Call(ast.Name("next"), [ast.Name() | ast.Attribute() | ast.Subscript(), *_]):
                 node.args[0] = ast.Call(_ours("count_pull"), [node.args[0]], [])
@@ -87,6 +106,7 @@ class _Rewriter(ast.NodeTransformer):
         return ast.Call(_ours("over"), [site, ast.Constant(flags), iterable()], [])
 
     def visit_For(self, node: ast.For) -> ast.AST:
+        self._note_order(node.iter)
         node.iter = self._over(node, lambda: node.iter) or node.iter
         return node
 
@@ -123,6 +143,12 @@ class _RewritingLoader(importlib.machinery.SourceFileLoader):
         return _compile(self.get_data(self.path), self.path, fullname, self.is_own)
 
 
+def _outlast_the_builtins() -> None:
+    """Python resets its builtins before the last finalizers run, which may have loops."""
+    for name in ("__main__", *(module.name for module in followed.files.values())):
+        getattr(sys.modules.get(name), "__dict__", {})["__lockstep__"] = loops
+
+
 class Follower(importlib.abc.MetaPathFinder):
     """Rewrites modules from its making on, and runs the script with snapshots."""
 
@@ -131,6 +157,7 @@ class Follower(importlib.abc.MetaPathFinder):
         self._automatic = Automatic()
         builtins.__lockstep__ = loops  # type: ignore[attr-defined]
         sys.meta_path.insert(0, self)
+        atexit.register(_outlast_the_builtins)
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None

@@ -10,6 +10,7 @@ the top of an iteration of the training loop. Start reading at `session`.
   witness, files      the check of a resume: a step's fingerprint, and files that hold state
   shard, record       the stored format: one rank's share of a snapshot, and a graph of objects
   capture, restore    from live objects to a record and back, through the classes in `kinds`
-  scopes              the variables of running functions and of modules, as objects
+  origins             which of a restarted script's objects stand for which in the record
+scopes              the variables of running functions and of modules, as objects
   loaders, randomness what is particular to DataLoader, and to the global random generators
 """

@@ -62,11 +62,22 @@ class Automatic:
         if self._session is not None:
             self._session.on_end()
 
+    def _seed_new_generators(self, module: Any) -> None:  # noqa: ANN401
+        """Until the first step, NumPy's `default_rng()` gets its seeds from this process's too."""
+        source, own = random.Random(self._seed + 1), os.getpid()
+
+        def draw(bits: int) -> int:
+            is_setting_up = os.getpid() == own and not (self._session and self._session.steps)
+            return (source.getrandbits if is_setting_up else secrets.randbits)(bits)
+
+        module.randbits = draw
+
     def on_import(self, name: str) -> None:
         if self._worker is None:
             return
         if name == "numpy.random":
             sys.modules[name].seed([self._seed >> 32, self._seed & 0xFFFFFFFF])
+            self._seed_new_generators(sys.modules["numpy.random.bit_generator"])
             return
         import torch
         from torch.optim.optimizer import register_optimizer_step_post_hook

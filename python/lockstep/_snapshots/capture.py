@@ -45,6 +45,10 @@ class Capture:
         self.taken: dict[int, int] = {}
         # These are the blobs that other ranks are likely to have too, by the name of their group.
         self.shared: dict[str, dict[int, str]] = collections.defaultdict(dict)
+        # These are the ids of the iterators whose pulls nobody counts.
+        self.uncounted: set[int] = set()
+        # These are the arrays that own their memory.
+        self.arrays: list[Live] = []
         # These are the roles of tensors' storages, by id.
         self.roles: dict[int, str] = {}
         self.context = 0
@@ -53,27 +57,31 @@ class Capture:
         if depth != Depth.BASELINE:
             self.record.generators = randomness.global_states()
 
-    def _walk(self, root: Scope) -> None:
-        self.encode(root)
-        nodes, late = self.record.nodes, []
+    def _walk(self, root: Root) -> None:
         # A scope is made anew for each capture, so its origin goes by its name.
         earlier = self.baseline.record.nodes[0].fields if self.baseline else {}
         scopes = {
             id(scope): earlier[name][0] for name, scope in root.read().items() if name in earlier
         }
-        # The list grows on the way, so the walk is breadth first.
-        for number, live in enumerate(self.objects):
+        nodes: dict[int, Node] = {}
+        late: collections.deque[int] = collections.deque()
+        self.encode(root)
+        # The walk is breadth first, since the list of objects grows on the way.
+        reached = 0
+        while reached < len(self.objects) or late:
+            is_due = reached == len(self.objects)
+            number = late.popleft() if is_due else reached
+            reached += not is_due
+            live = self.objects[number]
             kind = kinds.of(type(live))
+            if not is_due and kind.is_late(live):
+                # Whatever has children goes before what has none.
+                (late.appendleft if kind.has_children else late.append)(number)
+                continue
             origin = scopes.get(id(live), self.baseline.origin_of(live)) if self.baseline else None
             self.context = self.contexts[number]
-            if kind.is_late:
-                late.append((number, kind))
-                nodes.append(Node(kind.name, origin, None, {}, []))
-            else:
-                nodes.append(kind.capture(live, number, origin, self))
-        for number, kind in late:
-            self.context = self.contexts[number]
-            nodes[number] = kind.capture(self.objects[number], number, nodes[number].origin, self)
+            nodes[number] = kind.capture(live, number, origin, self)
+        self.record.nodes = [nodes[number] for number in range(len(nodes))]
 
     def encode(self, live: Live) -> Value:
         cls = type(live)

@@ -1,21 +1,29 @@
 """Notices when the training loop keeps state in a file, which a snapshot cannot take back.
 
 A restarted script finds such a file as the last process left it, or as its own first lines make it.
-That is wrong only if the loop reads the file before it has written it anew.
+That is wrong only if the script reads the file before it has written it anew.
 """
 
 import builtins
 import contextlib
+import dataclasses
 import functools
 import io
 import os
+import sys
 import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-# Only so much of a file is compared, and only the files that were written last.
-_COMPARED_BYTES, _MOST_FILES = 1 << 20, 256
+import torch
+
+from . import loops
+from .kinds.base import UNCONCERNED_MODULES
+from .record import Live
+
+# Only so much of each end of a file is compared, and only the files that were written last.
+_COMPARED_BYTES, _MOST_FILES = 1 << 18, 256
 
 _plain_open = io.open
 
@@ -24,52 +32,101 @@ def _digest(path: str) -> list[int] | None:
     with contextlib.suppress(OSError):
         if Path(path).is_file():
             with _plain_open(path, "rb") as file:
-                return [os.fstat(file.fileno()).st_size, zlib.crc32(file.read(_COMPARED_BYTES))]
+                size, start = os.fstat(file.fileno()).st_size, file.read(_COMPARED_BYTES)
+                file.seek(max(size - _COMPARED_BYTES, 0))
+                return [size, zlib.crc32(start + file.read(_COMPARED_BYTES))]
     return None
 
 
+def _path_of(file: object) -> str | None:
+    path = os.fsdecode(os.path.abspath(file)) if isinstance(file, str | os.PathLike) else None  # noqa: PTH100
+    return None if path is None or path.startswith(("/dev/", "/proc/", "/sys/")) else path
+
+
+@dataclasses.dataclass
+class _Written:
+    # The loop only ever adds to the file.
+    is_log: bool
+    # The file was not as the snapshot had left it, and has not been written anew.
+    is_tainted: bool = False
+    digest: list[int] | None = None
+    changed_at: int = 0
+
+
 class FileWatch:
-    """Sees the files that are opened through Python's `open`, from its making on."""
+    """Sees what goes through Python's `open`, `os.replace` and `torch.save`, from its making on."""
 
     def __init__(self, is_training: Callable[[], bool], refuse: Callable[[str], None]) -> None:
         self._is_training = is_training
         self._refuse = refuse
-        # These have the time of the last change, and the digest at that time.
-        self._written: dict[str, tuple[int, list[int] | None]] = {}
-        self._expected: dict[str, list[int] | None] = {}
+        self._files: dict[str, _Written] = {}
         self.read_back: set[str] = set()
-        # A partial is not bound when a class has it as an attribute, just as the built-in is not.
-        watching = functools.update_wrapper(functools.partial(self._open), _plain_open)
-        builtins.open = io.open = watching
+        # While this is set, lines run again whose saves have been made already, with other weights.
+        self.is_replaying = False
+        builtins.open = io.open = self._wrap(self._open, _plain_open)
+        torch.save = self._wrap(self._save, torch.save)
+        os.replace = self._wrap(self._move, os.replace)
+        os.rename = self._wrap(self._move, os.rename)
 
-    def _open(self, file: Any, mode: str = "r", *arguments: Any, **options: Any) -> Any:  # noqa: ANN401
-        if self._is_training() and isinstance(file, str | os.PathLike) and "a" not in mode:
-            self._note(os.path.abspath(file), mode)  # noqa: PTH100
-        return _plain_open(file, mode, *arguments, **options)
+    def _wrap(self, method: Callable[..., Live], plain: Live) -> Live:
+        # A partial is not bound when a class has it as an attribute, just as a built-in is not.
+        return functools.update_wrapper(functools.partial(method, plain), plain)
 
-    def _note(self, path: str, mode: str) -> None:
-        if "r" in mode:
-            if path in self._expected and self._expected.pop(path) != _digest(path):
-                self._refuse(
-                    f"cannot go on: the loop reads {path}, which has changed since the snapshot"
-                )
-            if path in self._written:
-                self.read_back.add(path)
-        if ("r" not in mode or "+" in mode) and not path.startswith(("/dev/", "/proc/", "/sys/")):
-            self._expected.pop(path, None)
-            self._written.pop(path, None)
-            self._written[path] = (0, None)
-            if len(self._written) > _MOST_FILES:
-                del self._written[next(iter(self._written))]
+    def _open(
+        self, plain: Live, /, file: Live, mode: str = "r", *rest: Live, **options: Live
+    ) -> Live:
+        caller = str(sys._getframe(1).f_globals.get("__name__"))
+        is_logger = caller not in ("os", "tempfile") and UNCONCERNED_MODULES.fullmatch(caller)
+        if self._is_training() and not is_logger and (path := _path_of(file)):
+            if "r" in mode:
+                self._note_read(path)
+            if "r" not in mode or "+" in mode:
+                self._note_write(path, is_whole="w" in mode or "x" in mode)
+        return plain(file, mode, *rest, **options)
 
-    def digests(self) -> dict[str, list[int] | None]:
-        for path, (known, _) in list(self._written.items()):
+    def _save(self, plain: Live, /, obj: Live, f: Live, *rest: Live, **options: Live) -> None:
+        path = _path_of(f)
+        if path and self.is_replaying and Path(path).exists():
+            return
+        if path and self._is_training():
+            self._note_write(path, is_whole=True)
+        plain(obj, f, *rest, **options)
+
+    def _move(self, plain: Live, /, src: Live, dst: Live, **options: Live) -> None:
+        plain(src, dst, **options)
+        if (path := _path_of(dst)) and self._files.pop(_path_of(src) or "", None):
+            self._note_write(path, is_whole=True)
+
+    def _note_read(self, path: str) -> None:
+        # After the loop, a log is read for a plot rather than for the weights.
+        if (file := self._files.get(path)) is None or (file.is_log and not loops.stack):
+            return
+        if file.is_tainted:
+            self._refuse(f"cannot go on: it reads {path}, which has changed since the snapshot")
+        if loops.stack:
+            self.read_back.add(path)
+
+    def _note_write(self, path: str, is_whole: bool) -> None:
+        earlier = self._files.pop(path, None)
+        self._files[path] = earlier if earlier and not is_whole else _Written(not is_whole)
+        if len(self._files) > _MOST_FILES:
+            del self._files[next(iter(self._files))]
+
+    def describe(self) -> dict[str, Any]:
+        for path, file in list(self._files.items()):
             try:
-                if (changed := Path(path).stat().st_mtime_ns) != known:
-                    self._written[path] = (changed, _digest(path))
+                if (changed_at := Path(path).stat().st_mtime_ns) != file.changed_at:
+                    file.changed_at, file.digest = changed_at, _digest(path)
             except OSError:
-                del self._written[path]
-        return self._expected | {path: digest for path, (_, digest) in self._written.items()}
+                if not file.is_tainted:
+                    del self._files[path]
+        return {
+            path: [file.is_log, file.is_tainted, file.digest] for path, file in self._files.items()
+        }
 
-    def expect(self, digests: dict[str, list[int] | None]) -> None:
-        self._expected = digests
+    def resume(self, described: dict[str, Any]) -> None:
+        self.is_replaying = False
+        self._files = {
+            path: _Written(is_log, is_tainted or _digest(path) != digest)
+            for path, (is_log, is_tainted, digest) in described.items()
+        }

@@ -17,6 +17,8 @@ class Module:
 files: dict[str, Module] = {}
 # These are the names of all attributes that the user's own code assigns to, or through.
 assigned_attributes: set[str] = set()
+# These are the names of the variables and attributes that it goes through in their own order.
+iterated_names: set[str] = set()
 
 
 def is_own(code: CodeType) -> bool:

@@ -66,7 +66,7 @@ def _apply(record: bytes, **objects: Live) -> None:
     from .kinds.base import Aim
     from .restore import Restore
 
-    Restore(Record.from_bytes(record), {"": Scope(objects)}, Aim.OBJECTS)
+    Restore(Record.from_bytes(record), {"": Scope(objects)}, Aim.REWIND)
 
 
 def _sources(loader: Live) -> dict[str, Live]:

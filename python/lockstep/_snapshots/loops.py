@@ -36,8 +36,8 @@ class Loop:
 
 
 class Observer(Protocol):
-    def on_entry(self, loop: Loop, iterable: Iterable[Any]) -> None:
-        """The loop has not asked `iterable` for its iterator yet."""
+    def on_entry(self, loop: Loop) -> None:
+        """The loop has no iterator yet."""
 
     def on_top(self, loop: Loop) -> None:
         """The loop is about to ask for an item. The observer may replace its iterator."""
@@ -92,7 +92,7 @@ def _run(loop: Loop, iterable: Iterable[Any], told: Observer) -> Iterator[Any]:
     stack.append(loop)
     # CPython closes this generator as soon as its `for` statement is left, in whatever way.
     try:
-        told.on_entry(loop, iterable)
+        told.on_entry(loop)
         loop.iterator = iter(iterable)
         while True:
             told.on_top(loop)

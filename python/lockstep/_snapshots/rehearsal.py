@@ -63,6 +63,7 @@ class Rehearsal(Session):
         self._epochs: list[int] = []
         self._fingerprints: list[witness.Fingerprint] = []
         self._loop: loops.Loop | None = None
+        self._depth = 0
         self._snapshot_at = 0
         if not self._is_calm:
             self._epochs, self._fingerprints = json.loads(self._file.read_text())
@@ -101,12 +102,15 @@ class Rehearsal(Session):
             self._leave()
 
     def _note(self, fingerprint: witness.Fingerprint) -> None:
-        is_new_epoch = loops.stack[-1] is not self._loop
-        self._loop = loops.stack[-1]
+        # A step at an epoch's end, outside the loop over the batches, begins no epoch.
+        self._depth = max(self._depth, len(loops.stack))
+        is_new_epoch = len(loops.stack) == self._depth and loops.stack[-1] is not self._loop
+        if is_new_epoch:
+            self._loop = loops.stack[-1]
         self._epochs.append((self._epochs[-1] if self._epochs else 0) + is_new_epoch)
         self._fingerprints.append(fingerprint)
         last_epoch = 2 if len(self._epochs) > _LONG_EPOCH else 3
-        if self._wanted_steps or len(loops.stack) == 1:
+        if self._wanted_steps or self._depth == 1:
             is_over = self.steps >= (self._wanted_steps or _STEPS_WITHOUT_EPOCHS)
         else:
             is_over = len(self._epochs) > _FEW and self._epochs[-_FEW] >= last_epoch
@@ -126,7 +130,8 @@ class Rehearsal(Session):
         cause = (
             "Something that the loop changes was not restored"
             if self._has_resumed
-            else "Nothing was killed yet, so the script differs from run to run by itself"
+            else "Nothing was killed yet, so the script differs from run to run by itself, or has "
+            "loaded a checkpoint that the calm run left"
         )
         self._worker.refuse(f"on rank {self._worker.rank}, {reason}. {cause}")
 

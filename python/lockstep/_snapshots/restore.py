@@ -3,19 +3,22 @@
 Each node is first *matched* with a live object: with its origin's counterpart in this process's
 baseline, or else with what stands in the same place. A matched object is changed in place, so that
 whatever the record does not know of still refers to the right one. Other nodes become new objects.
-Restoring calls no constructor and imports no module that a record names.
+Restoring calls no constructor and imports no module.
 """
 
 import collections
 import contextlib
+import sys
 import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
+
 from . import kinds, randomness, values
-from .capture import Baseline
-from .kinds.base import ABSENT, Aim, Kind, item_key
-from .record import Live, Node, Record, Value, references
+from .kinds.base import ABSENT, Aim, Kind
+from .origins import Origins
+from .record import Live, Node, Record, Value
 from .scopes import Root, Scope
 from .values import Lost
 
@@ -24,61 +27,14 @@ class CannotRestore(Exception):
     """The message names a variable, and says why."""
 
 
-class Origins:
-    """Relates the baseline of a snapshot's process to this one's."""
+class Tripwire:
+    """Is set off if the script makes use of something that has not come back."""
 
-    def __init__(self, theirs: Record, ours: Baseline) -> None:
-        self.baseline = ours
-        self.numbers = {0: 0}
-        # These values differ because of where and when the process runs, or because the user has
-        # changed a setting. They are by their node's origin and their key, as (theirs, ours).
-        self.settings: dict[int, dict[str, tuple[Value, Value]]] = collections.defaultdict(dict)
-        # These are the texts among them, such as a folder's name, which may have been passed on.
-        self.texts: dict[str, str] = {}
-        self._waiting = collections.deque([0])
-        self._theirs, self._taken = theirs, {0}
-        while self._waiting:
-            number = self._waiting.popleft()
-            mine = _keyed(ours.record.nodes[self.numbers[number]])
-            its = _keyed(theirs.nodes[number])
-            for key in its.keys() | mine.keys():
-                pair = its.get(key, ABSENT), mine.get(key, ABSENT)
-                if not self._relate(*pair):
-                    self.settings[number][key] = pair
+    def __init__(self) -> None:
+        self.refuse: Callable[[str], None] = sys.exit
 
-    def _relate(self, theirs: Value, ours: Value) -> bool:
-        """Returns whether the two are alike."""
-        match theirs, ours:
-            case [[int(old)], [int(new)]]:
-                nodes = self._theirs.nodes[old], self.baseline.record.nodes[new]
-                if (
-                    old not in self.numbers
-                    and new not in self._taken
-                    and nodes[0].kind == nodes[1].kind
-                ):
-                    self.numbers[old] = new
-                    self._taken.add(new)
-                    self._waiting.append(old)
-                return True
-            case [["tuple" | "method", *old], ["tuple" | "method", *new]] if len(old) == len(new):
-                return all([self._relate(*pair) for pair in zip(old, new, strict=True)])  # noqa: C419
-            case [str(old), str(new)] | [["path", old], ["path", new]] if old != new and "/" in old:
-                self.texts[old] = new
-        return bool(theirs == ours)
-
-    def object(self, origin: int | None) -> Live:
-        return self.baseline.object(self.numbers[origin]) if origin in self.numbers else None
-
-
-def _keyed(node: Node) -> dict[str, Value]:
-    """Returns a node's children by keys that mean the same in two processes."""
-    if node.kind == "mapping":
-        pairs = zip(node.items[::2], node.items[1::2], strict=True)
-        items = {item_key(key, index): value for index, (key, value) in enumerate(pairs)}
-    else:
-        ordered = () if node.kind == "set" else node.items
-        items = {f"#{index}": value for index, value in enumerate(ordered)}
-    return node.fields | items
+    def trip(self, reason: str) -> None:
+        self.refuse(reason)
 
 
 class Restore:
@@ -95,6 +51,9 @@ class Restore:
         self.taken: dict[int, int] = {}
         # These run once all objects are in place.
         self.finally_: list[Callable[[], None]] = []
+        # These are the nodes that have come back, but not in every respect, with what differs.
+        self.doubts: list[tuple[Node, str]] = []
+        self.tripwire = Tripwire()
         self._collectives: list[tuple[list[int], int, Callable[[Live, Node, Restore], None]]] = []
         self._lost: dict[int, Lost] = {}
         self._claimed: set[int] = set()
@@ -103,7 +62,9 @@ class Restore:
         self._unvisited: dict[int, Live] = {}
         self._waiting: collections.deque[int] = collections.deque()
 
-        self._match_all(Root(scopes))
+        # Matching runs the script's own generators, which may train.
+        with torch.enable_grad():
+            self._match_all(Root(scopes))
         # All ranks must make these calls in one order, though they may meet the objects in others.
         for _, number, call in sorted(self._collectives, key=lambda entry: entry[0]):
             self._blame(number, call, self.objects[number])
@@ -147,8 +108,20 @@ class Restore:
         self, order: list[int], live: Live, call: Callable[[Live, Node, "Restore"], None]
     ) -> None:
         """Has `call` made for a matched object, before any object is written to."""
-        number = next(number for number, other in self.objects.items() if other is live)
-        self._collectives.append((order, number, call))
+        self._collectives.append((order, self.numbers()[id(live)], call))
+
+    def numbers(self) -> dict[int, int]:
+        """Returns the nodes' numbers by the ids of their objects."""
+        return {id(live): number for number, live in self.objects.items()}
+
+    def name(self, node: Node) -> str:
+        return self.record.name(
+            next(n for n, other in enumerate(self.record.nodes) if other is node)
+        )
+
+    @property
+    def is_making(self) -> bool:
+        return self._making > 0
 
     def kind_of(self, cls: type[Any]) -> Kind:
         return kinds.of(cls)
@@ -213,7 +186,7 @@ class Restore:
 
     def value(self, value: Value) -> Live:
         if type(value) is str and self.origins:
-            return self.origins.texts.get(value, value)
+            return self.origins.moved_paths.get(value, value)
         if type(value) is not list:
             return value
         match value:
@@ -242,32 +215,25 @@ class Restore:
 
     def child(self, node: Node, key: str, value: Value, current: Live) -> Live:
         """Returns what is to stand under `key` in place of `current`. Either may be ABSENT."""
-        if self.origins and node.origin in self.origins.settings:
-            theirs, ours = self.origins.settings[node.origin].get(key, (None, None))
-            if theirs is not ours and theirs == value and not _refers(value):
-                return current if ours is ABSENT or _refers(ours) else self._setting(ours)
+        theirs, ours = self._of_the_place(node).get(key, (ABSENT, ABSENT))
+        if theirs == value:
+            return current if ours is ABSENT else self.value(ours)
         try:
             restored = self.value(value)
         except Lost:
             # A new object must be whole. An unbound variable is an error as soon as it is used.
-            is_harmless = node.kind == "scope" and current is ABSENT
+            is_harmless = (
+                node.kind == "scope" and current is ABSENT and node is not self.record.nodes[0]
+            )
             if self._making or (self.aim is Aim.EXACT and not is_harmless):
                 raise
             return current
         return current if restored is ABSENT else restored
 
-    def _setting(self, value: Value) -> Live:
-        if type(value) is list and value[0] == "tuple":
-            return tuple(map(self._setting, value[1:]))
-        return values.decode(value) if type(value) is list else value
-
     def is_own_addition(self, node: Node, key: str) -> bool:
-        """Returns whether only this process's baseline has a child under `key`."""
-        settings: Mapping[str, Any] = (
-            self.origins.settings.get(node.origin or -1, {}) if self.origins else {}
-        )
-        return key in settings and settings[key][0] is ABSENT
+        """Returns whether only this process has a child under `key`, because of where it runs."""
+        return self._of_the_place(node).get(key, (None, None))[0] is ABSENT
 
-
-def _refers(value: Value) -> bool:
-    return any(True for _ in references(value))
+    def _of_the_place(self, node: Node) -> Mapping[str, tuple[Value, Value]]:
+        known = self.origins.of_the_place if self.origins else {}
+        return known[node.origin] if node.origin is not None and node.origin in known else {}

@@ -5,29 +5,43 @@ in, so that the lines which open that iteration run again, with the variables th
 innermost loop then gets the snapshot itself.
 """
 
+import importlib
+import importlib.util
+import os
+import sys
 from collections.abc import Callable, Mapping
 from typing import NoReturn
 
 from . import followed, loops, witness
 from .capture import Baseline
 from .kinds.base import Aim
+from .origins import Origins
 from .record import Live, Record
-from .restore import CannotRestore, Origins, Restore
+from .restore import CannotRestore, Restore
 from .scopes import Scope
 from .shard import Shard
+
+_SETTINGS_NAMED = 5
 
 Scopes = Callable[[], Mapping[str, Scope]]
 
 
 class Resume:
-    def __init__(self, shard: Shard, scopes: Scopes, refuse: Callable[[str], NoReturn]) -> None:
+    def __init__(
+        self,
+        shard: Shard,
+        scopes: Scopes,
+        refuse: Callable[[str], NoReturn],
+        warn: Callable[[str], None],
+    ) -> None:
         self.position = shard.position
         self.record = Record.from_tree(shard.tree, shard.blobs)
         self._fingerprint = shard.fingerprint
         self._scopes = scopes
         self._refuse = refuse
+        self._warn = warn
         self._origins: Origins | None = None
-        self._has_objects = False
+        self.has_objects = False
         # These are the running loops that are the snapshot's, outermost first.
         self._path: list[loops.Loop] = []
         # One of those loops has ended before the snapshot was in place.
@@ -53,21 +67,36 @@ class Resume:
             return True
         return False
 
-    def check_script(self, length: int | None) -> None:
+    def check_script(self) -> None:
         for name, module in followed.own_modules().items():
             if self.position.sources.get(name, module.checksum) != module.checksum:
                 self.refuse(f"{module.code.co_filename} has been changed")
-        if length != self.position.length:
-            self.refuse(f"the loop has {length} iterations, but had {self.position.length}")
 
     def set_baseline(self, baseline: Baseline) -> None:
-        if self.position.baseline is not None:
-            self._origins = Origins(Record.from_tree(self.position.baseline), baseline)
+        if self.position.baseline is None:
+            return
+        self._origins = Origins(Record.from_tree(self.position.baseline), baseline)
+        # Within one job, nobody has had the chance to change a setting.
+        changes = self._origins.changed_settings(_SETTINGS_NAMED)
+        if changes and self.position.job != os.environ["LOCKSTEP_JOB"]:
+            self._warn(f"the snapshot's values stay in force, although {'; '.join(changes)}")
+
+    def _import_own_modules(self) -> None:
+        """Imports those of the user's modules that the earlier iterations had imported."""
+        for name in self.position.sources:
+            if name in sys.modules or name in followed.own_modules():
+                continue
+            package = name.partition(".")[0]
+            spec = None if package in sys.modules else importlib.util.find_spec(package)
+            is_own = any(known.partition(".")[0] == package for known in followed.own_modules())
+            if is_own or getattr(spec and spec.loader, "is_own", False):
+                importlib.import_module(name)
+        self.check_script()
 
     def restore_objects(self) -> None:
         """Gives the lines that run before the snapshot's place the trained models to work with."""
-        if not self._has_objects:
-            self._has_objects = True
+        if not self.has_objects:
+            self.has_objects = True
             self._restore(self.record, Aim.OBJECTS)
 
     def on_top(self, loop: loops.Loop) -> dict[int, Live] | None:
@@ -75,7 +104,10 @@ class Resume:
         if not self._path or loop is not self._path[-1] or loop.count > 0:
             return None
         if len(self._path) == len(self.position.levels):
-            objects = self._restore(self.record, Aim.EXACT).objects
+            restore = self._restore(self.record, Aim.EXACT)
+            for node, doubt in restore.doubts:
+                self._warn(f"`{restore.name(node)}` {doubt}")
+            objects = restore.objects
             return {n: objects[n] for n in witness.watched(self.record) if n in objects}
         if (top := self.position.levels[len(self._path) - 1].top) is not None:
             self.restore_objects()
@@ -88,10 +120,13 @@ class Resume:
             self.has_gone_astray = True
 
     def _restore(self, record: Record, aim: Aim) -> Restore:
+        self._import_own_modules()
         try:
-            return Restore(record, self._scopes(), aim, self._origins)
+            restore = Restore(record, self._scopes(), aim, self._origins)
         except CannotRestore as error:
             self.refuse(str(error))
+        restore.tripwire.refuse = self._refuse
+        return restore
 
     def check(self, repeated: witness.Fingerprint) -> bool:
         """Returns whether the repeated step agrees exactly, and not only within the tolerance."""

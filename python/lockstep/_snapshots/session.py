@@ -5,7 +5,7 @@ import dataclasses
 import os
 import time
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -25,10 +25,7 @@ from .worker import Invitation, Worker
 _FEW_STEPS = 8
 # An outermost loop gets a baseline this many times, if none of them turns out to train.
 _BASELINES_IN_VAIN = 2
-_WAY_OUT = (
-    "The snapshot is kept. Start over with --fresh, after moving that state into plain variables "
-    "or naming it with lockstep.keep()"
-)
+_WAY_OUT = "The snapshot is kept, and --fresh starts over"
 
 
 @dataclasses.dataclass
@@ -67,7 +64,6 @@ class Session:
         self._state = state
         self._environment: scopes.Scope = scopes.Scope({})
         self._baseline: Baseline | None = None
-        self._length: int | None = None
         self._steps_at_boundary = 0
         # Snapshots are taken at the tops of the first kind of site, within the second.
         self._step_sites: set[str] = set()
@@ -75,7 +71,7 @@ class Session:
         self._tops: dict[Loop, bytes | memoryview] = {}
         self._taking: _Taking | None = None
         self._is_busy = False
-        self.resume = Resume(start, self._scopes, self.refuse) if start else None
+        self.resume = Resume(start, self._scopes, self.refuse, worker.warn) if start else None
         # This watches the step that a resumed process repeats.
         self._repeat: witness.Witness | None = None
         self._files = FileWatch(self._is_training, self.refuse)
@@ -96,7 +92,11 @@ class Session:
         return self.resume if self._repeat is None else None
 
     def _is_training(self) -> bool:
-        return loops.observer is self and bool(loops.stack) and self.steps > 0 and not self._seeking
+        return (
+            loops.observer is self
+            and (self.steps > 0 or bool(self._baseline and loops.stack))
+            and not self._seeking
+        )
 
     def refuse(self, reason: str) -> NoReturn:
         self._worker.refuse(f"rank {self._worker.rank} {reason}. {_WAY_OUT}")
@@ -144,14 +144,13 @@ class Session:
             if self.resume is not None:
                 self.resume.set_baseline(self._baseline)
 
-    def on_entry(self, loop: Loop, iterable: Iterable[Any]) -> None:
+    def on_entry(self, loop: Loop) -> None:
         if self._is_busy:
             return
         seeking = self._seeking
         is_on_path = seeking is not None and seeking.is_on_path(loop)
         if len(loops.stack) > 1:
             return
-        self._length = len(iterable) if isinstance(iterable, range | list | tuple) else None
         if seeking is None:
             may_train = self.has_optimizer or bool(loop.flags & loops.LOOKS_LIKE_TRAINING)
             has_trained = loop.site in self._step_sites or loop.site in self._outer_sites
@@ -159,7 +158,7 @@ class Session:
         else:
             needs_baseline = is_on_path and seeking.position.baseline is not None
             if is_on_path:
-                seeking.check_script(self._length)
+                seeking.check_script()
         if not loops.only_named:
             self._baseline = None
             if needs_baseline:
@@ -199,6 +198,7 @@ class Session:
         with self._at_work("resume"):
             watched = resume.on_top(loop)
         if watched is None:
+            self._files.is_replaying = resume.has_objects
             return
         position = resume.position
         self.steps = self._steps_at_boundary = position.steps
@@ -207,7 +207,7 @@ class Session:
         for running, level in zip(loops.stack, position.levels, strict=True):
             if level.top is not None:
                 self._tops[running] = bytes(level.top)
-        self._files.expect(position.files)
+        self._files.resume(position.files)
         self._repeat = witness.Witness(watched)
         if loop.site in self._outer_sites:
             self._record_top(loop)
@@ -246,9 +246,9 @@ class Session:
             seed=self._seed,
             steps=self.steps,
             boundary=self.boundary,
-            length=self._length,
+            job=os.environ["LOCKSTEP_JOB"],
             sources={name: module.checksum for name, module in followed.own_modules().items()},
-            files=self._files.digests(),
+            files=self._files.describe(),
             step_sites=sorted(self._step_sites),
             outer_sites=sorted(self._outer_sites),
             levels=[

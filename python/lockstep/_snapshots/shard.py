@@ -41,8 +41,7 @@ class Position:
     seed: int
     steps: int
     boundary: int
-    # The outermost loop had this many items, if it could tell.
-    length: int | None
+    job: str
     # These are the checksums of the user's modules, and the digests of the files that it wrote.
     sources: dict[str, int]
     files: dict[str, Any]

@@ -35,7 +35,7 @@ def find(name: list[str]) -> Live:
 
 def find_class(name: list[str], base: type[Any] = object) -> Live:
     if not (isinstance(found := find(name), type) and issubclass(found, base)):
-        raise Lost(f"a {name[1]}")
+        raise Lost(f"a {name[1]}, whose class the restarted script has not made or imported")
     return found
 
 
@@ -60,6 +60,7 @@ _ENCODERS: dict[type[Any], Callable[[Live], Value]] = {
     torch.Size: lambda value: ["size", *map(int, value)],
     torch.device: lambda value: ["device", value.type, value.index is not None],
     datetime.datetime: lambda value: ["datetime", value.isoformat()],
+    datetime.date: lambda value: ["date", value.isoformat()],
     datetime.timedelta: lambda value: ["timedelta", value.days, value.seconds, value.microseconds],
 }
 
@@ -97,6 +98,8 @@ def decode(value: Value) -> Live:
             return device_of(kind, indexed)
         case ["datetime", text]:
             return datetime.datetime.fromisoformat(text)
+        case ["date", text]:
+            return datetime.date.fromisoformat(text)
         case ["timedelta", *parts]:
             return datetime.timedelta(*parts)
     raise Lost(f"a value of the kind {value[0]}")

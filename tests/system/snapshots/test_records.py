@@ -3,7 +3,10 @@
 import collections
 import copy
 import dataclasses
+import io
+import itertools
 import random
+import time
 
 import numpy as np
 import pytest
@@ -13,8 +16,9 @@ from torch import nn
 import lockstep
 from lockstep._snapshots.capture import Baseline, Capture
 from lockstep._snapshots.kinds.base import Aim, Depth
+from lockstep._snapshots.origins import Origins
 from lockstep._snapshots.record import Record, checksum
-from lockstep._snapshots.restore import CannotRestore, Origins, Restore
+from lockstep._snapshots.restore import CannotRestore, Restore
 from lockstep._snapshots.scopes import Scope
 
 
@@ -96,15 +100,73 @@ def test_views_stay_views_and_unchanged_data_stays_out():
     assert new["model"].weight.equal(old["model"].weight)
 
 
-def test_setting_of_the_new_process_wins_unless_the_loop_has_changed_it():
-    folders = iter(["/old", "/new"])
+def test_only_what_says_where_the_process_runs_is_taken_from_the_new_one(tmp_path):
+    for name in ("kept0", "kept1", "moved1"):
+        (tmp_path / name).mkdir()
+    starts = itertools.count()
 
     def set_up():
-        folder = next(folders)
-        return {"folder": folder, "changed": folder, "port": len(folder) + ord(folder[1])}
+        n = next(starts)
+        folders = {name: f"{tmp_path}/{name}{n}" for name in ("kept", "moved")}
+        return folders | {"local_rank": n, "first_epoch": n, "began": time.time()}
 
-    _, new, _ = resumed(set_up, lambda old: old.update(changed="x", copy=old["folder"]))
-    assert new == {"folder": "/new", "changed": "x", "port": 4 + ord("n"), "copy": "/new"}
+    old, new, _ = resumed(set_up, lambda old: old.update(passed_on=old["moved"]))
+    here = f"{tmp_path}/moved1"
+    assert new == old | {"local_rank": 1, "moved": here, "passed_on": here}
+
+
+def test_state_within_containers_and_other_libraries_comes_back():
+    def set_up():
+        return {
+            "histories": {index: [] for index in range(1200)},
+            "objects": np.empty(3, object),
+            "rows": np.zeros(2, [("a", "f4"), ("b", "i8")]),
+            "file": io.BytesIO(),
+            "generator": np.random.default_rng(0),
+        }
+
+    def train(old):
+        old["histories"][1100].append(1)
+        old["objects"][1] = ("a", [2])
+        old["rows"][1] = (0.5, 3)
+        old["file"].write(b"best")
+        old["generator"].spawn(2)
+
+    def observe(histories, objects, rows, file, generator):
+        child = generator.spawn(1)[0]
+        return (
+            histories,
+            objects.tolist(),
+            rows.tolist(),
+            file.getvalue(),
+            file.tell(),
+            child.random(),
+        )
+
+    old, new, _ = resumed(set_up, train)
+    assert observe(**new) == observe(**old)
+
+
+@pytest.mark.parametrize("set_up", [dict, lambda: {"array": np.zeros(9)}])
+def test_tensor_and_array_go_on_sharing_memory(set_up):
+    def train(old):
+        old["tensor"] = torch.as_tensor(old.setdefault("array", np.zeros(9))[2:])
+        old["other"] = torch.zeros(5)
+        old["view"] = old["other"].numpy()[1:]
+
+    _, new, _ = resumed(set_up, train)
+    new["array"][2] = new["view"][0] = 7
+    assert (new["tensor"][0], new["other"][1]) == (7, 7)
+
+
+def test_backward_pass_into_a_graph_from_before_the_snapshot_is_refused():
+    def train(old):
+        old["losses"] = [old["weight"].square().sum()]
+
+    _, new, _ = resumed(lambda: {"weight": nn.Parameter(torch.ones(3))}, train)
+    assert new["losses"][0].item() == 3
+    with pytest.raises(SystemExit, match="a graph from before the snapshot"):
+        (new["losses"][0] + new["weight"].sum()).backward()
 
 
 def test_generators_go_on_alike():
@@ -122,9 +184,10 @@ def test_generators_go_on_alike():
     assert draw(**new) == draw(**old)
 
 
-def test_data_that_the_restarted_script_makes_otherwise_is_named():
+@pytest.mark.parametrize("convert", [torch.clone, torch.Tensor.tolist])
+def test_data_that_the_restarted_script_makes_otherwise_is_named(convert):
     with pytest.raises(CannotRestore, match=r"`data.*` is data that the restarted script has made"):
-        resumed(lambda: {"data": torch.randn(10_000)}, lambda _: None)
+        resumed(lambda: {"data": convert(torch.randn(10_000))}, lambda _: None)
 
 
 def test_checksum_changes_with_a_bit_a_swap_or_the_sign():

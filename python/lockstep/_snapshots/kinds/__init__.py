@@ -5,6 +5,7 @@ code        functions, classes and modules, which can hold state too
 tensors     tensors, arrays and their memory
 parallel    DDP, FSDP2 and DTensor
 iterators   loops, generators and other iterators
+libraries   tables, progress bars and files in memory
 foreign     objects of C extensions, and what is of no concern
 """
 
@@ -27,7 +28,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from ..loops import Loop
 from ..randomness import GENERATOR_TYPES
 from ..scopes import Scope
-from . import code, foreign, iterators, objects, parallel, tensors
+from . import code, foreign, iterators, libraries, objects, parallel, tensors
 from .base import UNCONCERNED_MODULES, Kind, builtin_base
 
 # These built-in classes hold no state of a training run.
@@ -103,6 +104,16 @@ def _choose(cls: type[Any]) -> type[Kind]:
         return foreign.Unconcerned
     if issubclass(cls, GENERATOR_TYPES) and not issubclass(cls, random.SystemRandom):
         return foreign.RandomGenerator
+    if issubclass(cls, io.BytesIO | io.StringIO):
+        return libraries.MemoryFile
+    if issubclass(cls, weakref.WeakKeyDictionary | weakref.WeakValueDictionary):
+        return libraries.WeakMapping
+    if is_a("tqdm.std", "tqdm"):
+        return libraries.ProgressBar
+    if is_a("pandas", "DataFrame") or is_a("pandas", "Series"):
+        return libraries.Table
+    if is_a("multiprocessing.sharedctypes", "SynchronizedBase"):
+        return objects.Instance
     if issubclass(cls, io.IOBase):
         return foreign.File
     if issubclass(cls, queue.Queue | queue.SimpleQueue | ctypes.CDLL):

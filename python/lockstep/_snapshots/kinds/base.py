@@ -56,6 +56,8 @@ class Aim(enum.Enum):
     LOOPS = enum.auto()
     # This is the same, but for all iterators.
     OBJECTS = enum.auto()
+    # The record is of these very objects or of their copies, so their memory is written over too.
+    REWIND = enum.auto()
 
 
 def builtin_base(cls: Live) -> Live:
@@ -79,10 +81,13 @@ class Kind:
     """By default an object has no children, and cannot be made. `meta` begins with its class."""
 
     name: ClassVar[str]
-    # The kind has no children, and is captured once all others are.
-    is_late: ClassVar[bool] = False
+    has_children: ClassVar[bool] = True
     # An object from the baseline may stand in for one that the script had put in its place.
     reuses_originals: ClassVar[bool] = False
+
+    def is_late(self, live: Live) -> bool:
+        """Returns whether the object's capture waits until all ways to it are known."""
+        return not self.has_children
 
     def fields(self, live: Live) -> dict[str, Live]:
         return {}

@@ -34,6 +34,8 @@ class Builtin(Kind):
     def capture(self, live: Live, number: int, origin: int | None, capture: Capture) -> Node:
         # A bound method, such as `losses.append`, may be the only way to its object.
         owner = getattr(live, "__self__", None)
+        if getattr(live, "__name__", "") == "__next__":
+            capture.uncounted.add(id(owner))
         is_bound = owner is not None and not issubclass(type(owner), types.ModuleType | type)
         fields = (
             {"__self__": capture.encode(owner)}

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from ..capture import Capture
     from ..restore import Restore
 
-_LARGEST_BUFFER = 1 << 26
+_LARGEST_BUFFER, _LARGEST_FOREIGN_BUFFER = 1 << 26, 1 << 20
 # A class whose instance takes longer to pickle is taken for a table of data, and left alone.
 _SLOW_PICKLE_SECONDS = 0.02
 # The objects of these packages' C extensions are handles or data, which training does not change.
@@ -50,17 +50,22 @@ class RandomGenerator(Kind):
 
     def capture(self, live: Live, number: int, origin: int | None, capture: Capture) -> Node:
         device = live.device.type if isinstance(live, torch.Generator) else None
-        return self.bare_node(live, origin, randomness.state_of(live), device)
+        seeds = getattr(getattr(live, "bit_generator", live), "seed_seq", None)
+        spawning = None
+        if type(seeds) is np.random.SeedSequence and type(seeds.entropy) is int:
+            spawning = [seeds.entropy, list(seeds.spawn_key), seeds.n_children_spawned]
+        return self.bare_node(live, origin, randomness.state_of(live), device, spawning)
 
     def make(self, node: Node, restore: Restore) -> Live:
-        cls, state, device = node.meta
+        cls, state, device, spawning = node.meta
         if device is not None:
             return torch.Generator(device_of(device))
         if cls == ["random", "Random"]:
             return random.Random()
         if type(state) is not dict:
             return super().make(node, restore)
-        bits = find_class(["numpy.random", state["bit_generator"]], np.random.BitGenerator)()
+        seeds = spawning and np.random.SeedSequence(spawning[0], spawn_key=spawning[1])
+        bits = find_class(["numpy.random", state["bit_generator"]], np.random.BitGenerator)(seeds)
         wrappers: dict[str, Any] = {
             "Generator": np.random.Generator,
             "RandomState": np.random.RandomState,
@@ -69,6 +74,9 @@ class RandomGenerator(Kind):
 
     def write(self, live: Live, node: Node, restore: Restore) -> None:
         randomness.set_state(live, node.meta[1])
+        if spawning := node.meta[3]:
+            bits: Live = getattr(live, "bit_generator", live)
+            bits.seed_seq.spawn(max(spawning[2] - bits.seed_seq.n_children_spawned, 0))
 
 
 class File(Replayed):
@@ -96,7 +104,7 @@ class File(Replayed):
     def match(self, live: Live, node: Node, restore: Restore) -> None:
         if node.meta[1] != 0:
             super().match(live, node, restore)
-        elif node.meta[4] is not None and restore.aim is not Aim.OBJECTS:
+        elif node.meta[4] is not None and restore.aim in (Aim.EXACT, Aim.LOOPS):
             if live.closed:
                 raise Lost("a file that the restarted script has closed")
             live.seek(node.meta[4], io.SEEK_SET)
@@ -173,13 +181,14 @@ class Opaque(Kind):
     reuses_originals = True
 
     def capture(self, live: Live, number: int, origin: int | None, capture: Capture) -> Node:
-        if capture.context & (LIBRARY | DATASET) or type(live).__module__.startswith(_TRUSTED):
+        is_minor = type(live).__module__.startswith(_TRUSTED)
+        is_foreign = is_minor or capture.context & (LIBRARY | DATASET)
+        memory = None if is_minor else _buffer(live)
+        if memory is not None and (not is_foreign or len(memory) <= _LARGEST_FOREIGN_BUFFER):
+            blob = capture.add_blob(bytes(memory)) if capture.depth == Depth.FULL else None
+            return self.bare_node(live, origin, blob, None, False)
+        if is_foreign:
             return self.bare_node(live, origin, None, None, True)
-        if (memory := _buffer(live)) is not None:
-            is_wanted = capture.depth == Depth.FULL
-            return self.bare_node(
-                live, origin, capture.add_blob(bytes(memory)) if is_wanted else None, None, False
-            )
         changed = None
         if capture.depth == Depth.BASELINE:
             capture.marks[number] = _fingerprint(live)
@@ -196,7 +205,9 @@ class Opaque(Kind):
     def make(self, node: Node, restore: Restore) -> Live:
         if node.meta[0] == ["builtins", "bytearray"] and node.meta[1] is not None:
             return bytearray(len(restore.record.blobs[node.meta[1]]))
-        return ABSENT if node.meta[3] else super().make(node, restore)
+        # The script can do without a library's handle, but a new object must not lack a part.
+        is_handle = node.meta[0][0].startswith(_TRUSTED) or not restore.is_making
+        return ABSENT if node.meta[3] and is_handle else super().make(node, restore)
 
     def write(self, live: Live, node: Node, restore: Restore) -> None:
         _, blob, fingerprint, _ = node.meta

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from .. import followed, loaders, loops
-from ..record import Live, Node, Value
+from ..record import Live, Node, Value, references
 from ..scopes import FrameScope
 from ..values import Lost, find_class, name_of
 from .base import ABSENT, LIBRARY, Aim, Depth, Kind
@@ -45,6 +45,15 @@ def _is_wanted(live: Live, restore: Restore) -> bool:
     return restore.aim is Aim.EXACT or (restore.aim is Aim.LOOPS and id(live) in restore.taken)
 
 
+def _wraps_replayed(value: Value, restore: Restore) -> bool:
+    nodes = restore.record.nodes
+    inner = [
+        item for n in references(value) if nodes[n].kind == "iterator" for item in nodes[n].items
+    ]
+    is_replayed = (nodes[n].kind == "replayed" for item in inner for n in references(item))
+    return any(is_replayed) or any(_wraps_replayed(item, restore) for item in inner)
+
+
 class RunningLoop(Kind):
     """`meta` is the class, the site, and the counts of iterations and of steps."""
 
@@ -64,6 +73,11 @@ class RunningLoop(Kind):
         return bool(live.site == node.meta[1])
 
     def match(self, live: Live, node: Node, restore: Restore) -> None:
+        # The iterators of a `zip` draw their seeds in turns, so one alone cannot be replayed.
+        if restore.aim is not Aim.OBJECTS and _wraps_replayed(node.fields.get("iterator"), restore):
+            live.count += sum(
+                1 for _ in itertools.islice(live.iterator, max(node.meta[2] - live.count, 0))
+            )
         restore.taken[id(live.iterator)] = live.count
         super().match(live, node, restore)
 
@@ -131,27 +145,25 @@ class Replayed(Kind):
 
     name = "replayed"
     reuses_originals = True
-    is_late = True
+    has_children = False
 
     def capture(self, live: Live, number: int, origin: int | None, capture: Capture) -> Node:
         drawn: int | None = capture.taken.get(id(live), 0) + loops.pulled(live)
-        if capture.depth == Depth.FULL and id(live) not in capture.taken and not drawn:
-            # It may be drawn from through another iterator, such as `itertools.islice`.
-            wrappers = capture.objects
-            in_use = any(
-                id(wrapper) in capture.taken
-                and any(part is live for part in gc.get_referents(wrapper))
-                for wrapper in wrappers
-            )
-            if in_use and origin is not None:
-                capture.unheld[number] = (
-                    f"a {type(live).__name__}, which is read through another iterator"
-                )
-                drawn = None
+        if capture.depth == Depth.FULL and origin is not None and self._is_uncounted(live, capture):
+            capture.unheld[number] = f"a {type(live).__name__} that is read in a roundabout way"
+            drawn = None
         is_minor = bool(capture.context & LIBRARY)
         return Node(
             self.name, origin, [name_of(type(live)), drawn, loops.pulled(live), is_minor], {}, []
         )
+
+    def _is_uncounted(self, live: Live, capture: Capture) -> bool:
+        """Returns whether items are drawn through `__next__`, or an iterator such as islice."""
+        if id(live) in capture.uncounted:
+            return True
+        wrappers = (other for other in capture.objects if id(other) in capture.taken)
+        is_wrapped = (part is live for wrapper in wrappers for part in gc.get_referents(wrapper))
+        return id(live) not in capture.taken and any(is_wrapped)
 
     def make(self, node: Node, restore: Restore) -> Live:
         return ABSENT if node.meta[3] and not node.meta[1] else super().make(node, restore)
@@ -180,7 +192,10 @@ class Generator(Replayed):
     """
 
     name = "generator"
-    is_late = False
+    has_children = True
+
+    def is_late(self, live: Live) -> bool:
+        return not followed.is_generator(live)
 
     def fields(self, live: Live) -> dict[str, Live]:
         if not followed.is_generator(live) or live.gi_frame is None or live.gi_running:

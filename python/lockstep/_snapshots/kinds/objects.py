@@ -8,6 +8,7 @@ import copyreg
 import functools
 import itertools
 import operator
+import zlib
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
@@ -16,14 +17,15 @@ from torch.utils.data import Dataset
 from .. import followed, values
 from ..record import Live, Node, Value
 from ..values import Lost, find_class
-from .base import ABSENT, DATASET, LIBRARY, OPTIMIZER, Depth, Kind, builtin_base, item_key
+from .base import ABSENT, DATASET, LIBRARY, OPTIMIZER, Aim, Depth, Kind, builtin_base, item_key
 
 if TYPE_CHECKING:
     from ..capture import Capture
     from ..restore import Restore
 
-# A longer container is left out while it has the very same items as in the baseline.
-_LONG = 1000
+# A longer container is left out while it has the very same items as in the baseline, provided that
+# those cannot change, or are a dataset's, or are more than the second number.
+_LONG, _HUGE = 1000, 100_000
 _LONG_IF_SHALLOW = 64
 # These say in a node's `meta` that its children are left out, and why.
 SKIPPED, UNCHANGED = "skipped", "unchanged"
@@ -52,6 +54,16 @@ def _attributes(live: Live) -> dict[str, Live]:
     except AttributeError:
         return getattr(live, "__dict__", {}) if type(live).__module__ == "_thread" else {}
     return found
+
+
+def _are_plain(items: list[Live]) -> bool:
+    """Returns whether the items are numbers, strings and flat tuples of those."""
+    plain = values.PLAIN | {bytes}
+    if set(map(type, items)) <= plain:
+        return True
+    return all(
+        plain.issuperset(map(type, item if type(item) is tuple else (item,))) for item in items
+    )
 
 
 class Variables(Kind):
@@ -165,19 +177,33 @@ class _Container(Instance):
         length = self.length(live)
         if capture.depth == Depth.SHALLOW and length > _LONG_IF_SHALLOW:
             return self.bare_node(live, origin, SKIPPED)
-        if length > _LONG:
-            if capture.depth == Depth.BASELINE:
-                capture.marks[number] = list(self.items(live))
-                return self.bare_node(live, origin, UNCHANGED, length)
-            if (mark := capture.mark_of(origin)) is not None and self._is_as_marked(
-                live, mark, capture
-            ):
-                return self.bare_node(live, origin, UNCHANGED, length)
+        if length > _LONG and capture.depth == Depth.BASELINE:
+            items = list(self.items(live))
+            is_plain = _are_plain(items)
+            if is_plain or capture.context & DATASET or length > _HUGE:
+                digest = self._digest(live) if is_plain else None
+                capture.marks[number] = items, digest
+                return self.bare_node(live, origin, UNCHANGED, length, digest)
+        elif (
+            length > _LONG
+            and (mark := capture.mark_of(origin))
+            and self._is_as_marked(live, mark[0], capture)
+        ):
+            return self.bare_node(live, origin, UNCHANGED, length, mark[1])
         self.enter(live, capture)
         node = self.node(live, origin, capture, None, self.extra(live, capture))
         if length:
             node.items.extend(self.encode_items(live, capture))
         return node
+
+    def is_late(self, live: Live) -> bool:
+        return self.length(live) > _LONG
+
+    def _digest(self, live: Live) -> int:
+        items = list(self.items(live))
+        # The order of a set of strings differs between processes.
+        text = repr(sorted(map(repr, items)) if self.name == "set" else items)
+        return zlib.crc32(text.encode(errors="replace"))
 
     def _is_as_marked(self, live: Live, mark: list[Live], capture: Capture) -> bool:
         # A dataset's samples may be millions, so a light capture looks at the first few only.
@@ -190,6 +216,13 @@ class _Container(Instance):
     def write(self, live: Live, node: Node, restore: Restore) -> None:
         if node.meta[1] == UNCHANGED and node.meta[2] != self.length(live):
             raise Lost(f"of length {self.length(live)}, but was of length {node.meta[2]}")
+        if (
+            node.meta[1] == UNCHANGED
+            and restore.aim is Aim.EXACT
+            and node.meta[3]
+            and node.meta[3] != self._digest(live)
+        ):
+            raise Lost("data that the restarted script has made with other values")
         if not node.meta[1]:
             super().write(live, node, restore)
             self.write_items(live, node, restore)
@@ -320,6 +353,10 @@ class Set(_Container):
     def encode_items(self, live: Live, capture: Capture) -> list[Value]:
         return list(map(capture.encode_key, self.items(live)))
 
+    def extra(self, live: Live, capture: Capture) -> Value:
+        """Returns whether the set is the script's own."""
+        return not capture.context & LIBRARY
+
     def fits(self, live: Live, node: Node) -> bool:
         is_fixed = _base(live) is frozenset and node.origin is None
         return not is_fixed and super().fits(live, node)
@@ -330,8 +367,19 @@ class Set(_Container):
         return super().make(node, restore)
 
     def write_items(self, live: Live, node: Node, restore: Restore) -> None:
-        members = set(map(restore.value, node.items))
+        members = list(map(restore.value, node.items))
+        if _base(live) is not set or any(member is ABSENT for member in members):
+            return
         # A set that is refilled may come out in another order, so an equal one is left alone.
-        if _base(live) is set and ABSENT not in members and members != live:
+        if set(members) != live:
             set.clear(live)
             set.update(live, members)
+        if node.meta[2] and _are_plain(members) and members != list(live):
+            # Nothing can give a set a chosen order, and most are only ever asked for a member.
+            if (
+                restore.aim is Aim.EXACT
+                and restore.name(node).rpartition(".")[2] in followed.iterated_names
+            ):
+                raise Lost("a set that has come back in another order; use sorted() on it")
+            doubt = "is a set that has come back in another order; sort it wherever that matters"
+            restore.doubts.append((node, doubt))

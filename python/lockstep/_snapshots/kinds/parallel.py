@@ -53,12 +53,23 @@ _STEPS_TO_REBUILD = 2
 _layouts: weakref.WeakKeyDictionary[Any, list[list[int]]] = weakref.WeakKeyDictionary()
 
 
+def _sparse_weights(ddp: Live) -> set[int]:
+    return {id(part.weight) for part in ddp.module.modules() if getattr(part, "sparse", 0) is True}
+
+
 def _bucket_layout(ddp: Live) -> list[list[int]] | None:
     """Returns the parameters of each bucket by their numbers, once DDP has rebuilt the buckets."""
-    if ddp not in _layouts and getattr(ddp, "_has_rebuilt_buckets", False):
-        numbers = {id(parameter): n for n, parameter in enumerate(ddp.module.parameters())}
+    if ddp in _layouts or not getattr(ddp, "_has_rebuilt_buckets", False):
+        return _layouts.get(ddp)
+    parameters = list(ddp.module.parameters())
+    if not _sparse_weights(ddp):
+        numbers = {id(parameter): n for n, parameter in enumerate(parameters)}
         buckets = ddp.reducer._get_zeros_like_grad_buckets()
         _layouts[ddp] = [[numbers[id(p)] for p in bucket.parameters()] for bucket in buckets]
+    # A sparse bucket cannot be shown. The log has the layout too, but only from the next step on.
+    elif text := ddp._get_ddp_logging_data().get("rebuilt_per_bucket_param_indices"):
+        trained = [n for n, parameter in enumerate(parameters) if parameter.requires_grad]
+        _layouts[ddp] = [[trained[int(n)] for n in bucket.split()] for bucket in text.split(",")]
     return _layouts.get(ddp)
 
 
@@ -66,7 +77,7 @@ def _sizes(model: Live) -> list[int]:
     return [parameter.numel() for parameter in model.parameters()]
 
 
-def _rebuild_buckets(ddp: Live, node: Node, _restore: Restore) -> None:
+def _rebuild_buckets(ddp: Live, node: Node, restore: Restore) -> None:
     """Has a new DDP see the gradients come in the order in which the old one saw them.
 
     DDP sums its first step in other buckets than the rest. From three ranks on, the place of a
@@ -76,7 +87,15 @@ def _rebuild_buckets(ddp: Live, node: Node, _restore: Restore) -> None:
     # Autograd runs the newest operation first.
     order = [parameters[number] for bucket in layout for number in bucket][::-1]
     ddp.require_backward_grad_sync = True
-    ddp._run_ddp_forward = lambda *_: sum(0 * part.sum().real.float() for part in order)
+    sparse = _sparse_weights(ddp)
+
+    def use(parameter: Live) -> torch.Tensor:
+        if id(parameter) in sparse:
+            row = torch.zeros(1, dtype=torch.long, device=parameter.device)
+            parameter = torch.nn.functional.embedding(row, parameter, sparse=True)
+        return 0 * parameter.sum().real.float()  # type: ignore[no-any-return]
+
+    ddp._run_ddp_forward = lambda *_: sum(map(use, order))
     try:
         with torch.enable_grad(), torch.autocast(order[0].device.type, enabled=False):
             for _ in range(_STEPS_TO_REBUILD):
@@ -86,8 +105,23 @@ def _rebuild_buckets(ddp: Live, node: Node, _restore: Restore) -> None:
                     break
     finally:
         del ddp._run_ddp_forward
-    if _bucket_layout(ddp) != layout:
+    if (_bucket_layout(ddp) or _layouts.setdefault(ddp, layout)) != layout:
         raise Lost("a DistributedDataParallel whose buckets cannot be brought into their old order")
+    if ddp.gradient_as_bucket_view:
+        _keep_gradients_in_buckets(order, restore)
+
+
+def _keep_gradients_in_buckets(parameters: list[Live], restore: Restore) -> None:
+    """DDP rounds otherwise when it has to copy a gradient into its bucket."""
+    nodes, numbers = restore.record.nodes, restore.numbers()
+    for parameter in parameters:
+        gradient = (
+            nodes[numbers[id(parameter)]].fields.get("grad") if id(parameter) in numbers else None
+        )
+        if gradient and parameter.grad is not None and not parameter.grad.is_sparse:
+            (memory,), bucket = nodes[gradient[0]].items[0], parameter.grad.untyped_storage()
+            if nodes[memory].meta[1] == bucket.nbytes():
+                restore.objects |= {gradient[0]: parameter.grad, memory: bucket}
 
 
 def wrappers_of(models: dict[str, Live]) -> dict[str, Live]:

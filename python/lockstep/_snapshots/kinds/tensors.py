@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import mmap
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,7 +14,7 @@ from torch import Tensor
 from .. import values
 from ..record import Live, Node, Value, as_tensor, checksum
 from ..values import Lost, device_of, find_class
-from .base import ABSENT, DATASET, OPTIMIZER, Depth, Kind
+from .base import ABSENT, DATASET, OPTIMIZER, Aim, Depth, Kind
 
 if TYPE_CHECKING:
     from ..capture import Capture
@@ -27,6 +29,7 @@ _SMALL = {
 }
 # Of a dataset's larger arrays, only so many evenly spaced blocks are checked for a change.
 _LARGE_DATASET, _BLOCKS, _BLOCK_BYTES = 1 << 22, 64, 1 << 12
+_MANY_ITEMS = 1000
 # These are the roles of memory that data-parallel ranks have alike.
 WEIGHTS, GRADIENTS = "weights", "gradients"
 
@@ -79,28 +82,49 @@ def write_memory(data: Tensor, contents: Value, restore: Restore) -> None:
 
 
 class Storage(Kind):
-    """`meta` is the kind of device, the size and the contents."""
+    """`meta` is the kind of device, the size, and the contents or the offset within an array."""
 
     name = "storage"
-    is_late = True
+    has_children = False
 
     def capture(self, live: Live, number: int, origin: int | None, capture: Capture) -> Node:
-        contents = capture_memory(
-            bytes_of(live), number, origin, capture.roles.get(id(live)), capture
-        )
-        return Node(self.name, origin, [live.device.type, live.nbytes(), contents], {}, [])
+        about = live.device.type, live.nbytes()
+        may_be_array = origin is None and not live.resizable() and capture.depth > Depth.SHALLOW
+        for array in capture.arrays if may_be_array else ():
+            if 0 <= (offset := live.data_ptr() - array.ctypes.data) <= array.nbytes - live.nbytes():
+                return Node(self.name, origin, [*about, offset], {}, [capture.encode(array)])
+        role = capture.roles.get(id(live))
+        contents = capture_memory(bytes_of(live), number, origin, role, capture)
+        return Node(self.name, origin, [*about, contents], {}, [])
 
     def fits(self, live: Live, node: Node) -> bool:
-        return bool([live.device.type, live.nbytes()] == node.meta[:2])
+        return not node.items and [live.device.type, live.nbytes()] == node.meta[:2]
 
     def make(self, node: Node, restore: Restore) -> Live:
         device, size, contents = node.meta
+        if node.items:
+            memory = np.asarray(restore.value(node.items[0])).ravel("K").view(np.uint8)
+            return _flat_bytes(memory[contents : contents + size]).untyped_storage()
         if type(contents) is not int:
             raise Lost("data that the restarted script has not made")
         return torch.empty(size, dtype=torch.uint8, device=device_of(device)).untyped_storage()
 
     def write(self, live: Live, node: Node, restore: Restore) -> None:
-        write_memory(bytes_of(live), node.meta[2], restore)
+        if not node.items:
+            write_memory(bytes_of(live), node.meta[2], restore)
+
+
+class _Severed(torch.autograd.Function):
+    """Stands in for a graph, which a record cannot hold. Most graphs are never used again."""
+
+    @staticmethod
+    def forward(context: Live, value: Tensor, refuse: Callable[[], None]) -> Tensor:
+        context.refuse = refuse
+        return value.clone()
+
+    @staticmethod
+    def backward(context: Live, *_: Live) -> Live:
+        return context.refuse()
 
 
 def _is_dense(tensor: Tensor) -> bool:
@@ -114,7 +138,7 @@ def _is_dense(tensor: Tensor) -> bool:
 
 
 class TensorKind(Kind):
-    """`meta` is the class, whether it requires a gradient, and the view or null."""
+    """`meta` is the class, whether it requires a gradient or "graph", and the view or null."""
 
     name = "tensor"
 
@@ -136,7 +160,7 @@ class TensorKind(Kind):
             capture.roles.setdefault(id(live.grad.untyped_storage()), GRADIENTS)
 
     def capture(self, live: Live, number: int, origin: int | None, capture: Capture) -> Node:
-        is_trained = live.is_leaf and live.requires_grad
+        is_trained = live.requires_grad if live.is_leaf else "graph"
         if capture.depth < Depth.BASELINE and isinstance(live, torch.nn.Parameter):
             return self.bare_node(live, origin, None, None)
         if live.layout == torch.sparse_coo:
@@ -148,6 +172,7 @@ class TensorKind(Kind):
         if not _is_dense(live):
             return self.node(live, origin, capture, is_trained, None)
         self.note_roles(live, capture)
+        self._note_version(live, number, origin, capture)
         view = [
             str(live.dtype).removeprefix("torch."),
             live.storage_offset(),
@@ -159,7 +184,20 @@ class TensorKind(Kind):
         node.items.append(capture.encode(dense.untyped_storage()))
         return node
 
+    def _note_version(self, live: Live, number: int, origin: int | None, capture: Capture) -> None:
+        """A large dataset's digest is of a sample, so this catches the writes that miss that."""
+        if live.is_inference():
+            return
+        if capture.depth == Depth.BASELINE:
+            capture.marks[number] = live._version
+        elif capture.baseline and capture.mark_of(origin) not in (None, live._version):
+            memory = capture.baseline.origin_of(live.untyped_storage())
+            if memory is not None and (mark := capture.mark_of(memory)) and mark[1]:
+                del capture.baseline.marks[memory]
+
     def fits(self, live: Live, node: Node) -> bool:
+        if node.meta[1] == "graph" and node.origin is None:
+            return False
         is_sparse = len(node.meta) > 3
         if (
             is_sparse
@@ -175,7 +213,8 @@ class TensorKind(Kind):
         if node.meta[2] is not None:
             # A tensor that has no origin may be a view of anything, but a parameter is not.
             owns = (
-                isinstance(live, torch.nn.Parameter)
+                restore.aim is Aim.REWIND
+                or isinstance(live, torch.nn.Parameter)
                 or restore.record.nodes[node.items[0][0]].meta[2] is None
             )
             restore.match(node.items[0], live.untyped_storage() if owns else ABSENT)
@@ -190,12 +229,17 @@ class TensorKind(Kind):
         if len(node.meta) > 3:
             indices, entries = map(restore.value, node.items)
             return torch.sparse_coo_tensor(
-                indices, entries, node.meta[3], is_coalesced=node.meta[4]
+                indices, entries, node.meta[3], is_coalesced=node.meta[4], check_invariants=True
             )
         if node.meta[2] is None:
             return super().make(node, restore)
         cls = find_class(node.meta[0], Tensor)
         view = self._view(node, restore)
+        if node.meta[1] == "graph":
+            reason = "cannot go on: a backward pass reaches a graph from before the snapshot"
+            with torch.enable_grad():
+                refuse = functools.partial(restore.tripwire.trip, reason)
+                return _Severed.apply(view.requires_grad_(), refuse)
         return view if cls is Tensor else Tensor._make_subclass(cls, view)
 
     def write(self, live: Live, node: Node, restore: Restore) -> None:
@@ -210,7 +254,7 @@ class TensorKind(Kind):
             ):
                 live.grad = None
                 live.data = view
-        if live.is_leaf and live.requires_grad != node.meta[1]:
+        if live.is_leaf and type(node.meta[1]) is bool and live.requires_grad != node.meta[1]:
             live.requires_grad_(node.meta[1])
         if live.is_leaf and "grad" not in node.fields:
             live.grad = None
@@ -250,52 +294,88 @@ class _Writable:
 
 
 class Array(Kind):
-    """`meta` is the class, the type, the shape, and then the contents or a view's place."""
+    """`meta` is the class, the type, the shape, the contents or a view's place, and the order.
+
+    The items are the objects in an array of such, or else what it is a view of.
+    """
 
     name = "array"
 
+    def is_late(self, live: Live) -> bool:
+        return bool(live.size > _MANY_ITEMS)
+
     def capture(self, live: Live, number: int, origin: int | None, capture: Capture) -> Node:
+        owner: Live = _owner(live)
+        start = owner.ctypes.data
+        if origin is None and capture.depth == Depth.FULL and isinstance(owner.base, Tensor):
+            owner = owner.base.untyped_storage()
+            start = owner.data_ptr()
         about = live.dtype.str, list(live.shape)
-        if live.dtype.hasobject or live.dtype.fields:
-            return self.bare_node(live, origin, *about, None, False)
-        if (owner := _owner(live)) is not live:
-            place = {"offset": live.ctypes.data - owner.ctypes.data, "strides": list(live.strides)}
+        if live.dtype.hasobject:
+            return self._capture_objects(live, number, origin, capture)
+        if owner is not live:
+            place = {"offset": live.ctypes.data - start, "strides": list(live.strides)}
             node = self.bare_node(live, origin, *about, place)
             node.items.append(capture.encode(owner))
             return node
         contents = None
-        # What is mapped from a file is in the file.
-        if not isinstance(live.base, mmap.mmap):
+        if isinstance(live.base, mmap.mmap):
+            capture.context |= DATASET
+        # What is mapped from a file for reading is in the file.
+        if live.flags.writeable or not isinstance(live.base, mmap.mmap):
             contents = capture_memory(_flat_bytes(live), number, origin, None, capture)
+        if live.flags.forc and live.flags.owndata:
+            capture.arrays.append(live)
         return self.bare_node(live, origin, *about, contents, bool(np.isfortran(live)))
+
+    def _capture_objects(
+        self, live: Live, number: int, origin: int | None, capture: Capture
+    ) -> Node:
+        is_data = capture.context & DATASET and live.size > _MANY_ITEMS
+        is_held = not is_data and capture.depth > Depth.SHALLOW and not live.dtype.fields
+        if live.dtype.fields:
+            capture.unseen[number] = "a structured array of objects"
+        node = self.bare_node(
+            live, origin, live.dtype.str, list(live.shape), "objects" if is_held else None
+        )
+        node.items.extend(map(capture.encode, live.flat) if is_held else ())
+        return node
 
     def fits(self, live: Live, node: Node) -> bool:
         if not super().fits(live, node) or [live.dtype.str, list(live.shape)] != node.meta[1:3]:
             return False
-        if node.origin is not None:
+        if node.origin is not None or node.meta[3] is None:
             return True
-        is_written = type(node.meta[3]) is int
-        return not node.items and (not is_written or (live.flags.owndata and live.flags.writeable))
+        return type(node.meta[3]) is not dict and live.flags.owndata and live.flags.writeable
+
+    def match(self, live: Live, node: Node, restore: Restore) -> None:
+        if node.meta[3] == "objects":
+            for item, current in zip(node.items, live.flat, strict=True):
+                restore.match(item, current)
 
     def make(self, node: Node, restore: Restore) -> Live:
         _, dtype, shape, contents = node.meta[:4]
-        if np.dtype(dtype).hasobject:
+        if contents == "objects":
+            return np.empty(shape, object)
+        if np.dtype(dtype).kind in "OV" or type(contents) not in (int, dict):
             return super().make(node, restore)
-        if node.items:
-            memory = np.asarray(restore.value(node.items[0])).ravel("K")
-            return np.ndarray(shape, dtype, memory, contents["offset"], contents["strides"])
-        if type(contents) is not int:
-            return super().make(node, restore)
-        return np.empty(shape, dtype, "F" if node.meta[4] else "C")
+        if type(contents) is int:
+            return np.empty(shape, dtype, "F" if node.meta[4] else "C")
+        owner = restore.value(node.items[0])
+        memory = (
+            np.asarray(owner).ravel("K")
+            if isinstance(owner, np.ndarray)
+            else bytes_of(owner).numpy()
+        )
+        return np.ndarray(shape, dtype, memory, contents["offset"], contents["strides"])
 
     def write(self, live: Live, node: Node, restore: Restore) -> None:
-        if (
-            node.items
-            or node.meta[3] is None
-            or (type(node.meta[3]) is int and not live.flags.writeable)
-        ):
-            return
-        data = _flat_bytes(live)
-        write_memory(data, node.meta[3], restore)
-        if not live.flags.forc and type(node.meta[3]) is int:
-            live[...] = data.numpy().view(live.dtype).reshape(live.shape)
+        contents = node.meta[3]
+        if contents == "objects":
+            for index, item in zip(np.ndindex(live.shape), node.items, strict=True):
+                live[index] = restore.child(node, "", item, live[index])
+        elif type(contents) is list or (type(contents) is int and live.flags.writeable):
+            data = _flat_bytes(live)
+            write_memory(data, contents, restore)
+            if not live.flags.forc and type(contents) is int:
+                live[...] = data.numpy().view(live.dtype).reshape(live.shape)

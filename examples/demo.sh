@@ -45,7 +45,7 @@ script=(--nproc-per-node 2 "$examples/textbook_ddp.py" 200)
   export OMP_NUM_THREADS=1
   [[ $device == cuda ]] || export CUDA_VISIBLE_DEVICES=
   torchrun --standalone "${script[@]}" "$scratch/torchrun.pt"
-  kill_one "$scratch/snapshots-*" --template &
+  kill_one "$scratch/snapshots-*/*" --template &
   lockstep run --snapshots --set "checkpoint.dir=$scratch" --set checkpoint.every_steps=1000000 \
     "${script[@]}" "$scratch/lockstep.pt"
 )

@@ -6,6 +6,7 @@
 
 #include <absl/strings/numbers.h>
 
+#include "checkpoint/claim.h"
 #include "client/cluster/local_cluster.h"
 #include "client/commands/commands.h"
 #include "client/job/job_flags.h"
@@ -14,7 +15,9 @@
 #include "client/output/tensorboard.h"
 #include "common/base/status.h"
 #include "common/job/job_spec.h"
+#include "common/job/snapshot_folder.h"
 #include "common/job/torchrun_settings.h"
+#include "common/net/protocol.h"
 #include "common/os/devices.h"
 #include "common/os/signals.h"
 
@@ -67,6 +70,12 @@ bool IsReady(const std::shared_future<absl::Status>& future) {
 absl::StatusOr<int> RunAlone(const RunOptions& options, v1::JobSpec spec,
                              LocalCluster::WorkerOptions worker, SignalReader& signals) {
   ASSIGN_OR_RETURN(TensorBoardWriter board, TensorBoardWriter::Open(options.tensorboard_folder));
+  // A sweep may set its variables in the shell, where the series' hash does not see them.
+  if (const std::string folder = SeriesFolder(spec.checkpoint().dir(), SnapshotSeries(spec));
+      spec.snapshots() && !checkpoint::ClaimFolder(folder, RandomToken())) {
+    return BadInput("another run of the same command is keeping its snapshots in ", folder,
+                    "; give this one its own with --set checkpoint.dir=FOLDER");
+  }
   const Credentials credentials{.token = MakeSecret()};
   ASSIGN_OR_RETURN(std::unique_ptr<LocalCluster> cluster, LocalCluster::Create(credentials));
   ASSIGN_OR_RETURN(worker.coordinator, cluster->StartCoordinator({"127.0.0.1", 0}, /*tls=*/{}));

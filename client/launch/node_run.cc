@@ -201,7 +201,7 @@ class NodeRun {
       if (waited.ok() || !hosts() || job_.empty()) return waited;
       // Cancelling the job lets the nodes that are left end too.
       failure_ = waited;
-      return Coordinator().Cancel(job_, /*now=*/true).status();
+      return Coordinator().Cancel(job_, /*now=*/!options_.spec.snapshots()).status();
     }
     EndWait();
     enough_since_ = std::min(enough_since_, absl::Now());

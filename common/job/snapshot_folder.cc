@@ -1,11 +1,14 @@
 #include "common/job/snapshot_folder.h"
 
 #include <map>
+#include <optional>
+#include <vector>
 
 #include <absl/strings/str_cat.h>
 #include <absl/strings/strip.h>
 
 #include "common/base/hash.h"
+#include "common/job/python_command.h"
 
 namespace lockstep {
 
@@ -15,7 +18,9 @@ std::string SnapshotSeries(const v1::JobSpec& spec) {
   const auto add = [&](std::string_view word) { hasher.Add(absl::StrCat(word.size(), ":", word)); };
   add(absl::StripSuffix(spec.checkpoint().dir(), "/"));
   // The interpreter's path may differ from one day to the next.
-  for (int i = spec.command_size() > 1 ? 1 : 0; i < spec.command_size(); ++i) add(spec.command(i));
+  const std::vector<std::string> command(spec.command().begin(), spec.command().end());
+  const std::optional<PythonCommand> python = PythonCommand::Parse(command);
+  for (const std::string& word : python ? python->script : command) add(word);
   for (const auto& [name, value] : std::map(spec.env().begin(), spec.env().end()))
     add(absl::StrCat(name, "=", value));
   return hasher.Hex().substr(0, 12);

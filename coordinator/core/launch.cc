@@ -25,7 +25,7 @@ std::string NodesFlag(const v1::LaunchNode& node) {
 // A later history of one launch compares as greater.
 auto Lateness(const v1::LaunchHistory& history) {
   return std::tuple(history.jobs(), !history.fresh(), history.starts(), history.failures(),
-                    history.torchrun_script());
+                    history.torchrun_script(), history.world_size());
 }
 
 }  // namespace
@@ -102,6 +102,8 @@ bool Launch::Continue(JobRecord& job, ProgressRecord& progress) const {
   gang.set_start_reason("the host came back");
   if (earlier_.torchrun_script()) gang.set_confirmed(true);
   job.mutable_snapshots()->set_first_id(earlier_.first_snapshot());
+  job.mutable_snapshots()->set_world_size(
+      std::clamp(earlier_.world_size(), 0, job.spec().workers().max()));
   progress.set_failures(std::clamp(earlier_.failures(), 0, kMostInHistory));
   return true;
 }
@@ -110,6 +112,7 @@ v1::LaunchHistory Launch::HistoryOf(const JobRecord& job, const ProgressRecord& 
   v1::LaunchHistory history;
   history.set_jobs(std::clamp(earlier_.jobs(), 0, kMostInHistory) + 1);
   history.set_first_snapshot(job.snapshots().first_id());
+  history.set_world_size(job.snapshots().world_size());
   history.set_fresh(job.fresh() && job.ledger().kept().empty() && history.first_snapshot() == 0);
   if (!job.has_gang()) return history;
   history.set_starts(static_cast<int32_t>(job.gang().number()));

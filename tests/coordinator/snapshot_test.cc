@@ -117,6 +117,24 @@ TEST_F(Snapshots, NodeIsLostBeforeItsShardIsMirrored_TheRestartUsesThePrevious) 
   EXPECT_EQ(OrdersOf("a").resume_from(), first);
 }
 
+TEST_F(Snapshots, Cancelled_CoordinatorRestartsBeforeTheStore_TheJobWaitsForTheHolders) {
+  const int64_t id = Take();
+  Mirror(id);
+  job().Cancel(/*at_once=*/false, now());
+  Pass(absl::Seconds(16));
+  for (const int trainer : {1, 2}) {
+    v1::TrainerProcess process;
+    process.set_trainer(Id(trainer).str());
+    process.mutable_end()->set_stopped(true);
+    job().OnProcess(process, now());
+  }
+  Advance();
+  RestartCoordinator();
+  ASSERT_FALSE(job().finished());
+  Send();
+  EXPECT_EQ(OrdersOf("a").store().snapshot().id(), id);
+}
+
 TEST_F(Snapshots, Cancelled_NoLastSnapshotComes_TheScriptIsStoppedWithinItsGrace) {
   job().Cancel(/*at_once=*/false, now());
   Pass(absl::Seconds(14));

@@ -142,7 +142,8 @@ void Supervisor::Prepare(const v1::Assignment& assignment, absl::Time now) {
   if (starter_.MarkUsed(assignment.job(), now) || draining_) return;
   // Launch() reports any error, if a trainer is ever to run here.
   const absl::StatusOr<std::optional<ProcessOptions>> options = OptionsFor(assignment);
-  if (options.ok() && options->has_value()) starter_.Prepare(assignment, options->value(), now);
+  if (!options.ok()) return starter_.DoWithout(assignment.job(), now);
+  if (options->has_value()) starter_.Prepare(assignment, options->value(), now);
 }
 
 absl::Status Supervisor::SetUp(Child& child) {

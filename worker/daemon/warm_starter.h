@@ -21,6 +21,8 @@ class WarmStarter {
  public:
   // Keeps the job's template, and starts it if there is none.
   void Prepare(const v1::Assignment& assignment, const ProcessOptions& options, absl::Time now);
+  // Has the job's processes start anew.
+  void DoWithout(const std::string& job, absl::Time now) { jobs_[job].last_used = now; }
   // Keeps the job's template. Returns false if the job needs Prepare() first.
   bool MarkUsed(const std::string& job, absl::Time now);
 

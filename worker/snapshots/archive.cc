@@ -23,7 +23,6 @@ using checkpoint::Within;
 
 constexpr int kFormat = 1;
 constexpr char kManifestFile[] = "manifest.json";
-constexpr char kFirstFolder[] = "ranks-0";
 
 std::string PartFile(const std::string& folder, const std::string& name) {
   return Within(folder, name + ".safetensors");
@@ -50,12 +49,13 @@ absl::StatusOr<Manifest> ReadManifest(const Storage& storage, const std::string&
 }
 
 absl::Status WriteFolder(const Storage& storage, const std::string& folder, const Bundle& bundle,
-                         const Manifest& first) {
+                         const std::map<std::string, Manifest>& others) {
   Manifest manifest;
   manifest.set_format(kFormat);
   manifest.mutable_shards()->Assign(bundle.shards.begin(), bundle.shards.end());
   for (const auto& [name, part] : bundle.parts) {
-    if (FindFile(first, name) != nullptr) continue;
+    const auto has_it = [&](const auto& other) { return FindFile(other.second, name) != nullptr; };
+    if (std::ranges::any_of(others, has_it)) continue;
     ASSIGN_OR_RETURN(const MappedFile contents, part->Map());
     RETURN_IF_ERROR(storage.Write(PartFile(folder, name), std::array{contents.bytes()}));
     Manifest::File& file = *manifest.add_files();
@@ -128,12 +128,11 @@ absl::StatusOr<std::vector<v1::Shards>> Archive::List() const {
 absl::Status Archive::Write(const Bundle& bundle) const {
   ASSIGN_OR_RETURN(const Storage* storage, StorageOf(folder_));
   const v1::Shard& lowest = bundle.shards.front();
-  const std::string parent = FolderOf(lowest.snapshot().id());
-  const std::string folder = Within(parent, absl::StrCat("ranks-", lowest.rank()));
-  Manifest first;
-  if (lowest.rank() > 0)
-    first = ReadManifest(*storage, Within(parent, kFirstFolder)).value_or(Manifest());
-  absl::Status status = WriteFolder(*storage, folder, bundle, first);
+  const int64_t id = lowest.snapshot().id();
+  const std::string folder =
+      Within(FolderOf(id), absl::StrCat("rank", lowest.rank(), "-", RandomToken()));
+  ASSIGN_OR_RETURN(const Manifests others, ReadManifests(*storage, id));
+  absl::Status status = WriteFolder(*storage, folder, bundle, others);
   if (!status.ok()) storage->RemoveFolder(folder).IgnoreError();
   return status;
 }

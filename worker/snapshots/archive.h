@@ -15,8 +15,8 @@ namespace lockstep::snapshots {
 
 // An Archive is the folder in which one series of snapshots is stored:
 //
-//   ID/ranks-FIRST/manifest.json      the shards that one worker has written, from rank FIRST on
-//   ID/ranks-FIRST/PART.safetensors   one of their parts
+//   ID/rankR-TOKEN/manifest.json      the shards that one worker has written, from rank R on
+//   ID/rankR-TOKEN/PART.safetensors   one of their parts
 //
 // Workers therefore never write the same file, whether or not their nodes share the folder. The
 // methods block, and are thread-safe.

@@ -16,6 +16,8 @@ namespace lockstep::snapshots {
 namespace {
 
 constexpr absl::Duration kTimeBetweenTries = absl::Milliseconds(500);
+// A write is tried again for this long while the storage cannot be reached.
+constexpr absl::Duration kTimeToOutlast = absl::Seconds(30);
 constexpr int kWarningsReported = 4;
 constexpr size_t kLongestWarning = 1000;
 
@@ -80,14 +82,17 @@ void JobSnapshots::StartStorageWork() {
 void JobSnapshots::StartListing() {
   storage_task_.Start([this, archive = archive(), number = orders_.list()] {
     return [this, number, list = archive.List()] {
-      if (absl::IsFailedPrecondition(list.status()))
-        report_.set_refusal(ValidUtf8(list.status().message()));
-      if (!list.ok()) Warn("cannot look for stored snapshots", list.status());
-      // Starting from the beginning would give up the snapshots that the storage may still have.
       if (absl::IsUnavailable(list.status())) {
+        Warn("cannot look for stored snapshots", list.status());
         storage_retry_at_ = absl::Now() + kTimeBetweenTries;
         return;
       }
+      // Starting from the beginning would give up the snapshots that the folder may still have.
+      report_.set_refusal(
+          list.ok() ? ""
+                    : Clipped(absl::StrCat("node ", node_, " cannot look for stored snapshots: ",
+                                           list.status().message()),
+                              kLongestWarning));
       stored_.clear();
       for (const v1::Shards& shards : list.value_or(std::vector<v1::Shards>())) {
         v1::Shards& entry = stored_[shards.snapshot().id()] = shards;
@@ -101,9 +106,11 @@ void JobSnapshots::StartListing() {
 void JobSnapshots::StartReading(const v1::Shards& shards) {
   storage_task_.Start([this, archive = archive(), shards, shelf = shelf_] {
     return [this, snapshot = shards.snapshot(), status = archive.Read(shards, *shelf)] {
+      report_.clear_fetch_failed();
       if (status.ok()) return;
       Warn(absl::StrCat("cannot read the snapshot of step ", snapshot.step()), status);
       if (!absl::IsDataLoss(status) && !absl::IsNotFound(status)) {
+        report_.set_fetch_failed(snapshot.id());
         storage_retry_at_ = absl::Now() + kTimeBetweenTries;
         return;
       }
@@ -117,6 +124,12 @@ void JobSnapshots::StartReading(const v1::Shards& shards) {
 void JobSnapshots::StartWriting(const v1::Shards& shards, Bundle bundle) {
   storage_task_.Start([this, archive = archive(), shards, bundle = std::move(bundle)] {
     return [this, shards, status = archive.Write(bundle)] {
+      unavailable_since_ = absl::IsUnavailable(status) ? std::min(unavailable_since_, absl::Now())
+                                                       : absl::InfiniteFuture();
+      if (absl::IsUnavailable(status) && absl::Now() < unavailable_since_ + kTimeToOutlast) {
+        storage_retry_at_ = absl::Now() + kTimeBetweenTries;
+        return;
+      }
       v1::Shards& entry = stored_[shards.snapshot().id()];
       *entry.mutable_snapshot() = shards.snapshot();
       if (status.ok()) {
@@ -153,6 +166,8 @@ void JobSnapshots::StartPeerFetch(const v1::Fetch& fetch) {
   *request.mutable_shards() = fetch.shards();
   peer_task_.Start([this, channel = peer_channel_, call = peer_call_, request, shelf = shelf_] {
     return [this, status = FetchFromPeer(channel, *call, request, *shelf)] {
+      if (status.ok() && report_.fetch_failed() == peer_fetch_.shards().snapshot().id())
+        report_.clear_fetch_failed();
       if (status.ok() || absl::IsCancelled(status)) return;
       VLOG(1) << "job " << orders_.job() << ": fetching shards: " << status;
       peer_channel_.reset();

@@ -61,6 +61,7 @@ class JobSnapshots {
 
   BackgroundTask storage_task_;
   absl::Time storage_retry_at_ = absl::InfinitePast();
+  absl::Time unavailable_since_ = absl::InfiniteFuture();
 
   BackgroundTask peer_task_;
   absl::Time peer_retry_at_ = absl::InfinitePast();

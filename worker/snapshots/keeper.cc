@@ -97,6 +97,11 @@ void Keeper::ServiceScript(Script& script) {
 void Keeper::Handle(Script& script, ScriptConnection::Request request) {
   const ScriptRequest& message = request.message;
   if (message.has_status()) {
+    // A second process of one trainer could not tell its snapshots from the first one's.
+    const auto is_rival = [&](const Script& other) {
+      return &other != &script && other.status.trainer() == message.status().trainer();
+    };
+    if (std::ranges::any_of(scripts_, is_rival)) return script.connection.Close();
     script.status = message.status();
     return;
   }
@@ -156,7 +161,7 @@ std::vector<v1::SnapshotReport> Keeper::Reports() const {
     if (server_.ok()) {
       *report.mutable_peer() = (*server_)->peer();
     } else {
-      report.set_refusal(ValidUtf8(server_.status().message()));
+      report.add_warnings(ValidUtf8(server_.status().message()));
     }
   }
   for (const Script& script : scripts_) {

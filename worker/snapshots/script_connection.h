@@ -31,6 +31,8 @@ class ScriptConnection {
   // Closes the connection if the process does not read.
   void Send(const ScriptResponse& response, std::span<const int> files = {});
 
+  void Close() { socket_ = {}; }
+
   bool open() const { return socket_.valid(); }
   int fd() const { return socket_.get(); }
 

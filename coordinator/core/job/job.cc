@@ -304,7 +304,8 @@ v1::JobStatus Job::Describe(absl::Time now, bool brief) const {
     return status;
   }
   if (lifecycle_.paused() && lifecycle_.training())
-    status.set_state(roster_.empty() ? v1::JOB_STATE_PAUSED : v1::JOB_STATE_RUNNING);
+    status.set_state(roster_.empty() && !recovery_->IsSaving() ? v1::JOB_STATE_PAUSED
+                                                               : v1::JOB_STATE_RUNNING);
   const std::string& obstacle = queue_entry_.obstacle().text;
   if (lifecycle_.paused() && roster_.empty()) {
     status.set_waiting_for("'lockstep resume'");

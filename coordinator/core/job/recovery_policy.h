@@ -77,6 +77,8 @@ class RecoveryPolicy {
   virtual Demand SlotDemand() const = 0;
   // Returns the number of trainers that the job must have on each of its nodes, or 0 for any.
   virtual int PerNode() const = 0;
+  // Returns whether a job that has no trainers is still being saved.
+  virtual bool IsSaving() const { return false; }
   // Returns whether the job can give up some of its slots without losing work.
   virtual bool CanShrink() const = 0;
   virtual bool Accepts(const WorkerId& worker, const Node& node, absl::Time now) const = 0;

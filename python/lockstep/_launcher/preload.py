@@ -58,6 +58,17 @@ def _is_harmless(node: ast.stmt) -> bool:
     return True
 
 
+def _only_imports(node: ast.Try) -> bool:
+    """Returns whether nothing that matters depends on the success of the block's imports."""
+    clauses = (
+        *node.body,
+        *node.orelse,
+        *node.finalbody,
+        *(s for h in node.handlers for s in h.body),
+    )
+    return all(isinstance(statement, ast.Raise) or _is_harmless(statement) for statement in clauses)
+
+
 class Scan:
     def __init__(self, script: Script) -> None:
         self.script = script
@@ -110,7 +121,7 @@ class Scan:
                     yield from self.module(
                         f"{name}.{alias.name}", f"from {name} import {alias.name}"
                     )
-            elif isinstance(node, ast.Try):
+            elif isinstance(node, ast.Try) and _only_imports(node):
                 yield from self.statements(node.body, file, package)
             elif file != self.script.file and ast.unparse(node).startswith(
                 "if __name__ == '__main__'"

@@ -23,6 +23,8 @@ from .script import Script
 # A template that has imported too much starts anew, and leaves itself a note in this variable: the
 # number of statements that were safe, whether torch is, and the reason.
 _NOTE = "LOCKSTEP_TEMPLATE_NOTE"
+# OpenMP turns these into a list of cores when it is loaded.
+_BINDING_VARIABLES = {"OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"}
 _LARGEST_REQUEST = 1 << 20
 # A pipe takes this much without a reader.
 _MOST_OUTPUT = 1 << 15
@@ -31,6 +33,9 @@ _PR_SET_PDEATHSIG = 1
 
 def serve(descriptor: int, script: Script) -> None:
     """Returns only in a fork."""
+    for name in _BINDING_VARIABLES & os.environ.keys():
+        os.write(descriptor, f"{name} would bind all forks to the template's cores".encode())
+        sys.exit()
     note = os.environ.pop(_NOTE, None)
     first_environment = dict(os.environb)
     try:

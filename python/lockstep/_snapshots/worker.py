@@ -62,7 +62,9 @@ class Worker:
     def _receive(self) -> tuple[dict[str, Any], list[int]]:
         text, files, _, _ = socket.recv_fds(self._socket, _LARGEST_MESSAGE, _MOST_PARTS)
         if not text:
-            raise ConnectionError("lockstep: the worker has closed its connection")
+            raise ConnectionError(
+                "the worker has hung up; only one process of each rank can keep snapshots"
+            )
         message = json.loads(text)
         if (fields := message.get("invitation")) is not None:
             numbers = int(fields["id"]), int(fields["boundary"])

@@ -23,11 +23,11 @@ def script_environment(**additions):
     return env
 
 
-def under_torchrun(ranks, *command, cwd=None, python=sys.executable):
+def under_torchrun(ranks, *command, cwd=None):
     flags = [f"--nproc-per-node={ranks}", f"--master-port={free_port()}"]
     subprocess.run(
-        [python, "-m", "torch.distributed.run", *flags, *map(str, command)],
-        env=script_environment(PYTHON_EXEC=python),
+        [sys.executable, "-m", "torch.distributed.run", *flags, *map(str, command)],
+        env=script_environment(),
         cwd=cwd,
         stdout=subprocess.DEVNULL,
         timeout=TIMEOUT,

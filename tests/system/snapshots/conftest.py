@@ -3,7 +3,6 @@
 import functools
 
 import pytest
-from harness.programs import program_path
 from harness.snapshots import COUNTING, under_torchrun
 
 
@@ -14,8 +13,7 @@ def undisturbed(tmp_path_factory):
     @functools.cache
     def run(ranks, *arguments):
         folder = tmp_path_factory.mktemp("torchrun")
-        python = program_path("python")
-        under_torchrun(ranks, COUNTING, "theirs.pt", *arguments, cwd=folder, python=python)
+        under_torchrun(ranks, COUNTING, "theirs.pt", *arguments, cwd=folder)
         return folder / "theirs.pt"
 
     return run

@@ -2,7 +2,6 @@
 
 import pytest
 from harness.cli import lockstep
-from harness.programs import program_path
 from harness.snapshots import (
     SCRIPTS,
     SnapshotJob,
@@ -10,6 +9,8 @@ from harness.snapshots import (
     script_environment,
     under_torchrun,
 )
+
+pytestmark = pytest.mark.real_processes
 
 HIDDEN = SCRIPTS / "hidden"
 # These cannot be resumed. The text names the state, at the first snapshot and at the refusal.
@@ -45,11 +46,11 @@ def test_script_never_succeeds_with_other_weights(tmp_path, cluster, name):
         assert NOT_HELD[name] in job.events.finished["error"]
         assert any(NOT_HELD[name] in text for text in before), before
         assert not (tmp_path / "ours.pt").exists()
-        assert list((tmp_path / "out").glob("snapshots-*/*/ranks-0/manifest.json"))
+        assert list((tmp_path / "out").glob("snapshots-*/*/rank0-*/manifest.json"))
     else:
         assert (status, before) == (0, []), job.events.finished
         assert job.events.of("resumed")[0]["step"] >= 40
-        under_torchrun(2, script, tmp_path / "theirs.pt", python=program_path("python"))
+        under_torchrun(2, script, tmp_path / "theirs.pt")
         assert_same_bits(tmp_path / "ours.pt", tmp_path / "theirs.pt")
 
 

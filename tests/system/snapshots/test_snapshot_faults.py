@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from harness.cli import lockstep
 from harness.processes import held_snapshot_bytes
-from harness.programs import Cluster, program_path, until
+from harness.programs import Cluster, until
 from harness.services import s3_server
 from harness.snapshots import (
     COUNTING,
@@ -19,6 +19,8 @@ from harness.snapshots import (
     script_environment,
     under_torchrun,
 )
+
+pytestmark = pytest.mark.real_processes
 
 
 def test_script_that_calls_keep_resumes_without_the_flag(tmp_path, cluster, undisturbed):
@@ -50,7 +52,7 @@ def test_rehearsal_finds_what_keep_was_not_given(tmp_path):
 def test_keep_changes_nothing_under_torchrun(tmp_path, undisturbed, monkeypatch):
     expected = undisturbed(3)
     monkeypatch.setenv("KEEP", "1")
-    under_torchrun(3, COUNTING, "ours.pt", cwd=tmp_path, python=program_path("python"))
+    under_torchrun(3, COUNTING, "ours.pt", cwd=tmp_path)
     assert_same_bits(tmp_path / "ours.pt", expected)
 
 
@@ -84,7 +86,7 @@ def test_lack_of_room_gives_a_warning_and_leaves_the_older_snapshot(
     job.submit()
     stored = job.watch.event("snapshot", lambda e: "path" in e)
     job.watch.event("warning", lambda e: complaint in e["message"])
-    assert Path(f"/proc/{node.process.pid}/root{stored['path']}/ranks-0/manifest.json").exists()
+    assert list(Path(f"/proc/{node.process.pid}/root{stored['path']}").glob("*/manifest.json"))
     job.kill_rank(1)
     resumed = job.next("resumed")
     assert full == "out" or resumed["step"] == stored["step"]
@@ -111,7 +113,6 @@ def test_nodes_that_are_all_lost_go_on_from_s3(tmp_path, cluster, undisturbed):
 
 
 @pytest.mark.slow
-@pytest.mark.real_processes
 def test_soak(tmp_path):
     """Snapshots follow each other without a pause, so faults meet each of their stages."""
     faults = int(os.environ.get("FAULTS", "200"))

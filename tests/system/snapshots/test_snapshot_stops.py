@@ -11,6 +11,8 @@ from harness.programs import Program, until
 from harness.services import tokens
 from harness.snapshots import COUNTING, SnapshotJob, assert_same_bits, script_environment
 
+pytestmark = pytest.mark.real_processes
+
 # Only the first snapshot and those of the stops are taken.
 RARELY = {"LOCKSTEP_SNAPSHOT_INTERVAL": "1000", "PACED_STEPS": "40"}
 
@@ -94,6 +96,8 @@ class Local:
         hold.touch()
         with self.start(*flags, **SnapshotJob.pacing(hold) | RARELY) as run:
             run.event("snapshot", lambda e: "path" in e)
+            with self.start() as rival:
+                assert (rival.wait(), rival.lines) == (1, [])
             train_on(self.folder)
             run.signal(signal.SIGINT)
             assert run.wait() == 130
@@ -136,7 +140,7 @@ def test_snapshot_that_does_not_fit_is_refused_and_kept(tmp_path, undisturbed):
     local.script.write_text(COUNTING.read_text().replace("0.9", "0.8"))
     assert "train.py has been changed" in refusal()
     local.script.write_text(COUNTING.read_text())
-    manifest = stored[-1] / "ranks-0/manifest.json"
+    manifest = next(stored[-1].glob("*/manifest.json"))
     original = manifest.read_text()
     manifest.write_text(json.dumps(json.loads(original) | {"format": 2}))
     assert "needs a later release" in refusal()

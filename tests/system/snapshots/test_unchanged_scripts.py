@@ -3,8 +3,10 @@
 import importlib.util
 
 import pytest
-from harness.programs import ROOT, program_path
+from harness.programs import ROOT
 from harness.snapshots import SCRIPTS, SnapshotJob, assert_same_bits, under_torchrun
+
+pytestmark = pytest.mark.real_processes
 
 TEXTBOOK = ROOT / "examples/textbook_ddp.py"
 NEEDS = {
@@ -27,7 +29,7 @@ def test_script_ends_on_the_bits_of_its_undisturbed_run(tmp_path, cluster, scrip
     if (library := NEEDS.get(script.stem)) and not importlib.util.find_spec(library):
         pytest.skip(f"needs {library}")
     command = (script, 4) if script == TEXTBOOK else (script,)
-    under_torchrun(ranks, *command, tmp_path / "theirs.pt", python=program_path("python"))
+    under_torchrun(ranks, *command, tmp_path / "theirs.pt")
 
     checkpoint = {"dir": "out", "every_steps": 1}
     job = SnapshotJob(cluster, tmp_path, ranks, *command, "ours.pt", checkpoint=checkpoint)

@@ -57,6 +57,7 @@ class RestartRecovery final : public RecoveryPolicy {
 
   Demand SlotDemand() const override;
   int PerNode() const override { return spec_.workers().per_node(); }
+  bool IsSaving() const override { return snapshots_.storing(); }
   bool CanShrink() const override { return false; }
   bool Accepts(const WorkerId& worker, const Node& node, absl::Time now) const override;
   Slots HeldSlots(absl::Time now) const override { return now < hold_until_ ? slots_ : Slots(); }

@@ -12,6 +12,15 @@
 #include "coordinator/core/job/restart/snapshot_resume.h"
 
 namespace lockstep::coordinator {
+namespace {
+
+// The workers get this long to attach to a coordinator that has been restarted.
+constexpr absl::Duration kTimeToAttach = absl::Seconds(3);
+// A gang keeps its slots for this long while a worker fails to get its shards.
+constexpr absl::Duration kTimeToDeliver = absl::Minutes(1);
+constexpr absl::Duration kSlowStore = absl::Minutes(2);
+
+}  // namespace
 
 SnapshotLedger::SnapshotLedger(JobRecord& job, Roster& roster, const NodeFilter& node_filter,
                                EventLog& event_log)
@@ -31,6 +40,7 @@ void SnapshotLedger::OnGangStarted() {
   invitation_.reset();
   has_last_ = false;
   owners_.clear();
+  undelivered_since_ = absl::InfiniteFuture();
   // The old verdict must not reach a worker together with the new assignments.
   for (auto& [worker, orders] : orders_) {
     orders.clear_resume_from();
@@ -61,6 +71,7 @@ void SnapshotLedger::Advance(SnapshotGoal goal, const Nodes& nodes, absl::Time n
     record_.set_world_size(job_.gang().size());
     if (job_.fresh()) record_.set_first_id(absl::ToUnixMillis(now));
   }
+  if (!heard_all_at_) heard_all_at_ = record_.has_newest() ? now + kTimeToAttach : now;
   done_ = !active();
   if (!active()) return;
   if (owners_.empty()) {
@@ -70,10 +81,19 @@ void SnapshotLedger::Advance(SnapshotGoal goal, const Nodes& nodes, absl::Time n
 
   SnapshotRound round{goal,     now,     nodes,   node_filter_,
                       reports_, owners_, folder_, {reports_, nodes, record_.first_id()}};
+  round.awaits_workers = now < *heard_all_at_ || std::ranges::any_of(
+                                                     reports_,
+                                                     [&](const auto& entry) {
+                                                       const Node& node = nodes.at(entry.first);
+                                                       return !node.connected && !node.lost &&
+                                                              node.open() &&
+                                                              !entry.second.held().empty();
+                                                     });
   const bool trains = goal == kTrain || goal == kStop;
   if (trains && !record_.has_resumed()) {
     const absl::Status status = PlanResume(job_.gang().number(), record_, round, event_log_);
     if (refusal_.empty()) refusal_ = status.message();
+    GiveUpIfUndelivered(round);
   }
   AnnounceResume(round);
   // A gang may have handed in a whole snapshot just before its end.
@@ -86,6 +106,8 @@ void SnapshotLedger::Advance(SnapshotGoal goal, const Nodes& nodes, absl::Time n
       event.set_step(written->step());
       event.set_path(round.PathOf(*written));
     }
+    if (storing_.writing() && now > storing_.began() + kSlowStore)
+      event_log_.WarnOnce("storing a snapshot is slow, and no new one is taken meanwhile", now);
     OrderDrops(round);
   }
   NoteHolders(round);
@@ -97,10 +119,29 @@ void SnapshotLedger::PassOnMessages(absl::Time now) {
   const auto pass_on = [&](const auto& message) {
     for (const std::string& warning : message.warnings())
       event_log_.WarnOnce(Clipped(warning, kMessageBytes), now);
-    if (refusal_.empty()) refusal_ = Clipped(message.refusal(), kMessageBytes);
   };
   for (const auto& [worker, report] : reports_) pass_on(report);
-  for (const auto& [rank, script] : Scripts()) pass_on(*script);
+  for (const auto& [rank, script] : Scripts()) {
+    pass_on(*script);
+    if (refusal_.empty()) refusal_ = Clipped(script->refusal(), kMessageBytes);
+  }
+}
+
+void SnapshotLedger::GiveUpIfUndelivered(const SnapshotRound& round) {
+  for (const auto& [worker, orders] : round.orders) {
+    const v1::SnapshotReport* report = round.ReportOf(worker);
+    if (report == nullptr || orders.fetches().empty() ||
+        report->fetch_failed() != orders.fetches(0).shards().snapshot().id()) {
+      continue;
+    }
+    undelivered_since_ = std::min(undelivered_since_, round.now);
+    if (round.now > undelivered_since_ + kTimeToDeliver && refusal_.empty()) {
+      refusal_ = absl::StrCat("node ", round.nodes.at(worker).name,
+                              " cannot get the snapshot; the warnings say why");
+    }
+    return;
+  }
+  undelivered_since_ = absl::InfiniteFuture();
 }
 
 void SnapshotLedger::AnnounceResume(const SnapshotRound& round) {
@@ -155,7 +196,9 @@ void SnapshotLedger::PlanInvitation(const SnapshotRound& round) {
   }
   for (const auto& [worker, report] : reports_) {
     const auto is_other = [&](const v1::Shards& shards) {
-      return shards.snapshot().id() != record_.newest().id();
+      const int64_t id = shards.snapshot().id();
+      // A last snapshot cannot wait for a slow storage.
+      return id != record_.newest().id() && !(last && storing_.IsWriting(id));
     };
     if (round.ReportOf(worker) != nullptr && std::ranges::any_of(report.held(), is_other)) return;
   }
@@ -167,18 +210,18 @@ void SnapshotLedger::PlanInvitation(const SnapshotRound& round) {
 
 void SnapshotLedger::OrderDrops(SnapshotRound& round) const {
   std::set<int64_t> wanted;
-  if (const auto& writing = storing_.writing()) wanted.insert(writing->id());
   if (round.goal < SnapshotGoal::kLeave) {
     if (!record_.has_resumed()) return;
     wanted.insert({record_.newest().id(), invitation_ ? invitation_->id() : 0});
-  } else if (round.goal == SnapshotGoal::kLeave && storing_.newest().id() < record_.newest().id()) {
+  } else if (round.goal == SnapshotGoal::kLeave &&
+             (!record_.has_newest() || storing_.newest().id() < record_.newest().id())) {
     // What is not stored stays in memory for a while, where the next job may find it.
     return;
   }
   for (const auto& [worker, report] : reports_) {
     for (const v1::Shards& shards : report.held()) {
       const int64_t id = shards.snapshot().id();
-      if (!wanted.contains(id)) round.orders[worker].add_drop(id);
+      if (!wanted.contains(id) && !storing_.IsWriting(id)) round.orders[worker].add_drop(id);
     }
   }
 }
@@ -200,7 +243,10 @@ bool SnapshotLedger::IsDone(const SnapshotRound& round) const {
                           !(orders->second.drop().empty() && orders->second.erase().empty());
     return round.ReportOf(entry.first) != nullptr && (has_work || entry.second.busy());
   };
-  return !storing_.writing() && std::ranges::none_of(reports_, is_at_work);
+  const bool is_safe =
+      round.goal == SnapshotGoal::kLeave && storing_.newest().id() >= record_.newest().id();
+  return (is_safe || !round.awaits_workers) && !storing_.writing() &&
+         std::ranges::none_of(reports_, is_at_work);
 }
 
 void SnapshotLedger::Publish(SnapshotRound& round) {
@@ -208,6 +254,7 @@ void SnapshotLedger::Publish(SnapshotRound& round) {
   for (const Trainer* trainer : roster_.All()) {
     v1::SnapshotOrders& orders = round.orders[trainer->worker];
     if (record_.has_resumed()) orders.set_resume_from(record_.resumed().id());
+    orders.set_list(job_.gang().number());
     if (invitation_) *orders.mutable_invitation() = *invitation_;
   }
   const bool in_transit = std::ranges::any_of(round.orders, [&](const auto& entry) {

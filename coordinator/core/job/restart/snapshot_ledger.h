@@ -38,6 +38,7 @@ class SnapshotLedger {
   // Returns whether the goal of the last Advance() is reached, or cannot be. This applies to kStop,
   // kLeave and kDiscard.
   bool done() const { return done_; }
+  bool storing() const { return storing_.writing(); }
   // Returns why the job must end, or an empty string.
   const std::string& refusal() const { return refusal_; }
 
@@ -57,6 +58,7 @@ class SnapshotLedger {
   // Returns what the gang's processes say, by rank. It leaves out those that have said nothing.
   std::map<int, const v1::ScriptStatus*> Scripts() const;
   void PassOnMessages(absl::Time now);
+  void GiveUpIfUndelivered(const SnapshotRound& round);
   void AnnounceResume(const SnapshotRound& round);
   // Makes the invited snapshot the newest, once it is whole and mirrored. Returns whether it is
   // whole.
@@ -82,6 +84,9 @@ class SnapshotLedger {
   bool new_orders_ = false;
   std::vector<WorkerId> owners_;
   std::optional<v1::Invitation> invitation_;
+  // By this time, all workers with snapshots have attached to this coordinator.
+  std::optional<absl::Time> heard_all_at_;
+  absl::Time undelivered_since_ = absl::InfiniteFuture();
   int64_t last_id_ = 0;
   // The gang's last snapshot is the newest. Its invitation stands, so that the ranks wait.
   bool has_last_ = false;

@@ -59,6 +59,8 @@ struct SnapshotRound {
   // This is the folder of the job's series.
   const std::string& folder;
   SnapshotCopies copies;
+  // A worker that has snapshots may be about to attach, or to come back.
+  bool awaits_workers = false;
   std::map<WorkerId, v1::SnapshotOrders> orders;
 };
 

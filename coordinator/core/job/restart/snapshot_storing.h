@@ -21,8 +21,10 @@ class SnapshotStoring {
   // Adds the orders to store and to erase. Returns a snapshot that has just become whole there.
   std::optional<v1::Snapshot> Plan(SnapshotRound& round);
 
-  // Returns the snapshot that is being written, which has to stay in memory.
-  const std::optional<v1::Snapshot>& writing() const { return writing_; }
+  // A snapshot that is being written has to stay in memory.
+  bool writing() const { return writing_.has_value(); }
+  bool IsWriting(int64_t id) const { return writing_ && writing_->id() == id; }
+  absl::Time began() const { return began_; }
   // Returns the newest stored snapshot, whose id is 0 if there is none.
   const v1::Snapshot& newest() const;
 

@@ -20,7 +20,7 @@ from launchers import SCRIPT, script_folder, under_torchrun
 from steps import Steps
 
 # Each workload trains for this many seconds, which gives several snapshots.
-SECONDS = {"mlp": 60, "cnn": 60, "gpt": 60, "wide": 300}
+SECONDS = {"mlp": 60, "cnn": 60, "gpt": 60, "wide": 240}
 # This long before and after a snapshot's own steps, the workers may be busy with it.
 MARGIN_SECONDS = 0.1
 NEVER = str(10**9)

@@ -50,7 +50,9 @@ class Origins:
         # These are the values that depend on the place, by their node's origin and their key, as
         # (theirs, ours). Either may be ABSENT.
         self.of_the_place: dict[int, dict[str, tuple[Value, Value]]] = collections.defaultdict(dict)
-        # These are the paths among them, which the script may have passed on to other variables.
+        # These are the origins of the lists that depend on the place, such as one of devices.
+        self.left_alone: set[int] = set()
+        # These are the paths that do. The script may have passed them on to other variables.
         self.moved_paths: dict[str, str] = {}
         # These look like settings that the user has changed, as (origin, key, theirs, ours).
         self._changed: list[tuple[int, str, Value, Value]] = []
@@ -71,6 +73,13 @@ class Origins:
         if old_nodes or new_nodes:
             for pair in zip(old_nodes, new_nodes, strict=False):
                 self._pair(*pair)
+            if _ABOUT_THE_PLACE.search(key) and old_nodes and new_nodes:
+                theirs, ours = (
+                    self._theirs.nodes[old_nodes[0]],
+                    self.baseline.record.nodes[new_nodes[0]],
+                )
+                if theirs.kind == "sequence" and len(theirs.items) != len(ours.items):
+                    self.left_alone.add(old_nodes[0])
             return
         if old == new:
             return
@@ -87,7 +96,8 @@ class Origins:
                 self._changed.append((number, key, old, new))
 
     def _pair(self, old: int, new: int) -> None:
-        is_alike = self._theirs.nodes[old].kind == self.baseline.record.nodes[new].kind
+        theirs, ours = self._theirs.nodes[old], self.baseline.record.nodes[new]
+        is_alike = theirs.kind == ours.kind and theirs.meta[0] == ours.meta[0]
         if is_alike and old not in self._numbers and new not in self._taken:
             self._numbers[old] = new
             self._taken.add(new)

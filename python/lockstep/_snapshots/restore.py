@@ -69,7 +69,8 @@ class Restore:
         for _, number, call in sorted(self._collectives, key=lambda entry: entry[0]):
             self._blame(number, call, self.objects[number])
         for number, live in list(self.objects.items()):
-            self._blame(number, kinds.named(record.nodes[number].kind).write, live)
+            if not (origins and record.nodes[number].origin in origins.left_alone):
+                self._blame(number, kinds.named(record.nodes[number].kind).write, live)
         for finish in self.finally_:
             finish()
         randomness.set_global_states(record.generators)

@@ -9,7 +9,7 @@ import time
 from .worker import Invitation, Worker
 
 # Snapshots are to take this share of the time.
-_SHARE_OF_TIME = 0.012
+_SHARE_OF_TIME = 0.014
 # More snapshots would save next to nothing, and each is work for the workers and the coordinator.
 _SHORTEST_INTERVAL = 1.0
 _FIRST_COSTS_MORE = 3

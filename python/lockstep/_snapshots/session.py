@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import os
 import time
 import traceback
@@ -104,7 +105,9 @@ class Session:
     @contextlib.contextmanager
     def _at_work(self, doing: str) -> Iterator[None]:
         """Lockstep's own failure must not end a run that could go on without snapshots."""
-        self._is_busy = True
+        self._is_busy, collects = True, gc.isenabled()
+        # A walk makes many objects but no garbage, and a full collection would take longer than it.
+        gc.disable()
         try:
             with torch.no_grad():
                 yield
@@ -117,6 +120,8 @@ class Session:
             self._worker.warn(f"rank {self._worker.rank} cannot {doing}: {cause}")
         finally:
             self._is_busy = False
+            if collects:
+                gc.enable()
 
     def on_step(self, optimizer: object) -> None:
         if not loops.only_named:

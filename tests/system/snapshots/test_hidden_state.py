@@ -60,4 +60,5 @@ def test_rehearsal_fails_exactly_the_scripts_that_cannot_be_resumed(tmp_path, na
     result = lockstep("rehearse", *arguments, cwd=tmp_path, env=script_environment(), check=False)
     assert result.returncode == (name in NOT_HELD), result.stderr
     assert NOT_HELD.get(name, "The script resumes") in result.stdout + result.stderr
-    assert not (tmp_path / "ours.pt").exists()
+    # Only a script without epochs is short enough to come to its end.
+    assert (tmp_path / "ours.pt").exists() == ("EPOCHS" not in (HIDDEN / f"{name}.py").read_text())

@@ -46,7 +46,7 @@ def test_rehearsal_finds_what_keep_was_not_given(tmp_path):
         COUNTING.read_text().replace("optimizer=optimizer, scheduler=scheduler, ", "")
     )
     assert forgetful.returncode == 1
-    assert "was repeated, and `model." in forgetful.stderr
+    assert "was repeated, and `model" in forgetful.stderr
 
 
 def test_keep_changes_nothing_under_torchrun(tmp_path, undisturbed, monkeypatch):

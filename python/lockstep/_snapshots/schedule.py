@@ -9,9 +9,9 @@ import time
 from .worker import Invitation, Worker
 
 # Snapshots are to take this share of the time.
-_SHARE_OF_TIME = 0.014
+_SHARE_OF_TIME = 0.012
 # More snapshots would save next to nothing, and each is work for the workers and the coordinator.
-_SHORTEST_INTERVAL = 1.0
+_SHORTEST_INTERVAL = 1.5
 _FIRST_COSTS_MORE = 3
 # A proposal gets this many seconds to reach all ranks, and twice as long after each that failed.
 _USUAL_LEAD, _LONGEST_LEAD = 0.05, 10.0

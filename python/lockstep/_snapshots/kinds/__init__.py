@@ -5,7 +5,7 @@ code        functions, classes and modules, which can hold state too
 tensors     tensors, arrays and their memory
 parallel    DDP, FSDP2 and DTensor
 iterators   loops, generators and other iterators
-libraries   tables, progress bars and files in memory
+libraries   tables, progress bars, files in memory and the like
 foreign     objects of C extensions, and what is of no concern
 """
 
@@ -108,6 +108,10 @@ def _choose(cls: type[Any]) -> type[Kind]:
         return libraries.MemoryFile
     if issubclass(cls, weakref.WeakKeyDictionary | weakref.WeakValueDictionary):
         return libraries.WeakMapping
+    if is_a("lightning.pytorch.strategies", "Strategy") or is_a(
+        "pytorch_lightning.strategies", "Strategy"
+    ):
+        return libraries.Strategy
     if is_a("tqdm.std", "tqdm"):
         return libraries.ProgressBar
     if is_a("pandas", "DataFrame") or is_a("pandas", "Series"):

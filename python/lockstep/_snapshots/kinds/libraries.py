@@ -11,6 +11,7 @@ from ..packing import on_host
 from ..record import Live, Node, Value
 from ..values import Lost
 from .base import ABSENT, DATASET, Depth, Kind
+from .objects import SKIPPED, Instance
 
 if TYPE_CHECKING:
     from ..capture import Capture
@@ -35,6 +36,19 @@ class ProgressBar(Kind):
 
     def write(self, live: Live, node: Node, restore: Restore) -> None:
         live.__dict__.update(self.restored_fields(live, node, restore))
+
+
+class Strategy(Instance):
+    """Lightning's metrics hold deep copies of its strategy, only to call `reduce` on them."""
+
+    name = "strategy"
+
+    def capture(self, live: Live, number: int, origin: int | None, capture: Capture) -> Node:
+        nodes = capture.baseline.record.nodes if capture.baseline and origin is None else []
+        originals = [n for n, node in enumerate(nodes) if node.kind == self.name]
+        if len(originals) == 1:
+            return self.bare_node(live, originals[0], SKIPPED)
+        return super().capture(live, number, origin, capture)
 
 
 class MemoryFile(Kind):

@@ -11,7 +11,7 @@ import torch
 
 from ..record import Live, Node, Value
 from ..values import Lost
-from .base import ABSENT, LIBRARY, Aim, Depth, Kind
+from .base import Aim, Depth, Kind
 from .objects import SKIPPED, Instance
 
 if TYPE_CHECKING:
@@ -136,7 +136,7 @@ def wrappers_of(models: dict[str, Live]) -> dict[str, Live]:
 
 
 class DataParallel(Model):
-    """`meta` ends with the layout of the buckets, and whether a library's object holds it."""
+    """`meta` ends with the layout of the buckets."""
 
     name = "ddp"
 
@@ -145,16 +145,12 @@ class DataParallel(Model):
         return {name: vars(live)[name] for name in _DDP_STATE} | {"hook states": states}
 
     def capture(self, live: Live, number: int, origin: int | None, capture: Capture) -> Node:
-        in_library = bool(capture.context & LIBRARY)
         node = super().capture(live, number, origin, capture)
-        node.meta.extend(
-            [_bucket_layout(live) if capture.depth == Depth.FULL else None, in_library]
-        )
+        node.meta.append(_bucket_layout(live) if capture.depth == Depth.FULL else None)
         return node
 
     def make(self, node: Node, restore: Restore) -> Live:
-        # Lightning's metrics drag along a deep copy of the whole strategy, which never trains.
-        return ABSENT if node.meta[3] and restore.is_making else Kind.make(self, node, restore)
+        return Kind.make(self, node, restore)
 
     def match(self, live: Live, node: Node, restore: Restore) -> None:
         super().match(live, node, restore)

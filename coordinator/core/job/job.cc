@@ -39,8 +39,8 @@ Job::Job(JobRecord record, ProgressRecord progress, const Timeouts& timeouts, ab
   if (recovers_in_place()) {
     recovery_ = MakeInPlaceRecovery();
   } else {
-    recovery_ = std::make_unique<RestartRecovery>(id_, record_, lifecycle_, roster_, node_filter_,
-                                                  event_log_);
+    recovery_ =
+        std::make_unique<RestartRecovery>(record_, lifecycle_, roster_, node_filter_, event_log_);
   }
 }
 

@@ -30,10 +30,9 @@ namespace lockstep::coordinator {
 class RestartRecovery final : public RecoveryPolicy {
  public:
   // The policy keeps its stored state in `record`. The references must outlive it.
-  RestartRecovery(const JobId& job, JobRecord& record, Lifecycle& lifecycle, Roster& roster,
-                  NodeFilter& node_filter, EventLog& event_log)
-      : job_(job),
-        spec_(record.spec()),
+  RestartRecovery(JobRecord& record, Lifecycle& lifecycle, Roster& roster, NodeFilter& node_filter,
+                  EventLog& event_log)
+      : spec_(record.spec()),
         gang_(*record.mutable_gang()),
         lifecycle_(lifecycle),
         roster_(roster),
@@ -105,7 +104,6 @@ class RestartRecovery final : public RecoveryPolicy {
   void Conclude(v1::JobState state, const std::string& error = "",
                 const std::string& traceback = "");
 
-  const JobId& job_;
   const v1::JobSpec& spec_;
   GangRecord& gang_;
   Lifecycle& lifecycle_;

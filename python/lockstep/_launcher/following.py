@@ -1,27 +1,27 @@
-"""Makes the loops of a script visible to `_snapshots`, by rewriting its modules as they load.
+"""Runs a script with snapshots, and has its modules rewritten as they load.
 
-    for x in items:        becomes    for x in __lockstep__.over("train:12", FLAGS, items):
-    while condition:                  for () in __lockstep__.over("train:15", FLAGS, FOREVER):
-                                          if not condition: break
-    next(iterator)                    next(__lockstep__.count_pull(iterator))
-
-Lines keep their numbers, and no file is written. A module that is rewritten is called *followed*.
+A module that is rewritten is called *followed*.
 """
 
-import ast
 import atexit
 import builtins
+import contextlib
+import hashlib
 import importlib.abc
 import importlib.machinery
+import importlib.util
+import marshal
 import re
 import sys
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
+from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
 from .._snapshots import followed, loops
 from .._snapshots.automatic import Automatic
+from . import rewriting
 from .script import Script
 
 # These libraries run the training loop, or wrap its data in generators.
@@ -29,118 +29,50 @@ _FOLLOWED_LIBRARIES = re.compile(
     r"transformers\.trainer|accelerate\.data_loader|tqdm\.(std|asyncio|auto|notebook)"
     r"|(lightning\.pytorch|pytorch_lightning)\.loops\.(fit_loop|training_epoch_loop)"
 )
-# These functions run within a step, and may be traced by a compiler.
-_LEFT_ALONE = {"forward", "backward", "__getitem__"}
-_ITERATING = {"list", "tuple", "iter", "enumerate", "zip"}
-_TRAINING_WORDS = re.compile("epoch|fold|train|optim|step|stage|phase|fit", re.IGNORECASE)
+# Cached code serves only the Python and the rewriter that made it.
+_MAKER = (
+    importlib.util.MAGIC_NUMBER,
+    sys.flags.optimize,
+    *(zlib.crc32(Path(str(module.__file__)).read_bytes()) for module in (rewriting, loops)),
+)
 
 
-def _own_nodes(node: ast.AST) -> Iterator[ast.AST]:
-    """Walks a statement without entering the functions that it defines."""
-    for child in ast.iter_child_nodes(node):
-        yield child
-        if not isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
-            yield from _own_nodes(child)
-
-
-def _ours(name: str) -> ast.expr:
-    return ast.Attribute(ast.Name("__lockstep__", ast.Load()), name, ast.Load())
-
-
-class _Rewriter(ast.NodeTransformer):
-    def __init__(self, module: str, is_own: bool) -> None:
-        self.module = module
-        self.is_own = is_own
-
-    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
-        return node if node.name in _LEFT_ALONE else self.generic_visit(node)
-
-    def visit_AsyncFunctionDef(self, node: ast.AsyncFunctionDef) -> ast.AST:
-        return node
-
-    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
-        if self.is_own and isinstance(node.ctx, ast.Store):
-            way = (part.attr for part in ast.walk(node) if isinstance(part, ast.Attribute))
-            followed.assigned_attributes.update(way)
-        return self.generic_visit(node)
-
-    def _note_order(self, source: ast.expr) -> None:
-        if self.is_own and (name := getattr(source, "id", None) or getattr(source, "attr", None)):
-            followed.iterated_names.add(name)
-
-    def visit_comprehension(self, node: ast.comprehension) -> ast.AST:
-        self._note_order(node.iter)
-        return self.generic_visit(node)
-
-    def visit_Starred(self, node: ast.Starred) -> ast.AST:
-        self._note_order(node.value)
-        return self.generic_visit(node)
-
-    def visit_Call(self, node: ast.Call) -> ast.AST:
-        self.generic_visit(node)
-        match node:
-            case ast.Call(ast.Name(name), [source, *_]) if name in _ITERATING:
-                self._note_order(source)
-            case ast.Call(ast.Attribute(source, "pop"), []):
-                self._note_order(source)
-        match node:
-            case ast.Call(ast.Name("next"), [ast.Name() | ast.Attribute() | ast.Subscript(), *_]):
-                node.args[0] = ast.Call(_ours("count_pull"), [node.args[0]], [])
-        return node
-
-    def _over(self, loop: ast.For | ast.While, iterable: Callable[[], ast.expr]) -> ast.expr | None:
-        """Rewrites the loop's body. Returns its new iterable, or None if it can run no step."""
-        nodes = list(_own_nodes(loop))
-        self.generic_visit(loop)
-        flags = 0
-        if any(isinstance(node, ast.Yield | ast.YieldFrom) for node in nodes):
-            flags = loops.YIELDS
-        elif not any(isinstance(node, ast.Call) for node in nodes) and type(loop) is ast.While:
-            return None
-        elif self.is_own and any(
-            _TRAINING_WORDS.search(getattr(node, "id", "") or getattr(node, "attr", ""))
-            for node in nodes
-        ):
-            flags = loops.LOOKS_LIKE_TRAINING
-        site = ast.Constant(f"{self.module}:{loop.lineno}")
-        return ast.Call(_ours("over"), [site, ast.Constant(flags), iterable()], [])
-
-    def visit_For(self, node: ast.For) -> ast.AST:
-        self._note_order(node.iter)
-        node.iter = self._over(node, lambda: node.iter) or node.iter
-        return node
-
-    def visit_While(self, node: ast.While) -> ast.AST:
-        # A `break` in the `else` clause belongs to an outer loop, so that clause cannot move.
-        if any(
-            isinstance(inner, ast.Break | ast.Continue)
-            for statement in node.orelse
-            for inner in ast.walk(statement)
-        ):
-            return self.generic_visit(node)
-        if (iterable := self._over(node, lambda: _ours("FOREVER"))) is None:
-            return node
-        test = ast.If(ast.UnaryOp(ast.Not(), node.test), [*node.orelse, ast.Break()], [])
-        return ast.copy_location(
-            ast.For(ast.Tuple([], ast.Store()), iterable, [test, *node.body], []), node
-        )
-
-
-def _compile(source: bytes, file: str, module: str, is_own: bool) -> CodeType:
-    tree = _Rewriter(module, is_own).visit(ast.parse(source, file))
-    code = compile(ast.fix_missing_locations(tree), file, "exec", dont_inherit=True)
-    assert isinstance(code, CodeType)
-    followed.files[file] = followed.Module(module, is_own, zlib.crc32(source), code)
+def _follow(rewritten: rewriting.Rewritten, source: bytes, module: str, is_own: bool) -> CodeType:
+    code = rewritten.code
+    followed.files[code.co_filename] = followed.Module(module, is_own, zlib.crc32(source), code)
+    followed.assigned_attributes.update(rewritten.assigned_attributes)
+    followed.iterated_names.update(rewritten.iterated_names)
     return code
 
 
+def _compile_main(source: bytes, file: str) -> CodeType:
+    return _follow(rewriting.rewrite(source, file, "__main__", True), source, "__main__", True)
+
+
 class _RewritingLoader(importlib.machinery.SourceFileLoader):
+    """Caches its code in `__pycache__`, under a name that a plain import never reads."""
+
     def __init__(self, module: str, file: str, is_own: bool) -> None:
         super().__init__(module, file)
         self.is_own = is_own
 
     def get_code(self, fullname: str) -> CodeType:
-        return _compile(self.get_data(self.path), self.path, fullname, self.is_own)
+        source = self.get_data(self.path)
+        return _follow(self._rewrite(source, fullname), source, fullname, self.is_own)
+
+    def _rewrite(self, source: bytes, module: str) -> rewriting.Rewritten:
+        inputs = (source, self.path, module, self.is_own)
+        key = hashlib.sha256(repr((_MAKER, inputs)).encode()).digest()
+        cache = importlib.util.cache_from_source(self.path, optimization="lockstep")
+        with contextlib.suppress(OSError, EOFError, ValueError):
+            if (cached := self.get_data(cache)).startswith(key):
+                return rewriting.Rewritten(*marshal.loads(cached.removeprefix(key)))
+        rewritten = rewriting.rewrite(*inputs)
+        if not sys.dont_write_bytecode:
+            # The cache is no more readable than the source. A failure to write it is ignored.
+            contents = key + marshal.dumps(tuple(rewritten))
+            self._cache_bytecode(self.path, cache, contents)  # type: ignore[attr-defined]
+        return rewritten
 
 
 def _outlast_the_builtins() -> None:
@@ -187,6 +119,4 @@ class Follower(importlib.abc.MetaPathFinder):
     def run(self) -> None:
         if not self._script.is_source():
             sys.exit(f"lockstep: snapshots need Python source, which {self._script.file} is not")
-        self._automatic.run(
-            lambda: self._script.run(lambda source, file: _compile(source, file, "__main__", True))
-        )
+        self._automatic.run(lambda: self._script.run(_compile_main))

@@ -11,6 +11,6 @@ the top of an iteration of the training loop. Start reading at `session`.
   shard, record       the stored format: one rank's share of a snapshot, and a graph of objects
   capture, restore    from live objects to a record and back, through the classes in `kinds`
   origins             which of a restarted script's objects stand for which in the record
-scopes              the variables of running functions and of modules, as objects
+  scopes              the variables of running functions and of modules, as objects
   loaders, randomness what is particular to DataLoader, and to the global random generators
 """

@@ -7,8 +7,10 @@ add_library(lockstep_client STATIC
   job/job_file.cc
   job/pack.cc
   job/secrets.cc
+  job/series.cc
   job/spelling.cc
   job/yaml_reader.cc
+  launch/key_mismatch.cc
   launch/meeting_point.cc
   launch/node_run.cc
   launch/rendezvous.cc

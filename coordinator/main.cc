@@ -20,7 +20,8 @@
 namespace lockstep::coordinator {
 namespace {
 
-absl::Status Serve(const std::string& listen, const std::string& http, Server::Options options) {
+absl::Status Serve(const std::string& listen, const std::string& http, bool ignores_sigterm,
+                   Server::Options options) {
   SignalReader signals({SIGINT, SIGTERM});
   // A closed pipe and a file that is too large then show as errors.
   for (const int ignored : {SIGPIPE, SIGXFSZ}) (void)signal(ignored, SIG_IGN);
@@ -42,11 +43,11 @@ absl::Status Serve(const std::string& listen, const std::string& http, Server::O
   if (options.http) std::cout << "web page on " << server->url() << '\n';
   std::cout << std::flush;
   const std::jthread stopper([&] {
-    signals.Next(absl::InfiniteDuration());
+    while (signals.Next(absl::InfiniteDuration()) == SIGTERM && ignores_sigterm) continue;
     server->Stop();
   });
   const absl::Status status = server->Run();
-  kill(getpid(), SIGTERM);  // This releases the stopper if no signal has.
+  kill(getpid(), SIGINT);  // This releases the stopper if no signal has.
   return status;
 }
 
@@ -67,6 +68,9 @@ int Main(int argc, char** argv) {
   app.add_flag("--mutual-tls", options.mutual_tls,
                "Also demand a certificate of every gRPC client");
   app.add_flag("--insecure", options.insecure, "Allow listening beyond loopback without TLS");
+  // This is for `lockstep run`, whose job must still save when all of its processes get SIGTERM.
+  bool ignores_sigterm = false;
+  app.add_flag("--ignore-sigterm", ignores_sigterm)->group("");
   AddSeconds(app, "--aging", options.timeouts.aging, "The wait that raises a job's priority by one",
              /*least=*/0.1);
   AddSeconds(app, "--heartbeat-timeout", options.timeouts.heartbeat,
@@ -75,7 +79,7 @@ int Main(int argc, char** argv) {
 
   absl::InitializeLog();
   lockstep::SetLogLevelFromEnvironment();
-  return ExitStatus(app, Serve(listen, http, options));
+  return ExitStatus(app, Serve(listen, http, ignores_sigterm, options));
 }
 
 }  // namespace

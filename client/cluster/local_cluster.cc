@@ -18,7 +18,7 @@ constexpr absl::Duration kStartTimeout = absl::Seconds(60);
 constexpr absl::Duration kStopTimeout = absl::Seconds(5);
 // This is the default of workers.grace.
 constexpr double kUsualGraceSeconds = 30;
-// The worker's flags take no longer time than this.
+// The programs' flags take no longer time than this.
 constexpr double kLongestSeconds = 999'999;
 
 // Reads the line in which the coordinator announces the port that it was given.
@@ -62,10 +62,15 @@ absl::StatusOr<fs::path> LocalCluster::WriteTlsFiles(const std::string& name,
   return folder;
 }
 
-absl::StatusOr<Address> LocalCluster::StartCoordinator(const Address& listen, const TlsFiles& tls) {
-  std::vector<std::string> command{
-      "lockstep-coordinator", "--listen", listen.ToString(), "--http", "off",
-      "--state-dir",          folder_};
+absl::StatusOr<Address> LocalCluster::StartCoordinator(
+    const Address& listen, const TlsFiles& tls, std::optional<absl::Duration> heartbeat_timeout) {
+  std::vector<std::string> command{"lockstep-coordinator", "--listen=" + listen.ToString(),
+                                   "--http=off", "--state-dir=" + folder_.string(),
+                                   "--ignore-sigterm"};
+  if (heartbeat_timeout) {
+    const double seconds = std::min(absl::ToDoubleSeconds(*heartbeat_timeout), kLongestSeconds);
+    command.push_back(absl::StrCat("--heartbeat-timeout=", seconds));
+  }
   if (tls.key.empty()) {
     command.emplace_back("--insecure");
   } else {
@@ -110,26 +115,27 @@ absl::Status LocalCluster::StartWorker(const WorkerOptions& options) {
   return absl::OkStatus();
 }
 
-void LocalCluster::Stop(std::optional<Process>& process) {
+void LocalCluster::Stop(std::optional<Process>& process, int signal) {
   // Without a coordinator the trainers cannot hand over their state, so the worker gets no time to
   // stop.
   if (process && CheckRunning(coordinator_, "").ok()) {
-    process->Signal(SIGTERM);
+    process->Signal(signal);
     process->Wait(kStopTimeout);
   }
   process.reset();
 }
 
 LocalCluster::~LocalCluster() {
-  Stop(worker_);
-  Stop(coordinator_);
+  StopWorker();
+  Stop(coordinator_, SIGINT);
   std::error_code ignored;
   if (!folder_.empty()) fs::remove_all(folder_, ignored);
 }
 
-absl::Status LocalCluster::CheckAlive() {
+absl::Status LocalCluster::CheckAlive(bool is_stopping) {
   RETURN_IF_ERROR(CheckRunning(coordinator_, "coordinator"));
-  return CheckRunning(worker_, "worker");
+  const std::optional<ProcessEnd> end = worker_ ? worker_->Poll() : std::nullopt;
+  return !end || (is_stopping && end->clean()) ? absl::OkStatus() : CheckRunning(worker_, "worker");
 }
 
 }  // namespace lockstep::client

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <csignal>
 #include <filesystem>
 #include <memory>
 #include <optional>
@@ -7,6 +8,7 @@
 #include <utility>
 
 #include <absl/status/statusor.h>
+#include <absl/time/time.h>
 
 #include "common/net/address.h"
 #include "common/net/credentials.h"
@@ -38,14 +40,16 @@ class LocalCluster {
   ~LocalCluster();
 
   // Returns the address at which the coordinator listens. It uses TLS if `tls` has a key.
-  absl::StatusOr<Address> StartCoordinator(const Address& listen, const TlsFiles& tls);
+  absl::StatusOr<Address> StartCoordinator(const Address& listen, const TlsFiles& tls,
+                                           std::optional<absl::Duration> heartbeat_timeout = {});
   absl::Status StartWorker(const WorkerOptions& options);
-  void StopWorker() { Stop(worker_); }
+  void StopWorker() { Stop(worker_, SIGTERM); }
 
   // Returns null before the worker's start, and after StopWorker().
   Process* worker() { return worker_ ? &*worker_ : nullptr; }
-  // Returns an error if either program has ended.
-  absl::Status CheckAlive();
+  // Returns an error if either program has ended. While the job `is_stopping`, the worker may have
+  // got the same SIGTERM, and is free to leave.
+  absl::Status CheckAlive(bool is_stopping = false);
 
  private:
   explicit LocalCluster(Credentials credentials) : credentials_(std::move(credentials)) {}
@@ -54,7 +58,7 @@ class LocalCluster {
   // Returns a new credentials folder with these files.
   absl::StatusOr<std::filesystem::path> WriteTlsFiles(const std::string& name,
                                                       const TlsFiles& tls) const;
-  void Stop(std::optional<Process>& process);
+  void Stop(std::optional<Process>& process, int signal);
 
   const Credentials credentials_;
   std::filesystem::path folder_;

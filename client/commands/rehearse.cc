@@ -22,8 +22,8 @@ struct RehearseOptions {
 // Returns the exit status of `lockstep run`.
 absl::StatusOr<int> RunOnce(const RehearseOptions& options, const std::filesystem::path& folder,
                             const std::string& name, SignalReader& signals) {
-  std::vector<std::string> command{SiblingProgram("lockstep"), "run", "--snapshots", "--set",
-                                   "checkpoint.dir=" + folder.string()};
+  std::vector<std::string> command{SiblingProgram("lockstep"), "run", "--snapshots",
+                                   "--rehearsal-dir", folder};
   for (std::string& word : options.command->remaining()) command.push_back(std::move(word));
   const std::string rehearsal = absl::StrCat(name, " ", options.steps, " ", folder.string());
   ASSIGN_OR_RETURN(Process run, Process::Start({.command = std::move(command),
@@ -48,7 +48,8 @@ absl::StatusOr<int> RehearseCommand(const RehearseOptions& options,
   std::cerr << "lockstep: first a calm run\n";
   ASSIGN_OR_RETURN(int status, RunOnce(options, folder, "calm", signals));
   if (status != 0) return status;
-  if (std::error_code ignored; !std::filesystem::exists(folder / "calm-0.json", ignored))
+  // Each rank on this node has left its fingerprints there.
+  if (std::error_code ignored; !std::filesystem::exists(folder / "calm", ignored))
     return BadInput("the script has ended without training a model of PyTorch's");
   std::cerr << "lockstep: now a run that loses a process in mid-epoch\n";
   ASSIGN_OR_RETURN(status, RunOnce(options, folder, "disturbed", signals));

@@ -6,16 +6,15 @@
 
 #include <absl/strings/numbers.h>
 
-#include "checkpoint/claim.h"
 #include "client/cluster/local_cluster.h"
 #include "client/commands/commands.h"
 #include "client/job/job_flags.h"
+#include "client/job/series.h"
 #include "client/launch/node_run.h"
 #include "client/output/display.h"
 #include "client/output/tensorboard.h"
 #include "common/base/status.h"
 #include "common/job/job_spec.h"
-#include "common/job/snapshot_folder.h"
 #include "common/job/torchrun_settings.h"
 #include "common/net/protocol.h"
 #include "common/os/devices.h"
@@ -32,6 +31,8 @@ struct RunOptions {
   std::optional<int> workers;
   std::string device = "auto";
   std::string tensorboard_folder;
+  // `lockstep rehearse` gives this, so that it never meets the snapshots of the real job.
+  std::string rehearsal_folder;
   bool json = false;
   bool insecure = false;
 };
@@ -70,12 +71,7 @@ bool IsReady(const std::shared_future<absl::Status>& future) {
 absl::StatusOr<int> RunAlone(const RunOptions& options, v1::JobSpec spec,
                              LocalCluster::WorkerOptions worker, SignalReader& signals) {
   ASSIGN_OR_RETURN(TensorBoardWriter board, TensorBoardWriter::Open(options.tensorboard_folder));
-  // A sweep may set its variables in the shell, where the series' hash does not see them.
-  if (const std::string folder = SeriesFolder(spec.checkpoint().dir(), SnapshotSeries(spec));
-      spec.snapshots() && !checkpoint::ClaimFolder(folder, RandomToken())) {
-    return BadInput("another run of the same command is keeping its snapshots in ", folder,
-                    "; give this one its own with --set checkpoint.dir=FOLDER");
-  }
+  RETURN_IF_ERROR(ClaimSeries(spec));
   const Credentials credentials{.token = MakeSecret()};
   ASSIGN_OR_RETURN(std::unique_ptr<LocalCluster> cluster, LocalCluster::Create(credentials));
   ASSIGN_OR_RETURN(worker.coordinator, cluster->StartCoordinator({"127.0.0.1", 0}, /*tls=*/{}));
@@ -114,9 +110,9 @@ absl::StatusOr<int> RunAlone(const RunOptions& options, v1::JobSpec spec,
       health = client.Cancel(job, /*now=*/stop_signal.has_value(), *received).status();
       stop_signal = received;
     }
-    health.Update(cluster->CheckAlive());
+    health.Update(cluster->CheckAlive(stop_signal.has_value()));
   }
-  health.Update(cluster->CheckAlive());
+  health.Update(cluster->CheckAlive(stop_signal.has_value()));
   cluster.reset();  // This ends the two readers if they are still at work.
   RETURN_IF_ERROR(health);
   RETURN_IF_ERROR(events.get());
@@ -132,6 +128,9 @@ absl::StatusOr<int> RunCommand(const RunOptions& options, const GlobalOptions& g
   ASSIGN_OR_RETURN(v1::JobSpec spec,
                    LoadJob(options.job, global.job_arguments,
                            rendezvous ? Destination::kLaunch : Destination::kHere));
+  if (!options.rehearsal_folder.empty())
+    spec.mutable_checkpoint()->set_dir(options.rehearsal_folder);
+  AddArrayIndex(spec);
   SignalReader signals(HandledSignals(spec.torchrun()));
   // Ctrl-C also ends the rest of a pipeline, and the job must still be saved.
   (void)signal(SIGPIPE, SIG_IGN);
@@ -180,6 +179,7 @@ void AddRunCommand(CommandSet& commands) {
       ->capture_default_str();
   app.add_flag("--insecure", options.insecure,
                "Let several nodes meet without a shared secret, and without encryption");
+  app.add_option("--rehearsal-dir", options.rehearsal_folder)->group("");
   AddTensorBoardFlag(app, options.tensorboard_folder);
   AddJsonFlag(app, options.json, "Print one event per line");
 }

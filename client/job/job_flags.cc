@@ -16,7 +16,8 @@ void AddJobFlags(CLI::App& app, JobOptions& job, bool& fresh) {
   app.add_flag_callback(
       "--snapshots", [&overrides = job.overrides] { overrides.emplace_back("snapshots=true"); },
       "Keep snapshots of an unchanged torchrun script, and resume from them");
-  app.add_flag("--fresh", fresh, "Start over, and leave existing checkpoints as they are");
+  app.add_flag("--fresh", fresh,
+               "Start over; existing checkpoints stay, and snapshots are replaced");
 }
 
 void AddSetFlag(CLI::App& app, std::vector<std::string>& overrides) {

@@ -61,6 +61,7 @@ absl::StatusOr<MeetingPoint> MeetingPoint::Find(const Rendezvous& rendezvous, bo
     // Many systems resolve their own name to loopback, which is of no use to the other nodes.
     const std::vector<std::string> addresses = InterfaceAddresses();
     if (!addresses.empty()) point.own_address = addresses.front();
+    point.is_address_a_guess = addresses.size() > 1;
   }
 
   point.is_own = IsOwnAddress(endpoint.host);

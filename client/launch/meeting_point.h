@@ -27,6 +27,8 @@ struct MeetingPoint {
   Address coordinator;
   // Other nodes reach this one here.
   std::string own_address;
+  // That address is merely the first of several that this machine has.
+  bool is_address_a_guess = false;
   // While this is open, no other command on this machine hosts at the same port.
   Descriptor host_lock;
 };

@@ -7,14 +7,14 @@
 #include <thread>
 #include <utility>
 
-#include <absl/strings/ascii.h>
-#include <absl/strings/match.h>
 #include <absl/time/clock.h>
 #include <google/protobuf/io/zero_copy_stream_impl.h>
 #include <google/protobuf/util/delimited_message_util.h>
 
 #include "client/cluster/client.h"
 #include "client/exit_status.h"
+#include "client/job/series.h"
+#include "client/launch/key_mismatch.h"
 #include "client/launch/meeting_point.h"
 #include "client/launch/shared_secret.h"
 #include "client/output/display.h"
@@ -32,17 +32,6 @@ constexpr absl::Duration kPollTimeout = absl::Seconds(5);
 constexpr absl::Duration kQuietWait = absl::Seconds(1);
 // The host stays for at most this long after the job's end, until the others have heard of it.
 constexpr absl::Duration kTimeToHear = absl::Seconds(30);
-
-// These two tell from OpenSSL's words why a call did not get through.
-bool MetOtherCertificate(const absl::Status& call) {
-  const std::string text = absl::AsciiStrToLower(call.message());
-  return absl::StrContains(text, "verify") || absl::StrContains(text, "verification") ||
-         absl::StrContains(text, "peer name");
-}
-
-bool MetPlainText(const absl::Status& call) {
-  return absl::StrContains(absl::AsciiStrToLower(call.message()), "wrong version number");
-}
 
 // Shows the lines of this node's trainers until the worker has ended.
 void ShowWorkerOutput(const Descriptor& pipe, Display& display) {
@@ -63,21 +52,16 @@ class NodeRun {
       : options_(std::move(options)),
         point_(std::move(point)),
         keys_(std::move(keys)),
+        mismatch_(point_.coordinator, endpoint(), options_.insecure),
         signals_(signals),
         display_(options_.json, /*with_logs=*/true) {}
 
   absl::StatusOr<int> Run() {
     ASSIGN_OR_RETURN(cluster_, LocalCluster::Create(keys_.credentials()));
-    if (point_.listen) {
-      ASSIGN_OR_RETURN(board_, TensorBoardWriter::Open(options_.tensorboard_folder));
-      ASSIGN_OR_RETURN(const TlsFiles tls, keys_.IssueForCoordinator(point_.host_names));
-      RETURN_IF_ERROR(cluster_->StartCoordinator(*point_.listen, tls).status());
-      if (!point_.is_own) {
-        display_.Note(absl::StrCat("lockstep: warning: this node hosts the launch, but ",
-                                   endpoint(),
-                                   " is not its own address; unless that leads here, check its ",
-                                   node().fixed_ranks() ? "--node-rank" : "is_host"));
-      }
+    if (point_.listen) RETURN_IF_ERROR(Host(*point_.listen));
+    if (point_.is_address_a_guess && options_.worker.advertise.empty()) {
+      display_.Note(absl::StrCat("lockstep: the other nodes will look for this one at ",
+                                 point_.own_address, "; --local-addr gives another address"));
     }
     for (std::optional<int> received;; received = signals_.Next(kPollInterval)) {
       // This comes first, so that a signal reaches a job that has only just begun.
@@ -102,6 +86,21 @@ class NodeRun {
   std::string endpoint() const { return options_.rendezvous.endpoint.ToString(); }
   std::string NameOfHost() const { return node().fixed_ranks() ? "node 0" : "the hosting node"; }
 
+  absl::Status Host(const Address& listen) {
+    RETURN_IF_ERROR(ClaimSeries(options_.spec));
+    ASSIGN_OR_RETURN(board_, TensorBoardWriter::Open(options_.tensorboard_folder));
+    ASSIGN_OR_RETURN(const TlsFiles tls, keys_.IssueForCoordinator(point_.host_names));
+    RETURN_IF_ERROR(
+        cluster_->StartCoordinator(listen, tls, options_.rendezvous.heartbeat_timeout).status());
+    if (!point_.is_own) {
+      display_.Note(absl::StrCat("lockstep: warning: this node hosts the launch, but ", endpoint(),
+                                 " is not its own address; unless that leads here, check its ",
+                                 node().fixed_ranks() ? "--node-rank" : "is_host"));
+    }
+    is_on_loopback_ = IsLoopback(listen.host).value_or(false);
+    return absl::OkStatus();
+  }
+
   Client& Coordinator() {
     if (client_ == nullptr) {
       client_ = std::make_unique<Client>(point_.coordinator, keys_.credentials());
@@ -121,38 +120,11 @@ class NodeRun {
       return job_.empty() ? absl::OkStatus() : ReadEvents();
     }();
     reached_ = ExitStatusOf(status) != kExitUnreachable;
-    if (ExitStatusOf(status) == kExitDenied) return OtherLaunch();
+    RETURN_IF_ERROR(mismatch_.Check(status));
     if (reached_) return status;
     // The next host may have another address, which only a new connection finds.
     client_.reset();
-    RETURN_IF_ERROR(CheckSameSecurity(status));
     return WithExitStatus(Wait(absl::StrCat(NameOfHost(), " at ", endpoint())), kExitUnreachable);
-  }
-
-  absl::Status OtherLaunch() const {
-    return WithExitStatus(
-        BadInput(endpoint(), " does not know this node's secret; give all nodes the same ",
-                 "LOCKSTEP_TOKEN or secret file, and the same address"),
-        kExitDenied);
-  }
-
-  // Fails if the endpoint answers, but can never admit this node.
-  absl::Status CheckSameSecurity(const absl::Status& call) {
-    if (MetOtherCertificate(call)) return OtherLaunch();
-    bool differs = MetPlainText(call);
-    if (options_.insecure) {
-      // A port with TLS just closes a plain connection, as a proxy does while the host is absent.
-      if (!stranger_) {
-        ASSIGN_OR_RETURN(stranger_, LaunchKeys::Derive(MakeSecret()));
-      }
-      Client probe(point_.coordinator, stranger_->credentials());
-      probe.SetTimeout(kPollTimeout);
-      differs = MetOtherCertificate(probe.GetStatus("", /*brief=*/true).status());
-    }
-    if (!differs) return absl::OkStatus();
-    return WithExitStatus(BadInput(endpoint(), options_.insecure ? " uses" : " does not use",
-                                   " a secret; pass --insecure on all nodes or on none"),
-                          kExitDenied);
   }
 
   // Notes that the launch lacks `what`. Fails once the launch has been incomplete for too long.
@@ -167,6 +139,15 @@ class NodeRun {
         absl::StrCat("gave up waiting for ", what, " after ",
                      absl::FormatDuration(options_.rendezvous.timeout), "; --rdzv-conf ",
                      node().fixed_ranks() ? "timeout" : "join_timeout", "=SECONDS sets how long"));
+  }
+
+  absl::Status WaitForNodes(const std::string& which) {
+    enough_since_ = absl::InfiniteFuture();
+    const absl::Status waited = Wait(which);
+    if (waited.ok() || !hosts() || job_.empty()) return waited;
+    // Cancelling the job lets the nodes that are left end too.
+    failure_ = waited;
+    return Coordinator().Cancel(job_, /*now=*/!options_.spec.snapshots()).status();
   }
 
   void EndWait() {
@@ -195,13 +176,15 @@ class NodeRun {
       slots += row.slots();
     }
     if (nodes < node().min_nodes()) {
-      enough_since_ = absl::InfiniteFuture();
-      const absl::Status waited =
-          Wait(absl::StrCat(node().min_nodes() - nodes, " of the ", node().min_nodes(), " nodes"));
-      if (waited.ok() || !hosts() || job_.empty()) return waited;
-      // Cancelling the job lets the nodes that are left end too.
-      failure_ = waited;
-      return Coordinator().Cancel(job_, /*now=*/!options_.spec.snapshots()).status();
+      const std::string hint =
+          is_on_loopback_ ? absl::StrCat(" (only this machine can reach ", endpoint(), ")") : "";
+      return WaitForNodes(
+          absl::StrCat(node().min_nodes() - nodes, " of the ", node().min_nodes(), " nodes", hint));
+    }
+    // A script with snapshots needs as many nodes as it began with.
+    if (options_.spec.snapshots() && nodes < node().max_nodes() && !cluster.jobs().empty() &&
+        cluster.jobs(0).state() == v1::JOB_STATE_WAITING) {
+      return WaitForNodes("as many nodes as the job began with");
     }
     EndWait();
     enough_since_ = std::min(enough_since_, absl::Now());
@@ -320,6 +303,7 @@ class NodeRun {
   const NodeOptions options_;
   const MeetingPoint point_;
   const LaunchKeys keys_;
+  KeyMismatch mismatch_;
   SignalReader& signals_;
   Display display_;
   std::optional<TensorBoardWriter> board_;
@@ -327,9 +311,9 @@ class NodeRun {
   std::jthread output_;
   std::unique_ptr<LocalCluster> cluster_;
   std::unique_ptr<Client> client_;
-  // These keys fit no launch.
-  std::optional<LaunchKeys> stranger_;
 
+  // This node hosts, at an address that no other machine can reach.
+  bool is_on_loopback_ = false;
   // The last poll got through to the coordinator.
   bool reached_ = false;
   bool joined_ = false;
@@ -352,16 +336,6 @@ class NodeRun {
   bool worker_told_ = false;
 };
 
-absl::StatusOr<LaunchKeys> ChooseKeys(const NodeOptions& options,
-                                      const std::optional<std::string>& shared) {
-  if (options.insecure) return LaunchKeys::Insecure();
-  if (shared) return LaunchKeys::Derive(*shared);
-  const Address& endpoint = options.rendezvous.endpoint;
-  if (!IsLoopback(endpoint.host).value_or(false)) return MissingSecret(endpoint);
-  ASSIGN_OR_RETURN(const std::string secret, MachineSecret());
-  return LaunchKeys::Derive(secret);
-}
-
 }  // namespace
 
 absl::StatusOr<int> RunAsNode(NodeOptions options, SignalReader& signals) {
@@ -369,7 +343,9 @@ absl::StatusOr<int> RunAsNode(NodeOptions options, SignalReader& signals) {
   if (!options.insecure) {
     ASSIGN_OR_RETURN(shared, FindSharedSecret());
   }
-  ASSIGN_OR_RETURN(LaunchKeys keys, ChooseKeys(options, shared));
+  ASSIGN_OR_RETURN(LaunchKeys keys, options.insecure
+                                        ? LaunchKeys::Insecure()
+                                        : LaunchKeys::For(options.rendezvous.endpoint, shared));
 
   // The name of a pod may only resolve some time after the other pods have started.
   const Rendezvous& rendezvous = options.rendezvous;

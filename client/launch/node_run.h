@@ -9,7 +9,7 @@
 #include "common/os/signals.h"
 #include "lockstep/v1/job.pb.h"
 
-// What `lockstep run` does as one node of a launch, which launch.proto describes.
+// This file runs `lockstep run` as one node of a launch, which launch.proto describes.
 namespace lockstep::client {
 
 struct NodeOptions {

@@ -16,6 +16,8 @@ namespace {
 constexpr int kStaticPort = 29500;
 constexpr int kC10dPort = 29400;
 constexpr absl::Duration kJoinTimeout = absl::Seconds(600);
+constexpr int kKeepAliveSeconds = 5;
+constexpr int kKeepAliveAttempts = 3;
 
 constexpr double kLongestWaitSeconds = 1e6;
 
@@ -40,9 +42,11 @@ absl::StatusOr<Address> FindEndpoint(const NodeFlags& flags, bool is_static) {
   return endpoint;
 }
 
-// The keys that are not read here tune torchrun's own store and heartbeats.
+// The keys that are not read here tune torchrun's own store.
 absl::Status ApplyConf(std::string_view conf, Rendezvous& rendezvous) {
   const bool is_static = rendezvous.node.fixed_ranks();
+  int interval = kKeepAliveSeconds;
+  int attempts = kKeepAliveAttempts;
   for (const std::string_view entry : absl::StrSplit(conf, ',', absl::SkipWhitespace())) {
     const std::pair<std::string_view, std::string_view> parts =
         absl::StrSplit(entry, absl::MaxSplits('=', 1));
@@ -58,6 +62,11 @@ absl::Status ApplyConf(std::string_view conf, Rendezvous& rendezvous) {
       const absl::Duration time = absl::Seconds(std::min(seconds, kLongestWaitSeconds));
       if (key == "last_call_timeout") rendezvous.last_call = time;
       if (key == (is_static ? "timeout" : "join_timeout")) rendezvous.timeout = time;
+    } else if (key == "keep_alive_interval" || key == "keep_alive_max_attempt") {
+      int& number = key == "keep_alive_interval" ? interval : attempts;
+      if (!absl::SimpleAtoi(value, &number) || number < 1)
+        return fault("give a whole number from 1 up");
+      rendezvous.heartbeat_timeout = attempts * absl::Seconds(interval);
     } else if (key == "is_host" && !is_static) {
       if (!absl::SimpleAtob(value, &rendezvous.hosts.emplace())) return fault("give 1 or 0");
     } else if (key == "store_type" && value != "tcp") {

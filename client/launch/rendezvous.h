@@ -10,10 +10,10 @@
 #include "common/net/address.h"
 #include "lockstep/v1/launch.pb.h"
 
-// Reads from torchrun's flags how the nodes of a launch find each other. launch.proto defines the
-// terms.
 namespace lockstep::client {
 
+// A Rendezvous is how torchrun's flags tell the nodes of a launch to find each other. launch.proto
+// defines the terms.
 struct Rendezvous {
   // Returns nothing if the flags describe a job on this machine alone.
   static absl::StatusOr<std::optional<Rendezvous>> FromFlags(const NodeFlags& flags);
@@ -28,6 +28,8 @@ struct Rendezvous {
   absl::Duration timeout = absl::Seconds(900);
   // Once it has the fewest nodes that it needs, the launch waits this long for more.
   absl::Duration last_call = absl::Seconds(5);
+  // A node is lost after this much silence. The default is the coordinator's own.
+  std::optional<absl::Duration> heartbeat_timeout;
 };
 
 }  // namespace lockstep::client

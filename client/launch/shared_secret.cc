@@ -48,18 +48,6 @@ absl::StatusOr<std::string> ReadSecretFile(const fs::path& file) {
   return secret;
 }
 
-}  // namespace
-
-absl::StatusOr<std::optional<std::string>> FindSharedSecret() {
-  ASSIGN_OR_RETURN(std::string secret, TokenFromEnvironment());
-  if (!secret.empty()) {
-    RETURN_IF_ERROR(CheckSecret(secret, kTokenVariable));
-    return secret;
-  }
-  if (std::error_code ignored; !fs::exists(SharedSecretFile(), ignored)) return std::nullopt;
-  return ReadSecretFile(SharedSecretFile());
-}
-
 absl::Status MissingSecret(const Address& endpoint) {
   const fs::path file = SharedSecretFile();
   return BadInput("the nodes need a shared secret to meet at ", endpoint.ToString(), "; set ",
@@ -70,6 +58,7 @@ absl::Status MissingSecret(const Address& endpoint) {
                   ")', or pass --insecure on a network that you trust");
 }
 
+// Returns a secret that this user's commands on this machine share, and makes it on first use.
 absl::StatusOr<std::string> MachineSecret() {
   // The name includes the host, because several machines may share the home folder.
   const fs::path file = StateFolder() / absl::StrCat(HostName(), ".", kSecretFile);
@@ -88,6 +77,26 @@ absl::StatusOr<std::string> MachineSecret() {
       return BadInput(made.message(), "; give the nodes a secret in ", kTokenVariable, " instead");
   }
   return ReadSecretFile(file);
+}
+
+}  // namespace
+
+absl::StatusOr<std::optional<std::string>> FindSharedSecret() {
+  ASSIGN_OR_RETURN(std::string secret, TokenFromEnvironment());
+  if (!secret.empty()) {
+    RETURN_IF_ERROR(CheckSecret(secret, kTokenVariable));
+    return secret;
+  }
+  if (std::error_code ignored; !fs::exists(SharedSecretFile(), ignored)) return std::nullopt;
+  return ReadSecretFile(SharedSecretFile());
+}
+
+absl::StatusOr<LaunchKeys> LaunchKeys::For(const Address& endpoint,
+                                           const std::optional<std::string>& shared_secret) {
+  if (shared_secret) return Derive(*shared_secret);
+  if (!IsLoopback(endpoint.host).value_or(false)) return MissingSecret(endpoint);
+  ASSIGN_OR_RETURN(const std::string secret, MachineSecret());
+  return Derive(secret);
 }
 
 absl::StatusOr<LaunchKeys> LaunchKeys::Derive(const std::string& secret) {

@@ -15,14 +15,13 @@ namespace lockstep::client {
 
 // Returns the secret in LOCKSTEP_TOKEN, or else the one in the user's file, or else nothing.
 absl::StatusOr<std::optional<std::string>> FindSharedSecret();
-// Returns the error that tells the user how to give a secret for a launch at `endpoint`.
-absl::Status MissingSecret(const Address& endpoint);
-// Returns a secret that this user's commands on this machine share, and makes it on first use.
-absl::StatusOr<std::string> MachineSecret();
 
 class LaunchKeys {
  public:
   static absl::StatusOr<LaunchKeys> Derive(const std::string& secret);
+  // Returns the keys of a launch at `endpoint`. Only one on loopback can do without a secret.
+  static absl::StatusOr<LaunchKeys> For(const Address& endpoint,
+                                        const std::optional<std::string>& shared_secret);
   // Returns the keys of --insecure: a token that everybody knows, and no TLS.
   static LaunchKeys Insecure();
 

@@ -228,6 +228,7 @@ absl::Status Cluster::OnWorkerRequest(const v1::AttachWorkerRequest& request, ab
   }
   node.device = request.device();
   node.slots = request.slots();
+  node.keeps_snapshots = request.keeps_snapshots();
   node.draining = request.draining();
   node.connected = true;
   node.last_heard = now;

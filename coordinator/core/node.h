@@ -24,6 +24,7 @@ struct Node {
   std::map<std::string, std::string> labels;
   // This is 0 for a node that is known from the database and has not reattached yet.
   int slots = 0;
+  bool keeps_snapshots = false;
   // The worker is about to exit.
   bool draining = false;
   // A user has drained the node.

@@ -24,6 +24,7 @@ void Scenario::AddNode(const std::string& name, int slots, const std::string& de
   worker.set_name(name);
   worker.set_device(device);
   worker.set_slots(slots);
+  worker.set_keeps_snapshots(true);
   SendHeartbeats();
 }
 

@@ -86,6 +86,19 @@ TEST_F(Snapshots, WholeButNotMirrored_ThePreviousStays_AndNoThirdIsInvited) {
   EXPECT_FALSE(OrdersOf("a").has_invitation());
 }
 
+TEST_F(Snapshots, WorkerOfAnEarlierRelease_TakesNoPart) {
+  v1::AttachWorkerRequest old;
+  old.set_worker("old");
+  old.set_name("old");
+  old.set_device("cpu");
+  old.set_slots(1);
+  ASSERT_THAT(cluster().OnWorkerRequest(old, now()), test::IsOk());
+  Advance();
+  const auto orders = cluster().WorkerOrders();
+  EXPECT_EQ(orders.at(WorkerId("old")).standby_size(), 0);
+  EXPECT_EQ(orders.at(WorkerId("c")).standby_size(), 1);
+}
+
 TEST_F(Snapshots, RankMissesTheBoundary_TheOthersShardIsDropped) {
   const int64_t id = OrdersOf("a").invitation().id();
   v1::ScriptStatus& late = *reports_["b"].add_scripts();

@@ -219,6 +219,7 @@ absl::Status Run(const Options& options) {
   self.set_name(ValidUtf8(options.name.empty() ? HostName() : options.name));
   self.set_device(devices.gpus.empty() ? "cpu" : "cuda");
   self.set_slots(static_cast<int32_t>(slots.size()));
+  self.set_keeps_snapshots(true);
   std::optional<OwnJob> own_job;
   if (!options.launch_file.empty()) {
     ASSIGN_OR_RETURN(const std::string bytes, ReadFile(options.launch_file, kMaxSettingsBytes));

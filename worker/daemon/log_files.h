@@ -53,8 +53,8 @@ class TrainerLogs {
   std::array<Stream, 2> streams_;
 };
 
-// Makes the folder of each job's log files on this node, which is never removed. It is not
-// thread-safe.
+// A LogFolders makes the folder of each job's log files on this node, which is never removed. It is
+// not thread-safe.
 class LogFolders {
  public:
   // Creates the files for a trainer that is about to start. If it makes a folder whose place the

@@ -9,6 +9,7 @@ bool NodeFilter::Accepts(const WorkerId& worker, const Node& node, absl::Time no
   const bool has_device = !roster_.empty() || (lifecycle_.suspended() && !roster_.device().empty());
   const std::string& device = has_device ? roster_.device() : spec_.device();
   if (!device.empty() && device != node.device) return false;
+  if (spec_.snapshots() && !node.keeps_snapshots) return false;
   for (const auto& [name, value] : spec_.labels()) {
     const auto label = node.labels.find(name);
     if (label == node.labels.end() || label->second != value) return false;

@@ -18,6 +18,9 @@ patches:
       - op: add
         path: /spec/template/spec/tolerations/-
         value: {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+      - op: replace
+        path: /spec/template/spec/volumes/1/emptyDir/sizeLimit
+        value: 16Gi
       # Without a CPU limit, each trainer would start a thread for every core of its node.
       - op: add
         path: /spec/template/spec/containers/0/env/-

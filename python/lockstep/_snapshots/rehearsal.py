@@ -55,7 +55,7 @@ class Rehearsal(Session):
     def __init__(self, worker: Worker, start: shard.Shard | None, seed: int, state: Scopes) -> None:
         super().__init__(worker, start, seed, state)
         run, steps, folder = os.environ["LOCKSTEP_REHEARSAL"].split(" ", 2)
-        self._file = Path(folder, f"calm-{worker.rank}.json")
+        self._file = Path(folder, "calm", f"{worker.rank}.json")
         self._wanted_steps = int(steps)
         self._is_calm, self._has_resumed = run == "calm", start is not None
         self._optimizers: dict[int, Any] = {}
@@ -124,6 +124,7 @@ class Rehearsal(Session):
                 f"a rehearsal needs a loop with more steps, but rank {self._worker.rank} came to "
                 f"the top of one only {len(self._epochs)} times after an optimizer's step"
             )
+        self._file.parent.mkdir(exist_ok=True)
         self._file.write_text(json.dumps([self._epochs, self._fingerprints]))
 
     def _fail(self, reason: str) -> NoReturn:

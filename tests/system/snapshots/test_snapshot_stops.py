@@ -7,6 +7,7 @@ import signal
 
 import pytest
 from harness.browser import Browser
+from harness.cli import lockstep
 from harness.programs import Program, until
 from harness.services import tokens
 from harness.snapshots import COUNTING, SnapshotJob, assert_same_bits, script_environment
@@ -123,6 +124,35 @@ def test_next_run_goes_on_from_the_newest_snapshot_that_is_whole(tmp_path, undis
     assert events.values("warning", "message")[0].endswith(f"{part} is damaged")
     assert_same_bits(tmp_path / "ours.pt", undisturbed(2))
     assert local.stored() == []
+
+
+def test_sigterm_to_every_process_keeps_the_newest_snapshot_for_this_task_alone(
+    tmp_path, undisturbed
+):
+    local = Local(tmp_path)
+    (hold := tmp_path / "hold").touch()
+    often = {"LOCKSTEP_SNAPSHOT_INTERVAL": "0"} | SnapshotJob.pacing(hold)
+    with local.start(SLURM_ARRAY_TASK_ID="1", **often) as run:
+        stored = run.event("snapshot", lambda e: "path" in e)
+        newest = run.event("snapshot", lambda e: e["step"] > stored["step"] + 5)
+        run.signal_all(signal.SIGTERM)
+        assert run.wait() == 128 + signal.SIGTERM
+
+    status, events = local.finish(SLURM_ARRAY_TASK_ID="2")
+    assert (status, events.of("resumed")) == (0, [])
+    status, events = local.finish(SLURM_ARRAY_TASK_ID="1")
+    assert (status, events.of("resumed")[0]["step"] >= newest["step"]) == (0, True)
+    assert_same_bits(tmp_path / "ours.pt", undisturbed(2))
+
+
+@pytest.mark.slow
+def test_rehearsal_leaves_the_real_jobs_snapshots_alone(tmp_path):
+    local, flags = Local(tmp_path), ("--set", "checkpoint.dir=checkpoints/train")
+    local.interrupt(*flags)
+    stored = local.stored()
+    words = ("rehearse", "--nproc-per-node", 2, *flags, "train.py", "ours.pt")
+    lockstep(*words, cwd=tmp_path, env=script_environment())
+    assert local.stored() == stored
 
 
 @pytest.mark.slow

@@ -2,21 +2,21 @@
 
 import contextlib
 import json
-import os
 import re
 import shutil
 import signal
 import socket
 import ssl
 import subprocess
+from pathlib import Path
 
 import pytest
 from harness import scripts
 from harness.cli import refusal
 from harness.network import HOSTS
 from harness.processes import descendants, is_alive
-from harness.programs import ROOT, Program, environment, free_port, program_path
-from harness.snapshots import assert_same_bits, under_torchrun
+from harness.programs import ROOT, Program, environment, free_port
+from harness.snapshots import COUNTING, SnapshotJob, assert_same_bits, under_torchrun
 
 SECRET = "correct-horse-battery-staple"
 TEXTBOOK = ROOT / "examples/textbook_ddp.py"
@@ -202,11 +202,71 @@ def test_node_that_does_not_fit_is_refused_and_the_others_go_on(launch):
     assert not any("start 1" in line for line in nodes[0].lines)
 
 
-@pytest.mark.parametrize(("rank", "missing"), [(0, "of the 2 nodes"), (1, "node 0 at 127.0.0.1")])
+@pytest.mark.parametrize(
+    ("rank", "missing"),
+    [(0, "of the 2 nodes .only this machine can reach"), (1, "node 0 at 127.0.0.1")],
+)
 def test_node_gives_up_waiting(launch, rank, missing):
     node = launch.ranked(rank, "--rdzv-conf", "timeout=0.2", "--no-python", "true")
     assert node.wait() != 0
     assert re.search(f"gave up waiting for .*{missing}", node.lines[-1])
+
+
+def test_keep_alive_settings_are_the_coordinators_heartbeat_timeout(launch):
+    host = launch.ranked(0, "--rdzv-conf", "keep_alive_interval=7", *shell(WAIT))
+    host.said("waiting for 1 of the 2 nodes")
+    commands = (Path(f"/proc/{pid}/cmdline").read_text() for pid in descendants(host.process.pid))
+    assert any("--heartbeat-timeout=21\0" in command for command in commands)
+
+
+@pytest.mark.real_processes
+def test_job_with_snapshots_keeps_its_series_and_its_size(launch):
+    (hold := launch.folder / "hold").touch()
+
+    def start(port, conf):
+        flags = ("--nnodes=1:2", "--rdzv-backend=c10d", f"--rdzv-endpoint=localhost:{port}")
+        flags += ("--rdzv-conf", conf, "--set", f"checkpoint.dir={launch.folder / 'out'}")
+        command = ("--snapshots", "--json", COUNTING, "ours.pt")
+        return launch.node(*flags, *command, **SnapshotJob.pacing(hold))
+
+    host = start(launch.port, "is_host=1,join_timeout=5,last_call_timeout=600")
+    guest = start(launch.port, "is_host=0")
+    host.said('"event":"snapshot"')
+    rival = start(free_port(), "is_host=1")
+    assert (rival.wait(), "another run of the same command" in rival.lines[-1]) == (1, True)
+    guest.lose()
+    assert host.wait() != 0
+    assert "gave up waiting for as many nodes as the job began with" in host.lines[-1]
+
+
+@pytest.mark.slow
+@pytest.mark.real_processes
+def test_sigterm_to_every_process_of_every_node_keeps_the_newest_snapshot(launch):
+    (hold := launch.folder / "hold").touch()
+    often = {"LOCKSTEP_SNAPSHOT_INTERVAL": "0"} | SnapshotJob.pacing(hold)
+    words = ("--snapshots", "--json", "--set", f"checkpoint.dir={launch.folder / 'out'}")
+    words += (COUNTING, launch.folder / "ours.pt")
+    nodes = [launch.ranked(rank, *words, **often) for rank in (0, 1)]
+    newest = int(nodes[0].said(r'"event":"snapshot".*"step":([2-9]\d)')[1])
+    for node in nodes:
+        node.signal_all(signal.SIGTERM)
+    assert [node.wait() for node in nodes] == [128 + signal.SIGTERM] * 2
+
+    nodes = [launch.ranked(rank, *words) for rank in (0, 1)]
+    launch.finish(*nodes)
+    assert json.loads(nodes[0].said('.*"event":"resumed".*')[0])["step"] >= newest
+    under_torchrun(2, COUNTING, "theirs.pt", cwd=launch.folder)
+    assert_same_bits(launch.folder / "ours.pt", launch.folder / "theirs.pt")
+
+
+@pytest.mark.slow
+@pytest.mark.real_processes
+def test_script_is_rehearsed_on_several_nodes(launch):
+    rehearse = ("lockstep", "rehearse")
+    nodes = [launch.ranked(rank, COUNTING, "ours.pt", launcher=rehearse) for rank in (0, 1)]
+    launch.finish(*nodes)
+    for node in nodes:
+        node.said("The script resumes")
 
 
 @pytest.mark.parametrize(
@@ -219,6 +279,7 @@ def test_node_gives_up_waiting(launch, rank, missing):
         ("--nnodes 2 --rdzv-endpoint host:port", "--rdzv-endpoint: 'host:port' is not"),
         ("--nnodes 2 --rdzv-conf timeout", "KEY=VALUE"),
         ("--nnodes 2 --rdzv-conf timeout=long", "give seconds"),
+        ("--nnodes 2 --rdzv-conf keep_alive_interval=0", "from 1 up"),
     ],
 )
 def test_flags_that_describe_no_launch_are_refused(flags, complaint):
@@ -253,15 +314,13 @@ def test_beyond_loopback_the_nodes_need_a_good_secret_or_insecure(launch, networ
 @pytest.mark.slow
 def test_script_goes_on_from_the_other_hosts_memory_when_node_0_comes_back_bare(launch, network):
     theirs, hold, out = (launch.folder / name for name in ("theirs.pt", "hold", "out"))
-    under_torchrun(2, TEXTBOOK, 2, theirs, python=program_path("python"))
+    under_torchrun(2, TEXTBOOK, 2, theirs)
     hold.touch()
     variables = {
         "LOCKSTEP_TOKEN": SECRET,
         "GLOO_SOCKET_IFNAME": "wire",
         "LOCKSTEP_SNAPSHOT_INTERVAL": "0",
-        "HOLD": str(hold),
-        "PYTHONPATH": f"{os.environ['PYTHONPATH']}:{ROOT / 'tests/programs/pacing'}",
-    }
+    } | SnapshotJob.pacing(hold)
 
     def start(rank):
         flags = ("--master-addr", HOSTS["a"], "--snapshots", "--fresh", "--json")

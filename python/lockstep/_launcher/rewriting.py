@@ -3,7 +3,9 @@
 for x in items:        becomes    for x in __lockstep__.over("train:12", FLAGS, items):
 while condition:                  for () in __lockstep__.over("train:15", FLAGS, FOREVER):
                                       if not condition: break
+yield from items                  yield from __lockstep__.delegate("train:18", items)
 next(iterator)                    next(__lockstep__.count_pull(iterator))
+cycle(items)                      __lockstep__.stand_in(cycle)(items)
 """
 
 import ast
@@ -81,6 +83,16 @@ class _Rewriter(ast.NodeTransformer):
         match node:
             case ast.Call(ast.Name("next"), [ast.Name() | ast.Attribute() | ast.Subscript(), *_]):
                 node.args[0] = ast.Call(_ours("count_pull"), [node.args[0]], [])
+            case ast.Call(ast.Name("cycle") | ast.Attribute(_, "cycle")):
+                node.func = ast.Call(_ours("stand_in"), [node.func], [])
+        return node
+
+    def _site(self, node: ast.stmt | ast.expr) -> ast.expr:
+        return ast.Constant(f"{self.module}:{node.lineno}")
+
+    def visit_YieldFrom(self, node: ast.YieldFrom) -> ast.AST:
+        self.generic_visit(node)
+        node.value = ast.Call(_ours("delegate"), [self._site(node), node.value], [])
         return node
 
     def _over(self, loop: ast.For | ast.While, iterable: Callable[[], ast.expr]) -> ast.expr | None:
@@ -97,8 +109,7 @@ class _Rewriter(ast.NodeTransformer):
             for node in nodes
         ):
             flags = loops.LOOKS_LIKE_TRAINING
-        site = ast.Constant(f"{self.module}:{loop.lineno}")
-        return ast.Call(_ours("over"), [site, ast.Constant(flags), iterable()], [])
+        return ast.Call(_ours("over"), [self._site(loop), ast.Constant(flags), iterable()], [])
 
     def visit_For(self, node: ast.For) -> ast.AST:
         self._note_order(node.iter)

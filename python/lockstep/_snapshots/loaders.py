@@ -35,6 +35,8 @@ class Progress:
     is_first: bool
     # These are records as bytes: "begin", "first index", and one for each worker's number.
     records: dict[str, bytes]
+    # An endless pass sees its sampler's epoch change. These are the epochs, by their first index.
+    epochs: dict[str, int]
 
 
 @dataclasses.dataclass
@@ -47,6 +49,18 @@ class _Pass:
     # This many indices are to be passed over before the next.
     skip: int = 0
     sent: int = 0
+    epochs: dict[str, int] = dataclasses.field(default_factory=dict)
+    is_being_rebuilt: bool = False
+
+    def before_index(self) -> None:
+        sampler: Live = getattr(self.loader(), "sampler", None)
+        if type(epoch := getattr(sampler, "epoch", None)) is not int:
+            return
+        if self.is_being_rebuilt:
+            if (earlier := self.epochs.get(str(self.sent))) is not None:
+                vars(sampler)["epoch"] = earlier
+        elif epoch != next(reversed(self.epochs.values()), None):
+            self.epochs[str(self.sent)] = epoch
 
 
 class _Primed(NamedTuple):
@@ -103,10 +117,13 @@ def install() -> None:
             if current := _pass_of(loader._iterator):
                 current.records.pop("first index", None)
                 current.records |= records
-                current.is_first, current.sent = False, 0
+                current.is_first, current.sent, current.epochs = False, 0, {}
             return begin(loader)
         iterator = begin(loader)
-        iterator._lockstep_pass = _new_pass(loader, True, records)
+        current = iterator._lockstep_pass = _new_pass(loader, True, records)
+        current.before_index()
+        # The workers have been sent their first indices already.
+        current.sent = getattr(iterator, "_send_idx", 0)
         return iterator
 
     @functools.wraps(next_index)
@@ -115,9 +132,11 @@ def install() -> None:
             return next_index(iterator)
         for _ in range(current.skip):
             current.skip -= 1
+            current.before_index()
             next_index(iterator)
             next(iterator._worker_queue_idx_cycle)
             current.sent += 1
+        current.before_index()
         index = next_index(iterator)
         worker = current.sent % max(iterator._num_workers, 1)
         current.sent += 1
@@ -163,7 +182,9 @@ def progress_of(iterator: Live) -> Progress | None:
     current = _pass_of(iterator)
     if current is None or current.loader() is None or not getattr(iterator, "_in_order", True):
         return None
-    return Progress(iterator._num_yielded, current.is_first, dict(current.records))
+    return Progress(
+        iterator._num_yielded, current.is_first, dict(current.records), dict(current.epochs)
+    )
 
 
 def children_of(iterator: Live) -> dict[str, Live]:
@@ -182,6 +203,7 @@ def rebuild(iterator: Live, loader: Live, progress: Progress, stream: Live) -> N
         iterator._shutdown_workers()
     iterator.__dict__.clear()
     current = _new_pass(loader, progress.is_first, progress.records)
+    current.epochs, current.is_being_rebuilt = dict(progress.epochs), True
     if not progress.is_first:
         iterator.__init__(loader)
 
@@ -205,5 +227,5 @@ def rebuild(iterator: Live, loader: Live, progress: Progress, stream: Live) -> N
         step = iterator._next_index if is_indexed and loader.num_workers == 0 else iterator.__next__
         for _ in range(progress.count):
             step()
-    iterator._num_yielded = progress.count
+    iterator._num_yielded, current.is_being_rebuilt = progress.count, False
     _apply(now, **sources)

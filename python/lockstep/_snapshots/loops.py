@@ -73,12 +73,30 @@ def is_compiling() -> bool:
     return False
 
 
+def _is_watched() -> bool:
+    return not is_compiling() and observer is not None and threading.get_ident() == _main_thread
+
+
 def over(site: str, flags: int, iterable: Iterable[Any]) -> Iterable[Any]:
-    if is_compiling() or observer is None or threading.get_ident() != _main_thread:
+    if not _is_watched() or observer is None:
         return iterable
     if flags & YIELDS:
-        return _run_in_generator(Loop(site, flags), iterable)
+        return _run_in_generator(Loop(site, flags), iter(iterable))
     return iterable if only_named else _run(Loop(site, flags), iterable, observer)
+
+
+def delegate(site: str, iterable: Iterable[Any]) -> Iterable[Any]:
+    """Makes a loop of a `yield from`, unless that has more to pass on than calls of next()."""
+    if not _is_watched() or hasattr(iterable, "send"):
+        return iterable
+    iterator = iter(iterable)
+    return (
+        iterator if hasattr(iterator, "close") else _run_in_generator(Loop(site, YIELDS), iterator)
+    )
+
+
+def is_delegation(iterator: object) -> bool:
+    return getattr(iterator, "gi_code", None) is _run_in_generator.__code__
 
 
 def named(site: str, iterable: Iterable[Any]) -> Iterable[Any]:
@@ -111,12 +129,13 @@ def _run(loop: Loop, iterable: Iterable[Any], told: Observer) -> Iterator[Any]:
         told.on_exit(loop)
 
 
-def _run_in_generator(loop: Loop, iterable: Iterable[Any]) -> Iterator[Any]:
+def _run_in_generator(loop: Loop, iterator: Iterator[Any]) -> Iterator[Any]:
     frame = id(sys._getframe(1))
     running = in_generators.setdefault(frame, [])
     running.append(loop)
+    loop.iterator = iterator
+    del iterator  # A restore may replace it.
     try:
-        loop.iterator = iter(iterable)
         while True:
             try:
                 item = [next(loop.iterator)]
@@ -144,7 +163,34 @@ def set_pulls(iterator: object, count: int) -> None:
         pulls.popitem(last=False)
 
 
-def count_pull(iterator: object) -> object:
-    if not is_compiling() and observer is not None and threading.get_ident() == _main_thread:
+def count_pull(iterator: Iterator[Any]) -> Iterator[Any]:
+    if _is_watched():
         set_pulls(iterator, pulled(iterator) + 1)
     return iterator
+
+
+class Cycle:
+    """Does what `itertools.cycle` does, with its state in plain sight."""
+
+    def __init__(self, iterable: Iterable[Any], /) -> None:
+        self.source: Any = iter(iterable)
+        self.items: list[Any] = []
+        self.count = 0
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:  # noqa: ANN401
+        if self.source is not None:
+            try:
+                self.items.append(next(count_pull(self.source)))
+            except StopIteration:
+                self.source = None
+        if not self.items:
+            raise StopIteration
+        self.count += 1
+        return self.items[(self.count - 1) % len(self.items)]
+
+
+def stand_in(function: object) -> object:
+    return Cycle if function is itertools.cycle and _is_watched() else function

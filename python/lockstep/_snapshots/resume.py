@@ -50,6 +50,10 @@ class Resume:
     def refuse(self, reason: str) -> NoReturn:
         self._refuse(f"cannot go on from the snapshot of step {self.position.steps}: {reason}")
 
+    @property
+    def moved_paths(self) -> Mapping[str, str]:
+        return self._origins.moved_paths if self._origins else {}
+
     def is_on_path(self, loop: loops.Loop) -> bool:
         """Call this at each loop's entry."""
         depth = len(self._path)

@@ -75,7 +75,9 @@ class Session:
         self.resume = Resume(start, self._scopes, self.refuse, worker.warn) if start else None
         # This watches the step that a resumed process repeats.
         self._repeat: witness.Witness | None = None
-        self._files = FileWatch(self._is_training, self.refuse)
+        self._files = FileWatch(
+            start.position.files if start else {}, self._is_training, self.refuse
+        )
         loaders.install()
         loops.is_compiling = torch.compiler.is_compiling
         loops.observer = self
@@ -156,6 +158,7 @@ class Session:
         is_on_path = seeking is not None and seeking.is_on_path(loop)
         if len(loops.stack) > 1:
             return
+        self._files.watch_safetensors()
         if seeking is None:
             may_train = self.has_optimizer or bool(loop.flags & loops.LOOKS_LIKE_TRAINING)
             has_trained = loop.site in self._step_sites or loop.site in self._outer_sites
@@ -173,6 +176,8 @@ class Session:
         self._tops.pop(loop, None)
         if seeking := self._seeking:
             seeking.on_exit(loop)
+        elif self.steps == 0 and not loops.stack:
+            self._files.forget()
 
     def on_top(self, loop: Loop) -> None:
         if self._is_busy:
@@ -200,19 +205,24 @@ class Session:
     def _seek(self, loop: Loop, resume: Resume) -> None:
         if resume.has_gone_astray:
             resume.refuse("the restarted script has left the loop before it came to that place")
+        count = loop.count
         with self._at_work("resume"):
             watched = resume.on_top(loop)
         if watched is None:
             self._files.is_replaying = resume.has_objects
+            if loop.count != count:
+                # The record that has moved this loop refers to another process's baseline.
+                self._record_top(loop)
             return
         position = resume.position
         self.steps = self._steps_at_boundary = position.steps
         self.boundary = position.boundary
         self._step_sites, self._outer_sites = set(position.step_sites), set(position.outer_sites)
-        for running, level in zip(loops.stack, position.levels, strict=True):
-            if level.top is not None:
-                self._tops[running] = bytes(level.top)
-        self._files.resume(position.files)
+        for path in self._files.resume(resume.moved_paths):
+            self._worker.warn(
+                f"{path} is not what the loop had saved in the folder that it had before; the job "
+                "will stop if the script reads that file before it saves it anew"
+            )
         self._repeat = witness.Witness(watched)
         if loop.site in self._outer_sites:
             self._record_top(loop)

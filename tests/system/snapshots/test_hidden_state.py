@@ -1,5 +1,7 @@
 """Scripts that keep state in odd places either resume to torchrun's bits, or stop and say why."""
 
+import shutil
+
 import pytest
 from harness.cli import lockstep
 from harness.snapshots import (
@@ -52,6 +54,38 @@ def test_script_never_succeeds_with_other_weights(tmp_path, cluster, name):
         assert job.events.of("resumed")[0]["step"] >= 40
         under_torchrun(2, script, tmp_path / "theirs.pt")
         assert_same_bits(tmp_path / "ours.pt", tmp_path / "theirs.pt")
+
+
+BEST_IN_TEMPORARY_FOLDER = """
+import tempfile, common, torch
+model, optimizer, batches = common.setup()
+best = tempfile.mkdtemp(dir="scratch") + "/best.pt"
+torch.save(model.state_dict(), best)
+for epoch in range(common.EPOCHS):
+    for batch in batches:
+        common.train_step(model, optimizer, batch)
+    if epoch == 0:
+        torch.save(model.state_dict(), best)
+model.load_state_dict(torch.load(best))
+common.finish(model)
+"""
+
+
+@pytest.mark.slow
+def test_result_that_was_lost_with_its_folder_is_not_taken_for_a_new_file(tmp_path, cluster):
+    shutil.copy(HIDDEN / "common.py", tmp_path)
+    (tmp_path / "train.py").write_text(BEST_IN_TEMPORARY_FOLDER)
+    (scratch := tmp_path / "scratch").mkdir()
+    job = SnapshotJob(cluster, tmp_path, 2, "train.py", "ours.pt", env={"PACED_STEPS": "50"})
+    job.add_node(slots=2)
+    job.submit()
+    job.snapshot(40)
+    for folder in scratch.iterdir():
+        shutil.rmtree(folder)
+    job.kill_rank(1)
+    job.next("warning", lambda event: "best.pt is not what the loop had saved" in event["message"])
+    assert job.finish() == 1
+    assert "best.pt, which has changed since the snapshot" in job.events.finished["error"]
 
 
 @pytest.mark.parametrize("name", CASES)

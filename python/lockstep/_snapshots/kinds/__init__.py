@@ -25,7 +25,7 @@ import numpy as np
 import torch
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from ..loops import Loop
+from ..loops import Cycle, Loop
 from ..randomness import GENERATOR_TYPES
 from ..scopes import Scope
 from . import code, foreign, iterators, libraries, objects, parallel, tensors
@@ -100,7 +100,7 @@ def _choose(cls: type[Any]) -> type[Kind]:
         return code.Class
     if issubclass(cls, types.ModuleType):
         return code.Module
-    if cls.__name__ in _STATELESS_NAMES or issubclass(cls, _STATELESS):
+    if cls.__name__ in _STATELESS_NAMES or issubclass(cls, _STATELESS) or is_a("_csv", "Writer"):
         return foreign.Unconcerned
     if issubclass(cls, GENERATOR_TYPES) and not issubclass(cls, random.SystemRandom):
         return foreign.RandomGenerator
@@ -126,7 +126,7 @@ def _choose(cls: type[Any]) -> type[Kind]:
         return iterators.Builtin
     if hasattr(cls, "__next__") and (base not in _BY_BASE or issubclass(cls, threading.Thread)):
         return iterators.Replayed
-    if cls in (types.SimpleNamespace, threading.local) or is_a("argparse", "Namespace"):
+    if cls in (types.SimpleNamespace, threading.local, Cycle) or is_a("argparse", "Namespace"):
         return objects.Instance
     if UNCONCERNED_MODULES.fullmatch(str(cls.__module__)) or issubclass(cls, threading.Thread):
         return foreign.Unconcerned

@@ -201,7 +201,8 @@ class Generator(Replayed):
         if not followed.is_generator(live) or live.gi_frame is None or live.gi_running:
             return {}
         running = loops.in_generators.get(id(live.gi_frame), ())
-        fields = {"variables": FrameScope(live.gi_frame), "yield from": live.gi_yieldfrom}
+        inner = None if loops.is_delegation(live.gi_yieldfrom) else live.gi_yieldfrom
+        fields = {"variables": FrameScope(live.gi_frame), "yield from": inner}
         return fields | {f"loop {depth}": loop for depth, loop in enumerate(running)}
 
     def _place(self, live: Live) -> Value:
@@ -249,21 +250,8 @@ class Generator(Replayed):
         inner = node.fields.get("yield from")
         if inner is None or not _is_wanted(live, restore):
             return
-        wanted: Live = restore.value(inner)
-        actual: Live = live.gi_yieldfrom
-        if wanted is actual:
-            return
-        # Nothing can replace the iterator of a `yield from`, but one over a list can be refilled.
-        if {type(actual), type(wanted)} != {type(iter([]))}:
-            raise Lost(f"a generator that yields from a {type(actual).__name__}")
-
-        def refill() -> None:
-            items = actual.__reduce__()[1][0]
-            if items is not (remaining := wanted.__reduce__())[1][0]:
-                items[:] = remaining[1][0]
-            actual.__setstate__(remaining[2])
-
-        restore.finally_.append(refill)
+        if restore.value(inner) is not live.gi_yieldfrom:
+            raise Lost(f"a generator that yields from another {type(live.gi_yieldfrom).__name__}")
 
 
 class LoaderIterator(Kind):
@@ -284,7 +272,9 @@ class LoaderIterator(Kind):
             )
             return self.bare_node(live, origin, None)
         blobs = {name: capture.add_blob(record) for name, record in progress.records.items()}
-        return self.node(live, origin, capture, [progress.count, progress.is_first, blobs])
+        return self.node(
+            live, origin, capture, [progress.count, progress.is_first, blobs, progress.epochs]
+        )
 
     def make(self, node: Node, restore: Restore) -> Live:
         if node.meta[1] is None or restore.aim is not Aim.EXACT:
@@ -300,10 +290,10 @@ class LoaderIterator(Kind):
             return
         if node.meta[1] is None:
             raise Lost("a DataLoader's iterator whose position is not known")
-        count, is_first, blobs = node.meta[1]
+        count, is_first, blobs, epochs = node.meta[1]
         records = {name: bytes(restore.record.blobs[blob]) for name, blob in blobs.items()}
         loader = restore.value(node.fields["loader"])
         stream = restore.value(node.fields["stream"]) if "stream" in node.fields else None
-        progress = loaders.Progress(count, is_first, records)
+        progress = loaders.Progress(count, is_first, records, epochs)
         rebuild = torch.enable_grad()(loaders.rebuild)
         restore.finally_.append(lambda: rebuild(live, loader, progress, stream))

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from torch.utils.data import Dataset
 
-from .. import followed, values
+from .. import followed, loops, values
 from ..record import Live, Node, Value
 from ..values import Lost, find_class
 from .base import ABSENT, DATASET, LIBRARY, OPTIMIZER, Aim, Depth, Kind, builtin_base, item_key
@@ -42,7 +42,14 @@ def _slots(cls: Live) -> list[str]:
 def _context(cls: Live) -> tuple[int, int]:
     """Returns the flags that a class's instances clear for their children, and those they set."""
     is_own = cls.__module__ in followed.own_modules() or cls.__module__ == "__main__"
-    is_neutral = cls.__module__ in ("builtins", "collections", "types", "argparse", "_thread")
+    is_neutral = cls.__module__ in (
+        "builtins",
+        "collections",
+        "types",
+        "argparse",
+        "_thread",
+        loops.__name__,
+    )
     flags = DATASET * (Dataset in cls.__mro__) | LIBRARY * (not is_own and not is_neutral)
     return LIBRARY * is_own, flags
 

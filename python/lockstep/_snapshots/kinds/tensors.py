@@ -293,8 +293,16 @@ class _Writable:
         self.__array_interface__ = array.__array_interface__ | {"data": (array.ctypes.data, False)}
 
 
+def _source(array: np.ndarray) -> Value:
+    is_mapped = isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap)
+    if is_mapped and array.mode == "r" and array.filename:
+        return [str(array.filename), array.offset]
+    return None
+
+
 class Array(Kind):
-    """`meta` is the class, the type, the shape, the contents or a view's place, and the order.
+    """`meta` is the class, the type, the shape, the contents or a view's place, the order, and
+    the file and offset of a memory map that is only read.
 
     The items are the objects in an array of such, or else what it is a view of.
     """
@@ -326,7 +334,9 @@ class Array(Kind):
             contents = capture_memory(_flat_bytes(live), number, origin, None, capture)
         if live.flags.forc and live.flags.owndata:
             capture.arrays.append(live)
-        return self.bare_node(live, origin, *about, contents, bool(np.isfortran(live)))
+        return self.bare_node(
+            live, origin, *about, contents, bool(np.isfortran(live)), _source(live)
+        )
 
     def _capture_objects(
         self, live: Live, number: int, origin: int | None, capture: Capture
@@ -345,7 +355,7 @@ class Array(Kind):
         if not super().fits(live, node) or [live.dtype.str, list(live.shape)] != node.meta[1:3]:
             return False
         if node.origin is not None or node.meta[3] is None:
-            return True
+            return node.origin is not None or node.meta[5:] in ([], [_source(live)])
         return type(node.meta[3]) is not dict and live.flags.owndata and live.flags.writeable
 
     def match(self, live: Live, node: Node, restore: Restore) -> None:
@@ -357,6 +367,9 @@ class Array(Kind):
         _, dtype, shape, contents = node.meta[:4]
         if contents == "objects":
             return np.empty(shape, object)
+        if any(node.meta[5:]) and np.dtype(dtype).kind != "V":
+            file, offset = node.meta[5]
+            return np.memmap(file, dtype, "r", offset, tuple(shape), "F" if node.meta[4] else "C")
         if np.dtype(dtype).kind in "OV" or type(contents) not in (int, dict):
             return super().make(node, restore)
         if type(contents) is int:

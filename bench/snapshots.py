@@ -138,8 +138,10 @@ def compare_recovery(trials: int) -> None:
 def measure_cost(kind: str) -> list[str]:
     """Compares all steps with those that are far from any snapshot, within one run."""
     with with_snapshots(kind) as job:
-        # The first snapshot is stored at once, so the time counts from that.
-        began = job.watch.event("snapshot", lambda event: "path" in event)["time"] + MARGIN_SECONDS
+        # The first snapshot is stored at once, and only the first two need new memory.
+        stored = job.watch.event("snapshot", lambda event: "path" in event)
+        second = job.watch.event("snapshot", lambda event: "path" not in event, after=stored)
+        began = second["time"] + MARGIN_SECONDS
         peak = 0.0
         while time.time() < began + SECONDS[kind]:
             peak = max(
@@ -165,6 +167,7 @@ def measure_cost(kind: str) -> list[str]:
     return [
         f"{1000 * calm:.1f}",
         f"{size:.0f}",
+        f"{1000 * second['cost_seconds']:.0f}",
         f"{1000 * statistics.median(event['cost_seconds'] for event in taken):.0f}",
         f"{(taken[-1]['time'] - began) / len(taken):.1f}",
         f"{overall / calm - 1:.1%}",
@@ -173,8 +176,8 @@ def measure_cost(kind: str) -> list[str]:
 
 
 def measure_costs() -> None:
-    titles = ["ms per step", "MB per rank", "ms per snapshot", "seconds between two"]
-    titles += ["added to the step time", "states in a worker, at most"]
+    titles = ["ms per step", "MB per rank", "ms for the second snapshot", "ms for a later one"]
+    titles += ["seconds between two", "added to the step time", "states in a worker, at most"]
     columns = [measure_cost(kind) for kind in SECONDS]
     print_row("what snapshots cost", SECONDS)
     for title, cells in zip(titles, zip(*columns, strict=True), strict=True):

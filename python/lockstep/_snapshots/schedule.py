@@ -9,9 +9,10 @@ import time
 from .worker import Invitation, Worker
 
 # Snapshots are to take this share of the time.
-_SHARE_OF_TIME = 0.012
-# More snapshots would save next to nothing, and each is work for the workers and the coordinator.
-_SHORTEST_INTERVAL = 1.5
+_SHARE_OF_TIME = 0.014
+# The workers and the coordinator, which may share the cores, spend about this many seconds on each.
+_COST_TO_OTHERS = 0.01
+_PAUSE_AFTER_FAILURE = 1.5
 _FIRST_COSTS_MORE = 3
 # A proposal gets this many seconds to reach all ranks, and twice as long after each that failed.
 _USUAL_LEAD, _LONGEST_LEAD = 0.05, 10.0
@@ -71,13 +72,13 @@ class Schedule:
         self._taken = invitation.id
         # The first two snapshots need new memory, and any may meet a busy machine.
         self._costs.append(cost if len(self._costs) >= 2 else cost / _FIRST_COSTS_MORE)
-        interval = max(statistics.median_low(self._costs) / _SHARE_OF_TIME, _SHORTEST_INTERVAL)
+        interval = (statistics.median_low(self._costs) + _COST_TO_OTHERS) / _SHARE_OF_TIME
         self._due_at = time.monotonic() + (
             interval if self._chosen_interval is None else self._chosen_interval
         )
 
     def note_failure(self) -> None:
-        self._due_at = time.monotonic() + _SHORTEST_INTERVAL
+        self._due_at = time.monotonic() + _PAUSE_AFTER_FAILURE
 
     def wait_if_last(self, invitation: Invitation) -> None:
         """After a job's last snapshot, any further step would only have to be redone."""

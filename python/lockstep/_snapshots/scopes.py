@@ -112,6 +112,6 @@ def of_script() -> dict[str, Scope]:
         scopes[name] = FrameScope(frame)
     for module in followed.own_modules():
         # A module that runs as the script is loaded under its own name, but runs as __main__.
-        for name in {module, "__main__"} & sys.modules.keys() - scopes.keys():
+        for name in ({module, "__main__"} - scopes.keys()) & sys.modules.keys():
             scopes[name] = (Scope if name == "__main__" else ModuleScope)(vars(sys.modules[name]))
     return scopes

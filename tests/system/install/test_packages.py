@@ -116,6 +116,9 @@ def check_every_kind_of_job(prefix, folder, **variables):
         shutil.copy(ROOT / "examples" / script, folder)
         train(prefix, folder, "--nproc-per-node=2", script, 1, f"{script}.pt", **variables)
         assert (folder / f"{script}.pt").exists()
+    rehearsal = ("rehearse", "--nproc-per-node=2", "textbook_ddp.py", 3, "rehearsed.pt")
+    said = call(prefix / "bin/lockstep", *rehearsal, cwd=folder, env=BARE | variables)
+    assert "The script resumes" in said
 
 
 class Installation(NamedTuple):

@@ -53,12 +53,12 @@ class _Pass:
     is_being_rebuilt: bool = False
 
     def before_index(self) -> None:
-        sampler: Live = getattr(self.loader(), "sampler", None)
-        if type(epoch := getattr(sampler, "epoch", None)) is not int:
+        sampler: Live = getattr(getattr(self.loader(), "sampler", None), "__dict__", {})
+        if type(epoch := sampler.get("epoch")) is not int:
             return
         if self.is_being_rebuilt:
             if (earlier := self.epochs.get(str(self.sent))) is not None:
-                vars(sampler)["epoch"] = earlier
+                sampler["epoch"] = earlier
         elif epoch != next(reversed(self.epochs.values()), None):
             self.epochs[str(self.sent)] = epoch
 

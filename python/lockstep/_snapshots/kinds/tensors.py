@@ -293,7 +293,7 @@ class _Writable:
         self.__array_interface__ = array.__array_interface__ | {"data": (array.ctypes.data, False)}
 
 
-def _source(array: np.ndarray) -> Value:
+def _source(array: Live) -> Value:
     is_mapped = isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap)
     if is_mapped and array.mode == "r" and array.filename:
         return [str(array.filename), array.offset]

@@ -12,5 +12,6 @@ the top of an iteration of the training loop. Start reading at `session`.
   capture, restore    from live objects to a record and back, through the classes in `kinds`
   origins             which of a restarted script's objects stand for which in the record
   scopes              the variables of running functions and of modules, as objects
+  peers               what a process does when a collective fails
   loaders, randomness what is particular to DataLoader, and to the global random generators
 """

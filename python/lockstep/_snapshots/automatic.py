@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from . import scopes, shard
+from . import peers, scopes, shard
 from .worker import Worker
 
 if TYPE_CHECKING:
@@ -49,11 +49,8 @@ class Automatic:
         except SystemExit as request:
             if os.getpid() == own and request.code in (None, 0):
                 self._on_end()
-            elif os.getpid() == own and _is_about_a_peer(request.__cause__):
-                # Python would take most of a second to end, and the restart waits for that.
-                sys.stdout.flush()
-                sys.stderr.flush()
-                os._exit(1)
+            elif os.getpid() == own and peers.is_about_a_peer(request.__cause__):
+                peers.leave()
             raise
         if os.getpid() == own:
             self._on_end()
@@ -101,9 +98,3 @@ class Automatic:
             initialize(*arguments, **options)
 
         torch.optim.Optimizer.__init__ = note_optimizer  # type: ignore[method-assign]
-
-
-def _is_about_a_peer(error: BaseException | None) -> bool:
-    """Returns whether this is what Gloo says when another process has gone."""
-    signs = ("gloo/transport", "Connection closed by peer")
-    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)

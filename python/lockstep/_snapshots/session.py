@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import gc
 import os
+import sys
 import time
 import traceback
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from typing import Any, NoReturn
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from . import followed, loaders, loops, scopes, shard, witness
+from . import followed, loaders, loops, peers, scopes, shard, witness
 from .capture import Baseline, Capture
 from .files import FileWatch
 from .kinds.base import Depth
@@ -116,6 +117,9 @@ class Session:
         except Exception as error:
             if self.resume is not None or os.environ.get("LOCKSTEP_VERBOSE"):
                 traceback.print_exc()
+            if self.resume is not None and peers.is_about_a_peer(error):
+                # The script must not catch this, and go on with half of its state.
+                peers.leave()
             if self.resume is not None:
                 self.resume.refuse(f"that has failed with {error!r}")
             cause = error.strerror if isinstance(error, OSError) else repr(error)
@@ -204,6 +208,9 @@ class Session:
 
     def _seek(self, loop: Loop, resume: Resume) -> None:
         if resume.has_gone_astray:
+            # A script that is cleaning up after an error will end by itself.
+            if sys.exception() is not None:
+                return
             resume.refuse("the restarted script has left the loop before it came to that place")
         count = loop.count
         with self._at_work("resume"):

@@ -34,6 +34,34 @@ def test_script_that_calls_keep_resumes_without_the_flag(tmp_path, cluster, undi
     assert_same_bits(tmp_path / "ours.pt", undisturbed(3))
 
 
+# A restarted script's first backward pass is the one that rebuilds DDP's buckets.
+DIES_IN_THE_RESTORE = """
+import signal
+def die(_):
+    os.kill(os.getppid(), signal.SIGSTOP)
+    os.kill(os.getpid(), signal.SIGKILL)
+if (os.environ["TORCHELASTIC_RESTART_COUNT"], dist.get_rank()) == ("1", 1):
+    net[0].weight.register_hook(die)
+kept = None
+"""
+
+
+def test_rank_that_dies_in_the_others_restore_is_no_cause_to_stop(tmp_path, cluster, undisturbed):
+    # Its worker is frozen, so that rank 0 meets the broken connection before it is stopped.
+    script = COUNTING.read_text().replace("kept = None\n", DIES_IN_THE_RESTORE)
+    (tmp_path / "train.py").write_text(script)
+    job = SnapshotJob(cluster, tmp_path, 2, "train.py", "ours.pt")
+    for _ in range(3):
+        job.add_node()
+    job.submit()
+    job.snapshot(10)
+    job.kill_rank(0)
+    job.next("resumed")
+    assert job.finish() == 0
+    assert len(job.events.of("generation")) == 3
+    assert_same_bits(tmp_path / "ours.pt", undisturbed(2))
+
+
 @pytest.mark.slow
 def test_rehearsal_finds_what_keep_was_not_given(tmp_path):
     def rehearse(text):

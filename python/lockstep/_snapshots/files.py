@@ -99,7 +99,7 @@ class FileWatch:
         names = getattr(sys.modules.get("safetensors.torch"), "__dict__", {})
         for name, method in (("serialize_file", self._serialize), ("safe_open", self._safe_open)):
             if name in names and type(names[name]) is not functools.partial:
-                names[name] = functools.partial(method, names[name])
+                names[name] = _wrap(method, names[name])
 
     def _is_spared(self, path: str) -> bool:
         """Returns whether a write would replace a result of the loop with something older."""
@@ -108,17 +108,17 @@ class FileWatch:
     def _open(
         self, plain: Live, /, file: Live, mode: str = "r", *rest: Live, **options: Live
     ) -> Live:
+        writes, is_training = "r" not in mode or "+" in mode, self._is_training()
         caller = str(sys._getframe(1).f_globals.get("__name__"))
         is_logger = caller not in ("os", "tempfile") and UNCONCERNED_MODULES.fullmatch(caller)
-        if is_logger or (path := _path_of(file)) is None:
+        if is_logger or not (writes or is_training) or (path := _path_of(file)) is None:
             return plain(file, mode, *rest, **options)
         if "w" in mode and self._is_spared(path):
             with tempfile.NamedTemporaryFile() as scrap:
                 return plain(scrap.name, mode, *rest, **options)
-        writes = "r" not in mode or "+" in mode
-        if "r" in mode and self._is_training():
+        if is_training and "r" in mode:
             self._note_read(path, is_copy=caller == "shutil")
-        if writes and self._is_training():
+        if is_training and writes:
             self._note_write(path, is_whole="w" in mode or "x" in mode)
         stream = plain(file, mode, *rest, **options)
         if writes:

@@ -115,13 +115,14 @@ class Session:
             with torch.no_grad():
                 yield
         except Exception as error:
-            if self.resume is not None or os.environ.get("LOCKSTEP_VERBOSE"):
-                traceback.print_exc()
-            if self.resume is not None and peers.is_about_a_peer(error):
-                # The script must not catch this, and go on with half of its state.
-                peers.leave()
             if self.resume is not None:
+                traceback.print_exc()
+                if peers.is_about_a_peer(error):
+                    # The script must not catch this, and go on with half of its state.
+                    peers.leave()
                 self.resume.refuse(f"that has failed with {error!r}")
+            if os.environ.get("LOCKSTEP_VERBOSE"):
+                traceback.print_exc()
             cause = error.strerror if isinstance(error, OSError) else repr(error)
             self._worker.warn(f"rank {self._worker.rank} cannot {doing}: {cause}")
         finally:

@@ -39,6 +39,10 @@ inline constexpr char kSpecVariable[] = "LOCKSTEP_JOB_SPEC";
 // The job's trainers on one node share this folder.
 inline constexpr char kScratchVariable[] = "LOCKSTEP_SCRATCH";
 inline constexpr char kCheckpointVariable[] = "LOCKSTEP_CHECKPOINT_DIR";
+// This is the job's workers.max as it was submitted, so scaling the job does not change it.
+inline constexpr char kMaxTrainersVariable[] = "LOCKSTEP_MAX_TRAINERS";
+// This is 1 if the job begins a new run, whatever checkpoints its folder has.
+inline constexpr char kFreshVariable[] = "LOCKSTEP_FRESH";
 // A torchrun script reaches its worker's keeper of snapshots at this abstract socket.
 inline constexpr char kSnapshotSocketVariable[] = "LOCKSTEP_SNAPSHOT_SOCKET";
 

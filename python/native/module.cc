@@ -17,6 +17,7 @@
 #include "lockstep/process.h"
 #include "python/native/adapters.h"
 #include "worker/loop/loop.h"
+#include "worker/replica/restore.h"
 #include "worker/runtime/activity.h"
 #include "worker/runtime/failure.h"
 
@@ -187,6 +188,7 @@ void BindProcess(py::module_& module) {
   module.def("device", [] { return device().str(); }, released);
   module.def("uses_nccl", [] { return engine::BackendOfThisTrainer().uses_streams; }, released);
   module.def("has_worker", engine::HasWorker);
+  module.def("stored_fingerprint", engine::PeekAtStoredFingerprint, released);
   module.def("once_per_node", once_per_node, released);
   module.def("refuse", engine::FailJob, released);
   module.def(

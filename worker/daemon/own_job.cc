@@ -42,15 +42,21 @@ absl::Status OwnJob::Impose(v1::Assignment& assignment) const {
   auto& environment = *assignment.mutable_environment();
   environment[kJobVariable] = given.job();
   if (!given.trainer().empty()) environment[kTrainerVariable] = given.trainer();
+  const auto pass_on = [&](std::initializer_list<const char*> names) -> absl::Status {
+    for (const char* name : names) {
+      const auto found = given.environment().find(name);
+      if (found == given.environment().end()) continue;
+      RETURN_IF_ERROR(
+          CheckPlain(name, found->second, found->first == "MASTER_ADDR" ? "-_.:%" : ""));
+      environment[name] = found->second;
+    }
+    return absl::OkStatus();
+  };
+  RETURN_IF_ERROR(pass_on({kMaxTrainersVariable, kFreshVariable}));
   if (given.local_slots().empty()) return absl::OkStatus();
-  for (const char* name :
-       {"RANK", "ROLE_RANK", "WORLD_SIZE", "ROLE_WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE",
-        "GROUP_RANK", "GROUP_WORLD_SIZE", "MASTER_PORT", "MASTER_ADDR"}) {
-    const auto found = given.environment().find(name);
-    if (found == given.environment().end()) continue;
-    RETURN_IF_ERROR(CheckPlain(name, found->second, found->first == "MASTER_ADDR" ? "-_.:%" : ""));
-    environment[name] = found->second;
-  }
+  RETURN_IF_ERROR(pass_on({"RANK", "ROLE_RANK", "WORLD_SIZE", "ROLE_WORLD_SIZE", "LOCAL_RANK",
+                           "LOCAL_WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE", "MASTER_PORT",
+                           "MASTER_ADDR"}));
   const auto count = given.environment().find("TORCHELASTIC_RESTART_COUNT");
   int64_t restarts = 0;
   if (count == given.environment().end() || !absl::SimpleAtoi(count->second, &restarts))

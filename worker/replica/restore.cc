@@ -314,4 +314,22 @@ v1::Sighting InspectCheckpointFolder() {
       .value_or(v1::Sighting());
 }
 
+JobFingerprint PeekAtStoredFingerprint() {
+  const char* dir = std::getenv(kCheckpointVariable);
+  const char* fresh = std::getenv(kFreshVariable);
+  if (dir == nullptr || (fresh != nullptr && fresh == std::string_view("1"))) return {};
+  const auto look = [dir = std::string(dir)](
+                        const checkpoint::Progress& progress) -> absl::StatusOr<JobFingerprint> {
+    ASSIGN_OR_RETURN(const auto entries, checkpoint::Store(dir, progress).List());
+    JobFingerprint newest;
+    for (const checkpoint::Store::Entry& entry : entries) {
+      if (entry.manifest.ok()) newest = entry.manifest->definition;
+    }
+    return newest;
+  };
+  return checkpoint::StorageWatchdog(1)
+      .Run("listing", kInspectionTimeout, look)
+      .value_or(JobFingerprint());
+}
+
 }  // namespace lockstep::engine

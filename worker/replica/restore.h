@@ -55,4 +55,10 @@ class CheckpointFinder {
 // tells whether the nodes share that folder. It also claims the folder for the job, if it is free.
 v1::Sighting InspectCheckpointFolder();
 
+// Returns the fingerprint of the newest checkpoint in the job's folder, so that a program can take
+// over a default that it chose when the run began. The result is empty if the job is fresh, or if
+// this node can read no checkpoint. A wrong guess does no harm, as the restore compares
+// fingerprints.
+JobFingerprint PeekAtStoredFingerprint();
+
 }  // namespace lockstep::engine

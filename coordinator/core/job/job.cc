@@ -140,6 +140,7 @@ absl::Status Job::Scale(std::optional<int> min, std::optional<int> max) {
   workers.set_min(min.value_or(std::clamp(max.value_or(workers.min()), 1, workers.min())));
   workers.set_max(max.value_or(std::max(workers.max(), workers.min())));
   if (const auto fault = CompleteJobSpec(spec)) return BadInput(fault->message);
+  if (!record_.has_submitted_max()) record_.set_submitted_max(spec_.workers().max());
   *record_.mutable_spec() = std::move(spec);
   from_spec_.reset();
   return absl::OkStatus();
@@ -259,7 +260,11 @@ v1::Assignment Job::CommonAssignment() const {
   v1::Assignment assignment = *from_spec_;
   assignment.set_job(id_.str());
   assignment.set_has_code(record_.has_code());
-  (*assignment.mutable_environment())[kJobVariable] = id_.str();
+  auto& environment = *assignment.mutable_environment();
+  environment[kJobVariable] = id_.str();
+  environment[kMaxTrainersVariable] =
+      absl::StrCat(record_.has_submitted_max() ? record_.submitted_max() : spec_.workers().max());
+  environment[kFreshVariable] = record_.fresh() ? "1" : "0";
   return assignment;
 }
 

@@ -103,6 +103,23 @@ ensure_torchft() {
   echo "$prefix"
 }
 
+# Prints the folder of the optional libraries, for PYTHONPATH. They are in a virtual environment that
+# extends the active one, so pip installs no second PyTorch.
+ensure_extras() (
+  pins=$environments/extras.txt
+  prefix=$CONDA_PREFIX-extras-$(sha256sum <"$pins" | cut -c1-12)
+  exec 9>"$prefix.lock"
+  flock 9
+  if [[ ! -e $prefix/.complete ]]; then
+    echo "dev: installing the optional libraries in $prefix" >&2
+    { python -m venv --clear --system-site-packages "$prefix" &&
+      "$prefix/bin/python" -m pip install --quiet --requirement "$pins"; } >&2 ||
+      die "could not install the libraries of $pins"
+    touch "$prefix/.complete"
+  fi
+  "$prefix/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+)
+
 # Does what `conda activate` does, without needing conda's shell hook.
 activate() {
   local prefix script

@@ -35,8 +35,8 @@ std::string FormatGeneration(const v1::GenerationEvent& generation) {
   std::set<std::string> nodes;
   for (const v1::Member& member : generation.members()) nodes.insert(member.node());
   // The steps of a script for torchrun are not known.
-  const std::string from =
-      generation.total_steps() == 0 ? "" : absl::StrCat(" from step ", generation.step() + 1);
+  const bool counts_steps = generation.total_steps() > 0 || generation.step() > 0;
+  const std::string from = counts_steps ? absl::StrCat(" from step ", generation.step() + 1) : "";
   return absl::StrCat("generation ", generation.generation(), ": ",
                       Count(generation.members_size(), "trainer"), " on ",
                       Count(std::ssize(nodes), "node"), from, " (", generation.reason(), ")");

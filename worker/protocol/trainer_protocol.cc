@@ -208,10 +208,18 @@ void TrainerProtocol::BeginSteps() {
   if (IsMember()) Report(v1::PHASE_TRAINING);
 }
 
+void TrainerProtocol::CommitPass() {
+  ABSL_CHECK(stage_ == Stage::kStepping && holds_state_);
+  position_.set_passes(position_.passes() + 1);
+  // A planned halt waits for the step's end. The next pass asks for it again.
+  agreed_ = {};
+}
+
 void TrainerProtocol::CommitStep(v1::Event event, const v1::TrainerOrders& orders) {
   ABSL_CHECK(stage_ == Stage::kStepping && holds_state_);
   ABSL_CHECK(event.has_step() || event.has_skipped());
   position_.set_step(position_.step() + 1);
+  position_.clear_passes();
   skipped_in_a_row_ = event.has_skipped() ? skipped_in_a_row_ + 1 : 0;
   const auto locate = [&](auto& step) {
     step.set_generation(assignment_.generation());

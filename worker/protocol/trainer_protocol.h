@@ -104,6 +104,8 @@ class TrainerProtocol {
   void BeginEpoch(int64_t epoch);
   // That code has returned, and the calls of NextStep() begin.
   void BeginSteps();
+  // The reduced pass has updated the state, and its step has further passes.
+  void CommitPass();
   // The state has advanced by the reduced step. `event` is its step event or skipped event.
   void CommitStep(v1::Event event, const v1::TrainerOrders& orders);
   // The loop runs the code after the epoch's steps, which have covered so many samples.

@@ -68,8 +68,9 @@ struct Trainer {
   const v1::Position& position() const { return status.holding().position(); }
   // Orders states from old to new. A later generation counts for more than a later step, because
   // the steps of the earlier generation were given up and redone.
-  std::tuple<int64_t, int64_t, int64_t> state_version() const {
-    return {status.holding().generation(), position().step(), position().epoch()};
+  std::tuple<int64_t, int64_t, int64_t, int32_t> state_version() const {
+    return {status.holding().generation(), position().step(), position().epoch(),
+            position().passes()};
   }
   bool HoldsStateOf(const Trainer& other) const {
     return holds_state() && state_version() == other.state_version();

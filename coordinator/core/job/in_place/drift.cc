@@ -17,7 +17,7 @@ namespace {
 constexpr size_t kPiecesShown = 3;
 
 auto InOrderOfTime(const v1::Position& position) {
-  return std::tuple(position.step(), position.epoch(), position.closed());
+  return std::tuple(position.step(), position.epoch(), position.passes(), position.closed());
 }
 
 // Returns the position of the state that the member has hashed, or null.

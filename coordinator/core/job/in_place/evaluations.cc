@@ -120,9 +120,9 @@ v1::EvaluationOrders Evaluations::Orders(const TrainerId& trainer,
   const v1::CallKey& key = status.key();
   v1::EvaluationOrders orders;
   *orders.mutable_key() = key;
-  if (const EvaluationRecord* record = Find(key)) {
+  if (const EvaluationRecord* record = holds_state ? Find(key) : FindForLatecomer(key)) {
     *orders.mutable_scores() = record->scores();
-    if (record->gathers()) AddPredictions(status, orders);
+    if (record->gathers()) AddPredictions(record->key(), status, orders);
   } else if (!holds_state || !open_ || !Same(open_->key, key)) {
     orders.set_alone(true);
   } else if (const auto share = open_->shares.find(trainer); share != open_->shares.end()) {
@@ -131,10 +131,10 @@ v1::EvaluationOrders Evaluations::Orders(const TrainerId& trainer,
   return orders;
 }
 
-void Evaluations::AddPredictions(const v1::EvaluationStatus& status,
+void Evaluations::AddPredictions(const v1::CallKey& key, const v1::EvaluationStatus& status,
                                  v1::EvaluationOrders& orders) const {
   const auto found = std::ranges::find_if(
-      gathered_, [&](const Gathered& candidate) { return Same(candidate.key, status.key()); });
+      gathered_, [&](const Gathered& candidate) { return Same(candidate.key, key); });
   if (found == gathered_.end() || std::ssize(found->batches) != status.batches()) {
     orders.set_alone(true);
     return;
@@ -151,6 +151,20 @@ void Evaluations::AddPredictions(const v1::EvaluationStatus& status,
 const EvaluationRecord* Evaluations::Find(const v1::CallKey& key) const {
   for (const EvaluationRecord& record : records_) {
     if (Order(record.key()) == Order(key)) return &record;
+  }
+  return nullptr;
+}
+
+// Without the state, a trainer cannot know at which step an epoch of a stream has begun or ended.
+// It makes its calls between the epochs' steps, where the rest of the key is enough.
+const EvaluationRecord* Evaluations::FindForLatecomer(const v1::CallKey& key) const {
+  if (key.section() == v1::SECTION_STEP_BODY) return Find(key);
+  for (const EvaluationRecord& record : records_) {
+    const v1::CallKey& made = record.key();
+    if (made.epoch() == key.epoch() && made.section() == key.section() &&
+        made.call() == key.call()) {
+      return &record;
+    }
   }
   return nullptr;
 }

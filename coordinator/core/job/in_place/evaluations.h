@@ -66,7 +66,9 @@ class Evaluations {
   };
 
   const EvaluationRecord* Find(const v1::CallKey& key) const;
-  void AddPredictions(const v1::EvaluationStatus& status, v1::EvaluationOrders& orders) const;
+  const EvaluationRecord* FindForLatecomer(const v1::CallKey& key) const;
+  void AddPredictions(const v1::CallKey& key, const v1::EvaluationStatus& status,
+                      v1::EvaluationOrders& orders) const;
   static void FillShare(Open& open, int world_size, std::vector<int64_t>& share);
   void Complete(Open& open, const v1::EvaluationStatus& status, absl::Time now);
   void TrimPredictions();

@@ -34,6 +34,7 @@ add_library(lockstep SHARED
   data/sampler.cc
   loop/definition.cc
   loop/evaluator.cc
+  loop/fruitless_steps.cc
   loop/loop.cc
   loop/run.cc
   replica/byte_stream.cc
@@ -49,6 +50,8 @@ add_library(lockstep SHARED
   runtime/random.cc
   runtime/torch_settings.cc
   state/digest.cc
+  state/earlier_passes.cc
+  state/lanes.cc
   state/layout.cc
   state/model.cc
   state/module.cc
@@ -63,13 +66,16 @@ add_library(lockstep SHARED
   step/buffers.cc
   step/forward.cc
   step/forward_writes.cc
+  step/global_loss.cc
   step/gradients.cc
   step/host_norm.cc
+  step/indexed_feed.cc
   step/micro_batch_balancer.cc
   step/overlapping_reducer.cc
   step/sparse_gradients.cc
   step/step_runner.cc
   step/step_totals.cc
+  step/stream_feed.cc
   step/tree_reducer.cc
   step/work_timer.cc)
 target_include_directories(lockstep PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)

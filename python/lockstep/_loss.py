@@ -43,14 +43,19 @@ def _named_tensors(field: str, values: object) -> dict[str, Tensor]:
     return {name: torch.as_tensor(value) for name, value in values.items()}
 
 
-def for_engine(function: LossFunction) -> Callable[[Any], _native.LossFields]:
-    """Wraps the user's loss function so that it returns the tuple that `_native` takes."""
+def for_engine(
+    function: LossFunction, objective_of: Callable[[Tensor], Tensor] = lambda value: value
+) -> Callable[[Any], _native.LossFields]:
+    """Wraps the user's loss function so that it returns the tuple that `_native` takes.
+
+    `objective_of` turns the loss into the tensor that the backward pass starts from.
+    """
 
     def call(batch: object) -> _native.LossFields:
         _random.seed_from_torch()
         loss: object = function(batch)
         if isinstance(loss, Tensor):
-            return loss, None, None, {}, {}
+            return loss, None, None, {}, {}, objective_of(loss)
         if not isinstance(loss, Loss) or not isinstance(loss.value, Tensor):
             given = type(loss.value if isinstance(loss, Loss) else loss).__name__
             _native.refuse(f"the loss function gave a {given}; give a tensor, alone or in a Loss")
@@ -61,6 +66,7 @@ def for_engine(function: LossFunction) -> Callable[[Any], _native.LossFields]:
             weight if isinstance(weight, Tensor) else None,
             _named_tensors("metrics", loss.metrics),
             _named_tensors("predictions", loss.predictions),
+            objective_of(loss.value),
         )
 
     return call

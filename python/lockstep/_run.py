@@ -20,6 +20,8 @@ from ._data.order import Order, order_for_engine
 from ._interpreter import LoopExitDetector
 from ._loop.driver import Epoch, LoopDriver, LoopIterable, Step
 from ._loop.engine import Engine, LoopStatus
+from ._loop.loss_scaling import LossScaling
+from ._loop.passes import EarlierPasses, FeatureFunction, StepFunctions
 from ._loop.update_detector import UpdateDetector
 from ._loss import LossFunction, Scores
 from ._state.model import Model
@@ -159,6 +161,7 @@ class Run:
             loader,
             self._checks,
             self._updates,
+            LossScaling(self._registered, lambda: status.in_loop),
             overlaps_reduction=overlaps_reduction,
         )
         loop.register("model_settings", Part("model_settings", self._checks.record, device))
@@ -199,13 +202,21 @@ class Run:
         epochs = to_int64("the number of epochs", count)
         return LoopIterable(functools.partial(self._driver.epochs, epochs, steps))
 
-    def steps(self, loss: LossFunction, *, max_steps: int) -> Iterable[Step]:
-        """Yields the job's remaining steps, for a loop without epochs."""
+    def steps(
+        self,
+        loss: LossFunction,
+        *,
+        max_steps: int,
+        before: EarlierPasses | None = None,
+        features: FeatureFunction | None = None,
+    ) -> Iterable[Step]:
+        """Yields the job's remaining steps, for a loop without epochs. See `Epoch.steps`."""
+        functions = StepFunctions(loss, before, features)
 
         def steps_of_all_epochs(detector: LoopExitDetector) -> Iterator[Step]:
             steps = to_int64("max_steps", max_steps)
             for _ in self._driver.epochs(_arguments.INT64_MAX, steps, detector):
-                yield from self._driver.steps(loss, detector, of_epoch=False)
+                yield from self._driver.steps(functions, detector, of_epoch=False)
 
         return LoopIterable(steps_of_all_epochs)
 

@@ -6,6 +6,7 @@
 
 #include <any>
 #include <array>
+#include <map>
 #include <memory>
 #include <tuple>
 #include <utility>
@@ -130,16 +131,69 @@ class Source final : public engine::DataSource {
   SharedObject object_;
 };
 
+using Cursor = std::tuple<int64_t, int64_t, bool>;
+
+class LaneReader final : public engine::LaneReader {
+ public:
+  explicit LaneReader(SharedObject feed) : feed_(std::move(feed)) {}
+
+  engine::LoadedBatch Read(int64_t lane) override {
+    const py::gil_scoped_acquire gil;
+    auto [batch, samples, next] = feed_.Call<std::tuple<py::object, int64_t, Cursor>>("read", lane);
+    return {SharedObject(std::move(batch)), samples,
+            std::make_from_tuple<engine::LaneCursor>(next)};
+  }
+  void Prefetch() override { feed_.Call<void>("prefetch"); }
+
+ private:
+  SharedObject feed_;
+};
+
+class Stream final : public engine::StreamSource {
+ public:
+  explicit Stream(py::object object) : object_(std::move(object)) {}
+
+  std::unique_ptr<engine::LaneReader> Open(
+      int64_t epoch, const std::map<int64_t, engine::LaneCursor>& cursors) override {
+    std::map<int64_t, Cursor> tuples;
+    for (const auto& [lane, at] : cursors) tuples[lane] = {at.shard, at.sample, at.ended};
+    return std::make_unique<LaneReader>(object_.Call<SharedObject>("open_lanes", epoch, tuples));
+  }
+
+ private:
+  SharedObject object_;
+};
+
+// The function is given a batch as Python has loaded it, or a list of features.
 inline engine::AnyLossFunction AsLoss(py::object function) {
   return [object = SharedObject(std::move(function))](const std::any& batch) {
     using Fields = std::tuple<at::Tensor, std::optional<double>, std::optional<at::Tensor>,
-                              StateDict, StateDict>;
-    auto [value, weight, tensor_weight, metrics, predictions] =
-        object.Call<Fields>("__call__", *std::any_cast<const SharedObject&>(batch));
+                              StateDict, StateDict, at::Tensor>;
+    const auto* features = std::any_cast<engine::Features>(&batch);
+    auto [value, weight, tensor_weight, metrics, predictions, objective] =
+        features != nullptr
+            ? object.Call<Fields>("__call__", *features)
+            : object.Call<Fields>("__call__", *std::any_cast<const SharedObject&>(batch));
     return engine::LossResult{
         {std::move(value), weight, std::move(metrics), std::move(predictions)},
-        std::move(tensor_weight).value_or(at::Tensor())};
+        std::move(tensor_weight).value_or(at::Tensor()),
+        std::move(objective)};
   };
+}
+
+inline engine::Pass AsPass(const py::handle& pass) {
+  engine::Pass adapted{.loss = AsLoss(pass.attr("loss")),
+                       .scaled = pass.attr("scaled").cast<bool>(),
+                       .name = pass.attr("name").cast<std::string>()};
+  if (py::object features = pass.attr("features"); !features.is_none()) {
+    adapted.features = [object = SharedObject(std::move(features))](const std::any& batch) {
+      return object.Call<engine::Features>("__call__", *std::any_cast<const SharedObject&>(batch));
+    };
+  }
+  if (py::object update = pass.attr("update"); !update.is_none()) {
+    adapted.update = [object = SharedObject(std::move(update))] { object.Call<void>("__call__"); };
+  }
+  return adapted;
 }
 
 inline SampleOrder AsOrder(py::object function) {

@@ -74,9 +74,11 @@ class Loop {
       : model_(std::move(model)),
         optimizer_(std::move(optimizer)),
         values_(std::move(values)),
-        train_(std::move(train)) {
+        train_(py::hasattr(train, "open_lanes") ? Data(Stream(std::move(train)))
+                                                : Data(Source(std::move(train)))) {
+    const auto data = std::visit([](auto& held) { return engine::TrainingData(&held); }, train_);
     const py::gil_scoped_release release;
-    loop_ = std::make_unique<engine::Loop>(model_, optimizer_, values_, train_, options,
+    loop_ = std::make_unique<engine::Loop>(model_, optimizer_, values_, data, options,
                                            engine::Program{std::move(name), CheckSignals});
   }
   Loop(const Loop&) = delete;
@@ -104,12 +106,14 @@ class Loop {
   }
 
  private:
+  using Data = std::variant<Source, Stream>;
+
   const pid_t pid_ = getpid();
   Model model_;
   Part optimizer_;
   Part values_;
   std::deque<Part> parts_;
-  Source train_;
+  Data train_;
   std::unique_ptr<engine::Loop> loop_;
 };
 
@@ -157,6 +161,7 @@ void BindLoop(py::module_& module) {
       .def("closed", &Loop::closed)
       .def("register", &Loop::Register)
       .def("steps_per_epoch", [](Loop& self) { return self.engine().steps_per_epoch(); })
+      .def("step_ends_epoch", [](Loop& self) { return self.engine().StepEndsEpoch(); })
       .def("is_leader", [](Loop& self) { return self.engine().IsLeader(); })
       .def("open", WithoutGil(&engine::Loop::Open))
       .def("next_epoch", WithoutGil(&engine::Loop::NextEpoch))
@@ -168,10 +173,11 @@ void BindLoop(py::module_& module) {
       .def("save", WithoutGil(&engine::Loop::Save))
       .def("log", WithoutGil(&engine::Loop::Log))
       .def("open_steps",
-           [](Loop& self, py::object function) {
-             const engine::AnyLossFunction loss = AsLoss(std::move(function));
+           [](Loop& self, const py::list& passes) {
+             std::vector<engine::Pass> adapted;
+             for (const py::handle pass : passes) adapted.push_back(AsPass(pass));
              const py::gil_scoped_release release;
-             self.engine().OpenSteps(loss);
+             self.engine().OpenSteps(std::move(adapted));
            })
       .def("evaluate", [](Loop& self, py::object data, py::object function, const std::string& name,
                           std::optional<int64_t> batch_size) {

@@ -64,15 +64,13 @@ std::optional<at::Tensor> Drive(std::unique_ptr<CoordinatorClient> coordinator,
   state.Add(checkpoint::kModelPart, weights);
   Replica replica(state, std::move(coordinator),
                   {.backend = collective::WithSharedMemory(collective::Gloo())});
-  const JobPlan plan{.total_steps = kEpochs * kStepsPerEpoch,
-                     .last_epoch = kEpochs - 1,
-                     .steps_per_epoch = kStepsPerEpoch};
+  const JobPlan plan{.total_steps = kEpochs * kStepsPerEpoch, .last_epoch = kEpochs - 1};
   for (int64_t epoch = replica.Start(plan).epoch.value_or(kEpochs); epoch < kEpochs;
        epoch = replica.NextEpoch()) {
     replica.BeginEpoch(epoch);
     replica.LoadRestoredState();
     replica.BeginSteps();
-    while (const auto requests = replica.BeginStep((epoch + 1) * kStepsPerEpoch)) {
+    while (const auto requests = replica.BeginStep([&] { return (epoch + 1) * kStepsPerEpoch; })) {
       const int64_t step = replica.position().step() + 1;
       if (!requests->interrupt && dies(step)) return std::nullopt;
       at::Tensor gradient;

@@ -104,9 +104,7 @@ BatchIndices EpochOrder::MicroBatch(int64_t offset, StepCut cut, int64_t index) 
   ABSL_CHECK(0 <= index && index < cut.micro_batches) << index << " of " << cut.micro_batches;
   ABSL_CHECK_EQ(cut.micro_batches % cut.interleave, 0);
   if (batching_.order) ApplyUserOrder(offset);
-  const int64_t per_share = cut.micro_batches / cut.interleave;
-  const int64_t first =
-      batching_.SamplesIn(offset) + (index % per_share * cut.interleave) + (index / per_share);
+  const int64_t first = batching_.SamplesIn(offset) + cut.FirstPlaceOf(index);
   const int64_t end = batching_.SamplesIn(offset + 1);
   BatchIndices selection;
   for (int64_t position = first; position < end; position += cut.micro_batches) {

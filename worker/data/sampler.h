@@ -20,6 +20,11 @@ inline constexpr int kComputedShuffle = 1;
 // How one step is cut into micro-batches.
 struct StepCut {
   bool operator==(const StepCut&) const = default;
+  // Returns the place within the step of a micro-batch's first sample.
+  int64_t FirstPlaceOf(int64_t index) const {
+    const int64_t per_share = micro_batches / interleave;
+    return (index % per_share * interleave) + (index / per_share);
+  }
 
   int64_t micro_batches = 1;
   // The first few micro-batches of a recut step have one sample more than the rest. To spread the
@@ -57,7 +62,7 @@ struct Batching {
     return shuffle && !order && samples > kLargestStoredShuffle ? kComputedShuffle : kStoredShuffle;
   }
 
-  // The number of positions in an epoch.
+  // The number of positions in an epoch. It is 0 for a stream, which has no positions.
   int64_t samples = 0;
   int64_t global_batch = 1;
   int64_t micro_batch = 1;

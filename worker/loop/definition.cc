@@ -11,9 +11,29 @@ namespace {
 // Sizes up to this leave sums of positions far from overflowing.
 constexpr int64_t kLargestSize = int64_t{1} << 61;
 
+// Each lane adds 64 bytes to every reduction.
+constexpr int64_t kMostLanes = 1 << 16;
+
+void CheckStreamOptions(const RunOptions& options, const Batching& batching) {
+  if (!options.micro_batch) {
+    FailJob(
+        "a stream needs micro_batch: it is cut into global_batch / micro_batch lanes, and at most "
+        "that many trainers can share it");
+  }
+  if (options.order || options.epoch_size) {
+    FailJob("a stream has its own order and length; remove order and epoch_size");
+  }
+  if (batching.recut) FailJob("a stream's lanes cannot be recut; remove recut");
+  if (batching.sizes().micro_batches > kMostLanes) {
+    FailJob(absl::StrCat("a stream has at most ", kMostLanes, " lanes; raise micro_batch"));
+  }
+}
+
 }  // namespace
 
-Batching MakeBatching(const RunOptions& options, int64_t data_size) {
+Batching MakeBatching(const RunOptions& options, TrainingData data) {
+  DataSource* const* indexed = std::get_if<DataSource*>(&data);
+  const int64_t data_size = indexed == nullptr ? 0 : (*indexed)->size();
   Batching batching{.samples = options.epoch_size.value_or(data_size),
                     .global_batch = options.global_batch,
                     .micro_batch = options.micro_batch.value_or(options.global_batch),
@@ -33,6 +53,10 @@ Batching MakeBatching(const RunOptions& options, int64_t data_size) {
     FailJob(
         "bf16_gradients would round differently on each number of trainers; remove it or "
         "reproducible");
+  }
+  if (indexed == nullptr) {
+    CheckStreamOptions(options, batching);
+    return batching;
   }
   if (data_size < 1) FailJob("the training data is empty");
   if (options.epoch_size && !options.order)
@@ -63,12 +87,16 @@ JobFingerprint DescribeOptions(const RunOptions& options, const Batching& batchi
   JobFingerprint fingerprint{
       {"global_batch", absl::StrCat(batching.global_batch)},
       {"micro_batch", absl::StrCat(batching.micro_batch)},
-      {"samples", absl::StrCat(batching.data_size)},
       {"seed", absl::StrCat(batching.seed)},
       {"shuffle", batching.order ? "the program's order" : flag(batching.shuffle)},
       {"drop_last", flag(batching.drop_last)},
       {"precision", options.bf16 ? "bf16" : "float32"},
       {"reproducible", flag(options.reproducible)}};
+  if (batching.data_size > 0) {
+    fingerprint["samples"] = absl::StrCat(batching.data_size);
+  } else {
+    fingerprint["lanes"] = absl::StrCat(batching.sizes().micro_batches);
+  }
   if (batching.order) fingerprint["epoch_size"] = absl::StrCat(batching.samples);
   if (options.bf16_gradients) fingerprint["bf16_gradients"] = "true";
   for (const auto& [name, value] : options.definition) {

@@ -11,8 +11,8 @@
 // Derives a job's batching and its fingerprint from a Run's options.
 namespace lockstep::engine {
 
-// Fails the job if the options do not fit together, or do not fit data of this size.
-Batching MakeBatching(const RunOptions& options, int64_t data_size);
+// Fails the job if the options do not fit together, or do not fit the data.
+Batching MakeBatching(const RunOptions& options, TrainingData data);
 
 // Returns the warning for the first time that a batch is cut for several trainers. It is empty if
 // the program has chosen how to cut.

@@ -21,12 +21,16 @@
 #include "worker/runtime/kernel_settings.h"
 #include "worker/runtime/random.h"
 #include "worker/runtime/torch_settings.h"
+#include "worker/step/indexed_feed.h"
+#include "worker/step/stream_feed.h"
 
 namespace lockstep::engine {
 namespace {
 
-// A few bad batches are bad luck. This many in a row mean that the model has diverged.
-constexpr int kNonFiniteLimit = 20;
+// The calls of `log` and `evaluate` that follow each pass of a step are numbered in a range of
+// their own, since a trainer may have joined after the earlier passes.
+constexpr int kCallsPerPass = 1 << 20;
+constexpr size_t kMostPasses = 1 << 10;
 
 // This bounds what one call of `log` adds to the coordinator's database.
 constexpr size_t kLogBytes = 64 << 10;
@@ -43,12 +47,11 @@ collective::BackendKind BackendOfThisTrainer() {
   return *std::move(backend);
 }
 
-Loop::Loop(Model& model, Stateful& optimizer, Stateful& values, DataSource& train,
+Loop::Loop(Model& model, Stateful& optimizer, Stateful& values, TrainingData train,
            const RunOptions& options, Program program)
     : model_(model),
-      train_(train),
       program_(std::move(program)),
-      batching_(MakeBatching(options, train.size())),
+      batching_(MakeBatching(options, train)),
       backend_(BackendOfThisTrainer()),
       numerics_{.device = backend_.device,
                 .bf16 = options.bf16,
@@ -65,6 +68,20 @@ Loop::Loop(Model& model, Stateful& optimizer, Stateful& values, DataSource& trai
   state_.Add(kOptimizerPart, optimizer);
   state_.Add(kValuesPart, values);
   state_.Add(kUnsavedBuffersPart, unsaved_buffers_);
+  state_.Add(kEarlierPassesPart, earlier_passes_);
+  if (StreamSource* const* stream = std::get_if<StreamSource*>(&train)) {
+    auto feed = std::make_unique<StreamFeed>(**stream, batching_.sizes());
+    state_.Add(kLanesPart, feed->lanes());
+    feed_ = std::move(feed);
+  } else {
+    feed_ = std::make_unique<IndexedFeed>(*std::get<DataSource*>(train), batching_);
+  }
+}
+
+int64_t Loop::steps_per_epoch() const {
+  const std::optional<int64_t> steps = feed_->steps_per_epoch();
+  if (!steps) FailJob("a stream's steps_per_epoch is not known; give the job's length in steps");
+  return *steps;
 }
 
 void Loop::Register(const std::string& name, Stateful& thing) {
@@ -83,14 +100,9 @@ void Loop::Open(int64_t epochs, std::optional<int64_t> max_steps) {
   if (epochs < 1 || max_steps.value_or(1) < 1) {
     FailJob("a job needs at least one epoch and one step");
   }
-  int64_t steps = 0;
-  if (__builtin_mul_overflow(epochs, steps_per_epoch(), &steps)) steps = INT64_MAX;
-  steps = std::min(steps, max_steps.value_or(steps));
-  plan_ = {.total_steps = steps,
-           .last_epoch = (steps - 1) / steps_per_epoch(),
-           .shuffle_version = batching_.ShuffleVersionOfNewRun(),
-           .steps_per_epoch = steps_per_epoch(),
-           .has_epochs = epochs != INT64_MAX};
+  plan_ = feed_->Plan(epochs, max_steps);
+  plan_.has_epochs = epochs != INT64_MAX;
+  fruitless_steps_ = FruitlessSteps(plan_.total_steps, feed_->steps_per_epoch());
   const v1::Definition definition = Definition();
   replica_ = std::make_unique<Replica>(
       state_, ConnectProcess(definition, program_),
@@ -109,7 +121,8 @@ v1::Definition Loop::Definition() const {
   fingerprint.insert(options_fingerprint_.begin(), options_fingerprint_.end());
   v1::Definition definition;
   definition.mutable_facts()->insert(fingerprint.begin(), fingerprint.end());
-  definition.set_total_steps(plan_.total_steps);
+  const bool knows_length = feed_->steps_per_epoch() || plan_.total_steps < INT64_MAX;
+  definition.set_total_steps(knows_length ? plan_.total_steps : 0);
   definition.set_micro_batches(batching_.sizes().micro_batches);
   definition.set_global_batch(batching_.global_batch);
   definition.set_recut(batching_.recut);
@@ -136,7 +149,8 @@ std::optional<int64_t> Loop::NextEpoch() {
   }
   here_.set_epoch(*next);
   replica_->BeginEpoch(*next);
-  EnterSection(v1::SECTION_BEFORE_STEPS, *next * steps_per_epoch());
+  feed_->BeginEpoch(*next);
+  EnterSection(v1::SECTION_BEFORE_STEPS, feed_->StepsBeforeEpoch());
   return next;
 }
 
@@ -168,34 +182,43 @@ void Loop::Finish() {
 void Loop::EnterSection(v1::Section section, int64_t step) {
   here_.set_section(section);
   here_.set_step(step);
-  here_.set_call(0);
-  log_calls_in_section_ = 0;
+  const bool in_body = section == v1::SECTION_STEP_BODY;
+  here_.set_call(in_body ? static_cast<int32_t>(earlier_passes_.count) * kCallsPerPass : 0);
+  log_calls_in_section_ = here_.call();
   state_.AwaitSnapshot();
-  BeginActivity(section == v1::SECTION_STEP_BODY ? v1::ACTIVITY_STEP_BODY : v1::ACTIVITY_USER_CODE);
-  if (section == v1::SECTION_STEP_BODY) {
-    SeedRandom(numerics_.device, SeedFor(batching_.seed, RandomUse::kStepBody, step));
-  } else if (section != v1::SECTION_AFTER_LOOP) {
-    const RandomUse use =
-        section == v1::SECTION_BEFORE_STEPS ? RandomUse::kBeforeSteps : RandomUse::kAfterSteps;
-    SeedRandom(numerics_.device, SeedFor(batching_.seed, use, here_.epoch()));
+  BeginActivity(in_body ? v1::ACTIVITY_STEP_BODY : v1::ACTIVITY_USER_CODE);
+  if (section != v1::SECTION_AFTER_LOOP) SeedRandom(numerics_.device, SeedOfSection());
+}
+
+uint64_t Loop::SeedOfSection() const {
+  if (here_.section() == v1::SECTION_STEP_BODY) {
+    return SeedFor(batching_.seed, RandomUse::kStepBody, here_.step(), earlier_passes_.count);
   }
+  const bool before = here_.section() == v1::SECTION_BEFORE_STEPS;
+  return SeedFor(batching_.seed, before ? RandomUse::kBeforeSteps : RandomUse::kAfterSteps,
+                 here_.epoch());
 }
 
 int64_t Loop::LastStepOfEpoch() const {
-  return std::min((here_.epoch() + 1) * steps_per_epoch(), plan_.total_steps);
+  return std::min(feed_->LastStepOfEpoch().value_or(INT64_MAX), plan_.total_steps);
 }
 
-void Loop::OpenSteps(AnyLossFunction loss) {
+void Loop::OpenSteps(std::vector<Pass> passes) {
   if (here_.section() != v1::SECTION_BEFORE_STEPS) {
     FailJob("steps() can be called only once in each epoch");
   }
-  loss_ = std::move(loss);
+  if (passes.size() > kMostPasses) {
+    FailJob(absl::StrCat("a step has at most ", kMostPasses, " passes"));
+  }
   replica_->LoadRestoredState();
   if (step_runner_ == nullptr) {
-    step_runner_ = std::make_unique<StepRunner>(model_, train_, state_.layout(), batching_,
-                                                numerics_, here_.epoch());
-    step_runner_->WarmUp(
-        loss_, replica_->holds_state() ? std::optional(replica_->position().step()) : std::nullopt);
+    step_runner_ = std::make_unique<StepRunner>(model_, *feed_, state_.layout(), batching_.seed,
+                                                batching_.global_batch, numerics_);
+  }
+  step_runner_->SetPasses(std::move(passes));
+  if (!step_runner_->is_warm()) {
+    step_runner_->WarmUp(replica_->holds_state() ? std::optional(replica_->position().step())
+                                                 : std::nullopt);
   }
   SendLogs();
   replica_->BeginSteps();
@@ -224,58 +247,64 @@ std::optional<Step> Loop::NextStep() {
 }
 
 bool Loop::ReduceNextStep() {
-  while (const std::optional<StepRequests> requests = replica_->BeginStep(LastStepOfEpoch())) {
+  const std::vector<Pass>& passes = step_runner_->passes();
+  while (const auto requests = replica_->BeginStep([this] { return LastStepOfEpoch(); })) {
     const int64_t number = replica_->position().step() + 1;
+    const auto pass = static_cast<size_t>(earlier_passes_.count);
+    if (pass >= passes.size()) {
+      FailJob(absl::StrCat("the state has had ", pass, " passes of step ", number,
+                           ", but this program's steps have only ", passes.size()));
+    }
     absl::StatusOr<StepTotals> totals =
-        step_runner_->Run(number, loss_, replica_->group(), *requests);
+        step_runner_->Run(number, pass, replica_->group(), *requests);
     using Agreed = absl::StatusOr<StepRequests>;
     if (!replica_->EndReduction(totals.ok() ? Agreed(totals->requests) : totals.status())) continue;
     if (totals->non_finite || totals->weight == 0) {
-      Skip(*totals);
-      continue;
+      v1::Event event;
+      event.mutable_skipped()->set_reason(fruitless_steps_.OnSkipped(number, *totals));
+      CommitStep(std::move(event));
+    } else if (pass + 1 < passes.size()) {
+      ApplyEarlierPass(passes[pass], *totals);
+    } else {
+      fruitless_steps_.OnReduced(number, *totals);
+      step_ = {.number = number,
+               .loss = totals->loss,
+               .metrics = std::move(totals->metrics),
+               .weight = totals->weight};
+      step_.metrics.insert(earlier_passes_.metrics.begin(), earlier_passes_.metrics.end());
+      return true;
     }
-    non_finite_in_a_row_ = 0;
-    skipped_in_a_row_ = 0;
-    step_ = {.number = number,
-             .loss = totals->loss,
-             .metrics = std::move(totals->metrics),
-             .weight = totals->weight};
-    return true;
   }
   return false;
+}
+
+// A pass is committed like a step. So a failure in a later pass undoes no update, and the state
+// needs no copy to go back to.
+void Loop::ApplyEarlierPass(const Pass& pass, const StepTotals& totals) {
+  EnterSection(v1::SECTION_STEP_BODY, replica_->position().step() + 1);
+  pass.update();
+  ++earlier_passes_.count;
+  earlier_passes_.metrics[pass.name] = totals.loss;
+  for (const auto& [name, value] : totals.metrics) {
+    earlier_passes_.metrics[absl::StrCat(pass.name, "/", name)] = value;
+  }
+  replica_->CommitPass();
+  SendLogs();
 }
 
 void Loop::CommitBody() {
   v1::Event event;
   v1::StepEvent& step = *event.mutable_step();
   step.set_loss(step_.loss);
-  step.set_samples(batching_.StepSize((step_.number - 1) % steps_per_epoch()));
+  step.set_samples(feed_->SamplesOf(step_.number));
   step.mutable_metrics()->insert(step_.metrics.begin(), step_.metrics.end());
-  replica_->CommitStep(std::move(event));
+  CommitStep(std::move(event));
   SendLogs();
 }
 
-void Loop::Skip(const StepTotals& totals) {
-  std::string reason = "its micro-batches have no weight";
-  if (totals.non_finite) {
-    reason = absl::StrCat(
-        "the loss or gradient is not finite on ",
-        totals.non_finite_rank ? absl::StrCat("rank ", *totals.non_finite_rank) : "several ranks");
-    if (++non_finite_in_a_row_ == kNonFiniteLimit) {
-      FailJob(absl::StrCat("in step ", replica_->position().step() + 1, " ", reason, ", as in the ",
-                           kNonFiniteLimit - 1,
-                           " steps before; lower the learning rate, or check the data"));
-    }
-  }
-  // A job that skips a whole epoch, or all of its steps, learns nothing from its data.
-  if (++skipped_in_a_row_ ==
-      std::min(plan_.total_steps, std::max<int64_t>(steps_per_epoch(), kNonFiniteLimit))) {
-    FailJob(absl::StrCat("all ", skipped_in_a_row_, " steps up to step ",
-                         replica_->position().step() + 1, " were skipped, the last because ",
-                         reason, "; check the data and the loss"));
-  }
-  v1::Event event;
-  event.mutable_skipped()->set_reason(reason);
+void Loop::CommitStep(v1::Event event) {
+  feed_->Commit();
+  earlier_passes_ = {};
   replica_->CommitStep(std::move(event));
 }
 
@@ -301,8 +330,11 @@ void Loop::LeaveStepsUnapplied() {
 }
 
 void Loop::CloseSteps() {
-  const int64_t step = replica_->holds_state() ? replica_->position().step() : LastStepOfEpoch();
-  replica_->EndSteps(batching_.SamplesIn(step - (here_.epoch() * steps_per_epoch())));
+  const int64_t step = replica_->holds_state()
+                           ? replica_->position().step()
+                           : std::min(feed_->LastStepOfEpoch().value_or(0), plan_.total_steps);
+  if (!feed_->steps_per_epoch()) fruitless_steps_.OnEpochEnd(step);
+  replica_->EndSteps(feed_->SamplesOfEpochUpTo(step));
   EnterSection(v1::SECTION_AFTER_STEPS, step);
 }
 

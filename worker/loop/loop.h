@@ -10,7 +10,9 @@
 #include "common/job/fingerprint.h"
 #include "lockstep/run.h"
 #include "worker/data/sampler.h"
+#include "worker/loop/fruitless_steps.h"
 #include "worker/replica/replica.h"
+#include "worker/state/earlier_passes.h"
 #include "worker/state/model.h"
 #include "worker/state/state.h"
 #include "worker/step/step_runner.h"
@@ -20,20 +22,21 @@ namespace lockstep::engine {
 // Returns the collective backend for this trainer's device, or fails the job if there is none.
 collective::BackendKind BackendOfThisTrainer();
 
-// Drives a Replica through epochs of steps over an indexable data set, with one loss function. Both
-// the C++ and the Python `Run` are thin layers over it.
+// Drives a Replica through epochs of steps over a data set or a stream. Both the C++ and the Python
+// `Run` are thin layers over it.
 //
 // The user writes two nested loops, and each Next... call does all that lies between two pieces of
 // the user's code. It belongs to the training thread.
 class Loop {
  public:
-  // All that is given by reference must outlive the loop.
-  Loop(Model& model, Stateful& optimizer, Stateful& values, DataSource& train,
+  // The first four arguments must outlive the loop.
+  Loop(Model& model, Stateful& optimizer, Stateful& values, TrainingData train,
        const RunOptions& options, Program program);
 
   // Adds a part to the state. It must come before Open().
   void Register(const std::string& name, Stateful& thing);
-  int64_t steps_per_epoch() const { return batching_.steps_per_epoch(); }
+  // Fails the job if it reads a stream.
+  int64_t steps_per_epoch() const;
 
   // Sets the job's length, and connects to the coordinator. Call it once, before NextEpoch(). A
   // program that counts only steps gives INT64_MAX epochs.
@@ -43,10 +46,12 @@ class Loop {
   // Says that the user's code has left the outer loop, by `break` or by an exception.
   void LeaveEpochs(bool by_exception);
 
-  // Call it once in each epoch, before NextStep().
-  void OpenSteps(AnyLossFunction loss);
+  // Call it once in each epoch, before NextStep(), with the passes that make up a step.
+  void OpenSteps(std::vector<Pass> passes);
   // Commits the step whose body has just run, and returns the next with its gradients in .grad.
   std::optional<Step> NextStep();
+  // Returns whether the step whose body is running is its epoch's last.
+  bool StepEndsEpoch() const { return feed_->EndsEpoch(step_.number); }
   // Says that the user's code has left a step's body for good. After a `break` the step counts.
   void LeaveSteps(bool by_exception);
   // This is like a `break`, but the step that is open, if any, was not applied and does not count.
@@ -65,7 +70,9 @@ class Loop {
   void OnJoined(const collective::Group& group);
   // Returns false if the epoch ends before another step is ready for its body.
   bool ReduceNextStep();
+  void ApplyEarlierPass(const Pass& pass, const StepTotals& totals);
   void CommitBody();
+  void CommitStep(v1::Event event);
   void Skip(const StepTotals& totals);
   void CloseSteps();
   void Finish();
@@ -73,11 +80,11 @@ class Loop {
   void RefuseIfAbandoned() const;
   bool IsInBody() const { return here_.section() == v1::SECTION_STEP_BODY && !abandoned_; }
   void EnterSection(v1::Section section, int64_t step);
+  uint64_t SeedOfSection() const;
   void SendLogs();
   int64_t LastStepOfEpoch() const;
 
   Model& model_;
-  DataSource& train_;
   const Program program_;
   // Its shuffle_version is known from the first epoch on.
   Batching batching_;
@@ -87,12 +94,13 @@ class Loop {
   // The user is told this when a batch is first cut. It is empty from then on.
   std::string warning_of_cut_;
   UnsavedBuffers unsaved_buffers_;
+  EarlierPasses earlier_passes_;
   State state_;
+  std::unique_ptr<Feed> feed_;
   JobPlan plan_;
 
   std::unique_ptr<Replica> replica_;
   std::unique_ptr<StepRunner> step_runner_;
-  AnyLossFunction loss_;
 
   // Where the user's code is, which also names its next evaluation.
   v1::CallKey here_;
@@ -104,8 +112,7 @@ class Loop {
   // The user's code has left the steps by `break`, or by an exception.
   bool stopped_ = false;
   bool abandoned_ = false;
-  int non_finite_in_a_row_ = 0;
-  int64_t skipped_in_a_row_ = 0;
+  FruitlessSteps fruitless_steps_;
 };
 
 }  // namespace lockstep::engine

@@ -63,7 +63,7 @@ struct Run::Parts {
         const RunOptions& options)
       : model(module),
         train(data, device()),
-        loop(model, optimizer, values, train, options, {.name = program_invocation_short_name}) {}
+        loop(model, optimizer, values, &train, options, {.name = program_invocation_short_name}) {}
 
   std::unique_ptr<Stateful> optimizer_adapter;
   engine::ModuleModel model;
@@ -107,7 +107,7 @@ Range<Epoch> Run::epochs(int64_t count, std::optional<int64_t> max_steps) {
 
 Range<Step> Epoch::steps(LossFunction loss) const {
   engine::Loop* loop = loop_;
-  ReportingErrors([&] { loop->OpenSteps(OnBatches(std::move(loss))); });
+  ReportingErrors([&] { loop->OpenSteps({{.loss = OnBatches(std::move(loss))}}); });
   return {[loop] { return ReportingErrors([&] { return loop->NextStep(); }); },
           [loop](bool by_exception) { loop->LeaveSteps(by_exception); }};
 }
@@ -120,7 +120,7 @@ Range<Step> Run::steps(LossFunction loss, int64_t max_steps) {
       for (;; in_epoch = false) {
         if (!std::exchange(in_epoch, true)) {
           if (!loop->NextEpoch()) return std::nullopt;
-          loop->OpenSteps(loss);
+          loop->OpenSteps({{.loss = loss}});
         }
         if (std::optional<Step> step = loop->NextStep()) return step;
       }

@@ -89,7 +89,7 @@ Replica::StartingPoint Replica::Adopt(Restoration found, const v1::Restore& orde
     protocol_.OnRestored(report, position);
     return {std::nullopt, report.shuffle_version()};
   }
-  if (position.closed() && position.step() == (position.epoch() + 1) * plan.steps_per_epoch) {
+  if (position.closed() && plan.ends_epoch(*restoration_.checkpoint)) {
     // The code before the next epoch's steps has never run, so it has to see this state.
     LoadCheckpoint();
     position.set_epoch(position.epoch() + 1);
@@ -127,11 +127,12 @@ void Replica::LoadCheckpoint() {
   options_.on_loaded();
 }
 
-std::optional<StepRequests> Replica::BeginStep(int64_t last_step) {
+std::optional<StepRequests> Replica::BeginStep(absl::FunctionRef<int64_t()> last_step) {
   const Action action = RunProtocol([&](const v1::TrainerOrders& orders) {
     const SaveRequest& request = state_.request();
-    return protocol_.NextStep(orders, last_step,
-                              request.pending() ? std::optional(request.tags()) : std::nullopt);
+    const bool saves = request.pending() && position().passes() == 0;
+    return protocol_.NextStep(orders, last_step(),
+                              saves ? std::optional(request.tags()) : std::nullopt);
   });
   return action == Action::kRunStep ? std::optional(protocol_.requests()) : std::nullopt;
 }

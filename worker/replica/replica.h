@@ -88,12 +88,16 @@ class Replica {
 
   // Waits until step position().step() + 1 can be reduced over group(), and returns the requests
   // that must travel with it. Returns nothing once all members hold `last_step`, the epoch's last,
-  // or if the job has left this epoch behind.
-  std::optional<StepRequests> BeginStep(int64_t last_step);
+  // or if the job has left this epoch behind. `last_step` is asked again when the state is
+  // replaced.
+  std::optional<StepRequests> BeginStep(absl::FunctionRef<int64_t()> last_step);
   collective::Group& group() { return groups_.group(); }
   // Takes the requests of all members, or the reduction's error, which is DataLoss if their models
   // differ. Returns whether the step is to be committed. If not, the state must be as it was.
   bool EndReduction(const absl::StatusOr<StepRequests>& agreed);
+  // Says that the state has advanced by a pass that is not its step's last. The driver then begins
+  // the same step again, and has to keep in the state which pass comes next.
+  void CommitPass() { protocol_.CommitPass(); }
   // Says that the state has advanced by the step. `event` is its step event or skipped event.
   void CommitStep(v1::Event event);
 

@@ -139,15 +139,17 @@ std::string DescribeOtherStart(const v1::Restore& order, const checkpoint::Manif
 // Returns whether `saved` leaves nothing to train, which is an error unless it is this job's
 // result.
 absl::StatusOr<bool> CheckEnd(const v1::Restore& order, const JobPlan& plan,
-                              const checkpoint::Manifest& saved, v1::Restored& report) {
+                              const checkpoint::Checkpoint& checkpoint, v1::Restored& report) {
+  const checkpoint::Manifest& saved = checkpoint.manifest;
   if (report.checkpoints().rbegin()->lease() == order.final_lease()) return true;
   // A program that left its loop early would have stopped there with any length up to that one.
   const bool stopped_early = saved.closed && saved.provenance &&
                              saved.step < saved.provenance->total_steps &&
                              plan.total_steps <= saved.provenance->total_steps;
+  const bool has_last_step = saved.step == plan.total_steps ||
+                             (saved.epoch == plan.last_epoch && plan.ends_epoch(checkpoint));
   const bool at_end = stopped_early || saved.step > plan.total_steps ||
-                      saved.epoch > plan.last_epoch ||
-                      (saved.step == plan.total_steps && saved.closed);
+                      saved.epoch > plan.last_epoch || (has_last_step && saved.closed);
   // A job that has restored before has had the warnings and errors below.
   if (order.run() != 0) return at_end;
   const std::string other = DescribeOtherStart(order, saved);
@@ -220,7 +222,7 @@ absl::Status AcceptNewest(checkpoint::Store::Newest newest, const v1::Restore& o
       CheckSameJob(CheckpointFingerprint(fingerprint, order.facts(), report.shuffle_version()),
                    manifest.definition, order.dir()));
   for (const auto& entry : newest.history) *report.add_checkpoints() = Reference(entry);
-  ASSIGN_OR_RETURN(restoration.at_end, CheckEnd(order, plan, manifest, report));
+  ASSIGN_OR_RETURN(restoration.at_end, CheckEnd(order, plan, newest.checkpoint, report));
   for (const std::string& warning : newest.warnings) {
     report.add_warnings(ValidUtf8(warning) + "; using an older one");
   }

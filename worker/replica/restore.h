@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 
 #include <absl/status/statusor.h>
@@ -14,11 +15,13 @@ namespace lockstep::engine {
 
 // What the program that restores a job is about to do.
 struct JobPlan {
+  // This is INT64_MAX if only the job's stream can tell.
   int64_t total_steps = INT64_MAX;
   int64_t last_epoch = INT64_MAX;
   // A run that begins now shuffles in this way; see v1::Restored.shuffle_version.
   int shuffle_version = 0;
-  int64_t steps_per_epoch = 1;
+  // Returns whether a checkpoint has all the steps of its epoch.
+  std::function<bool(const checkpoint::Checkpoint&)> ends_epoch = [](const auto&) { return false; };
   // The program has code of its own between the epochs, and does not just count steps.
   bool has_epochs = true;
 };

@@ -20,7 +20,8 @@ enum class RandomUse : uint8_t {
   kEvaluation,
   kSample,
   kEvaluatedSample,
-  kOrder
+  kOrder,
+  kGlobalLoss
 };
 
 // Returns the seed of one place, which `major` and `minor` number, such as a step and a

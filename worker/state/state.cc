@@ -46,7 +46,7 @@ constexpr char kLayoutPart[] = "-layout";
 constexpr size_t kUnsavedBufferBytes = 16 << 20;
 
 bool IsImplicit(const std::string& part) {
-  return part == kValuesPart || part == kUnsavedBuffersPart;
+  return part == kValuesPart || part == kUnsavedBuffersPart || part == kEarlierPassesPart;
 }
 
 bool SameState(const StateDict& one, const StateDict& other) {
@@ -120,6 +120,7 @@ JobFingerprint State::Describe() const {
 StateDigest State::Digest(c10::Device device) const {
   Tensors tensors = PartTensors();
   tensors.erase(kUnsavedBuffersPart);
+  if (tensors[kEarlierPassesPart].empty()) tensors.erase(kEarlierPassesPart);
   if (tensors.contains(kModelSettingsPart)) tensors[kModelSettingsPart].erase(kAttributesTensor);
   return {tensors, device};
 }

@@ -23,6 +23,8 @@ inline constexpr char kValuesPart[] = "values";
 // This part holds the model's buffers with persistent=False, and is also stored only if it is not
 // empty. No registered part can have this name.
 inline constexpr char kUnsavedBuffersPart[] = "unsaved-buffers";
+// This part holds EarlierPasses, and is stored only in the middle of a step.
+inline constexpr char kEarlierPassesPart[] = "earlier-passes";
 // This part gives a model the structure for its tensors, and so is loaded first.
 inline constexpr char kModelSettingsPart[] = "model_settings";
 // This tensor of the model's settings holds the modules' plain attributes.

@@ -27,6 +27,7 @@ LossResult Forward(const AnyLossFunction& function, const LoadedBatch& input,
     return value.defined() && value.numel() == 1;
   };
   if (!is_scalar(loss.value)) FailJob("the loss must be a scalar: the mean over the micro-batch");
+  if (!loss.objective.defined()) loss.objective = loss.value;
   for (const auto& [name, value] : loss.metrics) {
     if (!is_scalar(value)) FailJob(absl::StrCat("the metric '", name, "' must be a scalar"));
     if (name == "loss" || name == "samples" || name != ValidUtf8(name)) {

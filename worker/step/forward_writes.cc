@@ -169,7 +169,7 @@ StateDict WriteWatch::UndoWrites() {
 
 }  // namespace
 
-Layout::Writes LearnWrites(Model& model, c10::Device device, bool untrained, Pass pass) {
+Layout::Writes LearnWrites(Model& model, c10::Device device, bool untrained, Trial pass) {
   const Layout no_writes;
   Buffers buffers(model, no_writes, device);
   Layout::Writes writes;

@@ -44,8 +44,12 @@ Assignment Assignment::Balanced(int64_t micro_batches, std::span<const double> t
     candidates.emplace(done + timings[rank], rank);
     ++shares[rank];
   }
+  return Of(shares);
+}
+
+Assignment Assignment::Of(std::span<const int64_t> sizes) {
   Assignment assignment;
-  std::partial_sum(shares.begin(), shares.end(), std::back_inserter(assignment.ends_));
+  std::partial_sum(sizes.begin(), sizes.end(), std::back_inserter(assignment.ends_));
   return assignment;
 }
 

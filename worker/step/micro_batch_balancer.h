@@ -28,6 +28,9 @@ class Assignment {
   // trainer goes on being measured. There must be enough micro-batches for that.
   static Assignment Balanced(int64_t micro_batches, std::span<const double> timings);
 
+  // Returns shares of the given sizes, by rank.
+  static Assignment Of(std::span<const int64_t> sizes);
+
   int trainers() const { return static_cast<int>(ends_.size()); }
   int64_t micro_batches() const { return ends_.back(); }
   Share ShareOf(int rank) const { return {rank == 0 ? 0 : ends_[rank - 1], ends_[rank]}; }

@@ -1,6 +1,8 @@
 #include "worker/step/step_runner.h"
 
 #include <algorithm>
+#include <cmath>
+#include <ranges>
 #include <utility>
 
 #include <absl/cleanup/cleanup.h>
@@ -25,48 +27,53 @@ namespace {
 constexpr int64_t kWeightCheckSteps = 100;
 
 uint64_t HashOfLayout(const NamedTensors& trainable, const std::vector<size_t>& order,
-                      const std::vector<std::string>& metrics) {
+                      const std::vector<std::vector<std::string>>& metrics) {
   Hasher hasher;
   for (const size_t index : order) {
     const auto& [name, parameter] = trainable[index];
     hasher.Add(absl::StrCat(name, TensorSpec(parameter).ToString()));
     if (!parameter.is_contiguous()) hasher.Add(absl::StrJoin(parameter.strides(), ","));
   }
-  return ShortHash(hasher.Add(absl::StrJoin(metrics, ",")));
+  for (const std::vector<std::string>& names : metrics) hasher.Add(absl::StrJoin(names, ","));
+  return ShortHash(hasher);
 }
 
 }  // namespace
 
-StepRunner::StepRunner(Model& model, DataSource& data, Layout& layout, Batching batching,
-                       const Numerics& numerics, int64_t epoch)
+StepRunner::StepRunner(Model& model, Feed& feed, Layout& layout, int64_t seed, int64_t global_batch,
+                       const Numerics& numerics)
     : model_(model),
-      data_(data),
+      feed_(feed),
       layout_(layout),
-      batching_(std::move(batching)),
+      seed_(seed),
+      global_batch_(global_batch),
       numerics_(numerics),
       buffers_(model, layout, numerics.device),
       digester_(numerics.device),
-      order_(batching_, epoch),
       shares_memory_(!numerics.uses_streams),
       timer_(numerics.device) {}
 
-void StepRunner::WarmUp(const AnyLossFunction& loss, std::optional<int64_t> steps) {
+void StepRunner::SetPasses(std::vector<Pass> passes) {
+  if (passes.size() != passes_.size()) metrics_.clear();
+  passes_ = std::move(passes);
+}
+
+void StepRunner::WarmUp(std::optional<int64_t> steps) {
   model_.Refresh();
-  const LoadedBatch input = LoadFirst(batching_.CutOf(0, 1));
+  const LoadedBatch input = feed_.LoadForWarmUp();
   const auto warm_up = [&](AroundForward around) {
     // At the second batch size that it sees, torch.compile makes code for any size, and tunes it
     // for that second one. So a tiny micro-batch goes first, and the real one second.
-    if (model_.compiles() && batching_.recut && HasWorker() && input.samples > 2 &&
-        batching_.IsWhole(0)) {
+    if (model_.compiles() && HasWorker()) {
       const absl::Cleanup report_again = SuppressFailureReports();
       try {
-        DryRun(loss, LoadFirst({.micro_batches = batching_.global_batch / 2}), around);
+        if (const auto tiny = feed_.LoadTinyForWarmUp()) DryRun(*tiny, around);
       } catch (const std::exception&) {
         // The failure is ignored, since the job may never give the model another size.
         if (gradients_ != nullptr) gradients_->Clear();
       }
     }
-    DryRun(loss, input, around);
+    DryRun(input, around);
   };
   if (steps) {
     layout_.LearnWrites(LearnWrites(model_, numerics_.device, *steps == 0, warm_up),
@@ -80,34 +87,46 @@ void StepRunner::WarmUp(const AnyLossFunction& loss, std::optional<int64_t> step
     warm_up([](absl::FunctionRef<void()> forward) { forward(); });
     buffers_.Restore();
   }
-  if (model_.compiles()) WarmUpEvaluation(loss, input);
+  if (model_.compiles()) WarmUpEvaluation(input);
 }
 
-// Runs both passes on `input`, and discards the gradients.
-void StepRunner::DryRun(const AnyLossFunction& loss, const LoadedBatch& input,
-                        AroundForward around) {
+// Runs every pass on `input`, and discards the gradients.
+void StepRunner::DryRun(const LoadedBatch& input, AroundForward around) {
   const c10::AutoGradMode with_gradients(true);
-  // With a fixed seed, anything that a pass draws once and keeps is the same on every trainer.
-  SeedRandom(numerics_.device, SeedFor(batching_.seed, RandomUse::kMicroBatch, 0));
-  LossResult result;
-  around([&] { result = Forward(loss, input, numerics_); });
-  if (gradients_ == nullptr) {
-    for (const auto& [name, value] : result.metrics) metrics_.push_back(name);
+  for (size_t pass = 0; pass < passes_.size(); ++pass) {
+    // With a fixed seed, anything that a pass draws once and keeps is the same on every trainer.
+    SeedRandom(numerics_.device, SeedFor(seed_, RandomUse::kMicroBatch, 0));
+    LossResult result;
+    around([&] { result = ForwardAlone(passes_[pass], input); });
+    if (metrics_.size() == pass) {
+      const auto names = std::views::keys(result.metrics);
+      metrics_.emplace_back(names.begin(), names.end());
+      tail_packer_.reset();
+    }
+    model_.Refresh();
+    PrepareGradients();
+    gradients_->Backward(result.objective, 1.0);
+    gradients_->Clear();
+    model_.Refresh();
   }
-  model_.Refresh();
-  PrepareGradients();
-  gradients_->Backward(result.value, 1.0);
-  gradients_->Clear();
-  model_.Refresh();
 }
 
-void StepRunner::WarmUpEvaluation(const AnyLossFunction& loss, const LoadedBatch& input) {
+// Computes a pass's loss without the other trainers. A loss over features gets as many as in a
+// whole step, since it may rely on their number.
+LossResult StepRunner::ForwardAlone(const Pass& pass, const LoadedBatch& input) const {
+  if (!pass.features) return Forward(pass.loss, input, numerics_);
+  const Features features = Encode(pass.features, input, numerics_);
+  return GlobalLoss(pass.loss, RepeatFeatures(features, global_batch_), numerics_)
+      .Through(features, 0);
+}
+
+void StepRunner::WarmUpEvaluation(const LoadedBatch& input) {
   const c10::NoGradGuard no_grad;
   const absl::Cleanup restore_mode = model_.EnterEvalMode();
   const absl::Cleanup report_again = SuppressFailureReports();
   buffers_.Remember();
   try {
-    Forward(loss, input, numerics_);
+    ForwardAlone(passes_.back(), input);
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
     // This loss function is for training only.
   }
@@ -115,31 +134,19 @@ void StepRunner::WarmUpEvaluation(const AnyLossFunction& loss, const LoadedBatch
   buffers_.Restore();
 }
 
-// Loads the smallest micro-batch of the epoch's first step.
-LoadedBatch StepRunner::LoadFirst(StepCut cut) {
-  std::optional selection(
-      order_.MicroBatch(0, cut, batching_.IsWhole(0) ? cut.micro_batches - 1 : 0));
-  return data_
-      .Open([selection = std::move(selection)]() mutable {
-        return std::exchange(selection, std::nullopt);
-      })
-      ->Next();
-}
-
 void StepRunner::JoinGeneration(const collective::Group& group) {
   rank_ = group.rank();
+  trainers_ = group.size();
   shares_memory_ = group.connection().shares_memory;
-  balancer_ = MicroBatchBalancer(batching_.sizes().CutFor(group.size()), group.size());
-  short_step_assignment_ = Assignment::Even(
-      batching_.CutOf(batching_.steps_per_epoch() - 1, group.size()).micro_batches, group.size());
+  earlier_pass_.reset();
   micro_batch_seconds_ = 0;
   tail_packer_.reset();
-  NoteShare(balancer_.assignment().ShareOf(rank_).size(), 0);
+  feed_.JoinGeneration(rank_, trainers_);
   ClearTimeline();
 }
 
-// The program may have changed the model in any way since the last step.
-void StepRunner::RelearnLayoutIfStale(const AnyLossFunction& loss, int64_t step) {
+// The program may have changed the model in any way since the last pass.
+void StepRunner::RelearnLayoutIfStale(bool untrained) {
   model_.Refresh();
   for (const NamedTensors* list : {&model_.tensors().parameters, &model_.tensors().buffers}) {
     for (const auto& [name, tensor] : *list) RequireOnDevice(name, tensor, numerics_.device);
@@ -147,14 +154,12 @@ void StepRunner::RelearnLayoutIfStale(const AnyLossFunction& loss, int64_t step)
   if (layout_.Fits(model_.tensors())) return;
   // Every trainer gets here in the same step, and learns the same from the same micro-batch. Only
   // the order of the gradients could differ, so that stays as it is.
-  ABSL_VLOG(1) << "rank " << rank_ << ": the model's structure has changed before step " << step;
-  batches_.reset();
-  cursor_ = {};
+  ABSL_VLOG(1) << "rank " << rank_ << ": the model's structure has changed";
   PrepareGradients();
   gradients_->Clear();
-  const LoadedBatch input = LoadFirst(batching_.CutOf(0, 1));
-  const auto pass = [&](AroundForward around) { DryRun(loss, input, around); };
-  layout_.LearnWrites(LearnWrites(model_, numerics_.device, step == 1, pass), model_.tensors());
+  const LoadedBatch input = feed_.LoadForWarmUp();
+  const auto trial = [&](AroundForward around) { DryRun(input, around); };
+  layout_.LearnWrites(LearnWrites(model_, numerics_.device, untrained, trial), model_.tensors());
 }
 
 NamedTensors StepRunner::Trainable() const {
@@ -190,9 +195,9 @@ void StepRunner::PrepareGradients() {
       packed_buffers_ != buffers_.packed_size()) {
     layout_revision_ = layout_.revision();
     packed_buffers_ = buffers_.packed_size();
-    tail_packer_ = std::make_unique<TailPacker>(metrics_, std::ssize(trainable),
-                                                balancer_.assignment().trainers(), packed_buffers_,
-                                                numerics_.device);
+    tail_packer_ = std::make_unique<TailPacker>(std::ranges::max(metrics_, {}, std::ranges::size),
+                                                std::ssize(trainable), trainers_, packed_buffers_,
+                                                numerics_.device, feed_.receipts());
     const NamedTensors named = Trainable();
     Gradients::Storage storage{
         .flat = !shares_memory_, .tail_size = tail_packer_->size(), .order = layout_.Sort(named)};
@@ -214,48 +219,21 @@ void StepRunner::PrepareGradients() {
   }
 }
 
-StepRunner::Work StepRunner::WorkOf(int64_t offset) const {
-  return {batching_.CutOf(offset, balancer_.assignment().trainers()),
-          AssignmentOf(offset).ShareOf(rank_)};
-}
-
-bool StepRunner::Seek(int64_t step) {
-  const int64_t steps = batching_.steps_per_epoch();
-  const int64_t epoch = (step - 1) / steps;
-  const Cursor cursor{.whole_step = WorkOf(0), .last_step = WorkOf(steps - 1), .step = step};
-  if (order_.epoch() == epoch && cursor == cursor_) return false;
-  batches_.reset();
-  if (order_.epoch() != epoch) order_ = EpochOrder(batching_, epoch);
-  cursor_ = cursor;
-
-  // The sampler runs through this trainer's micro-batches from `step` to the end of the epoch.
-  batches_ = data_.Open([steps, order = order_, cursor, offset = ((step - 1) % steps) - 1,
-                         left = Work{}]() mutable -> std::optional<BatchIndices> {
-    while (left.share.empty()) {
-      if (++offset >= steps) return std::nullopt;
-      left = offset + 1 < steps ? cursor.whole_step : cursor.last_step;
-      // An epoch may have billions of steps, so a trainer without a share skips to the last one.
-      if (left.share.empty()) offset = std::max(offset, steps - 2);
-    }
-    return order.MicroBatch(offset, left.cut, left.share.begin++);
-  });
-  return true;
-}
-
-absl::StatusOr<StepTotals> StepRunner::Run(int64_t step, const AnyLossFunction& loss,
-                                           collective::Group& group, StepRequests requests) {
-  ABSL_CHECK(rank_ == group.rank() && balancer_.assignment().trainers() == group.size())
+absl::StatusOr<StepTotals> StepRunner::Run(int64_t step, size_t pass, collective::Group& group,
+                                           StepRequests requests) {
+  ABSL_CHECK(rank_ == group.rank() && trainers_ == group.size())
       << "JoinGeneration() was not called with this group";
   NoteStep(step);
   BeginActivity(v1::ACTIVITY_LOADING);
-  RelearnLayoutIfStale(loss, step);
-  const bool cold = Seek(step);
+  RelearnLayoutIfStale(/*untrained=*/step == 1 && pass == 0);
+  Work work = Begin(step, pass);
   buffers_.Remember();
   PrepareGradients();
+  tail_packer_->Expect(metrics_[pass]);
   RankReport report{.rank = rank_,
                     .requests = requests,
                     .micro_batch_seconds = micro_batch_seconds_,
-                    .layout = layout_hash_};
+                    .layout = layout_hash_ + pass};
   std::optional<SpotCheck> spot_check;
   if (group.size() > 1) {
     BeginActivity(v1::ACTIVITY_COMPARING);
@@ -263,8 +241,7 @@ absl::StatusOr<StepTotals> StepRunner::Run(int64_t step, const AnyLossFunction& 
         digester_.Digest(spot_check.emplace(model_.tensors().parameters, step).bytes);
     BeginActivity(v1::ACTIVITY_LOADING);
   }
-  if (const absl::Status status = Reduce(step, loss, group, report); !status.ok()) {
-    cursor_ = {};
+  if (const absl::Status status = Reduce(work, group, report); !status.ok()) {
     last_step_failed_ = true;
     return status;
   }
@@ -274,7 +251,6 @@ absl::StatusOr<StepTotals> StepRunner::Run(int64_t step, const AnyLossFunction& 
         "the names, shapes or types of their trainable parameters, or in their metrics");
   }
   if (spot_check && totals.parameters_differ) return absl::DataLossError(spot_check->subject);
-  if (!requests.interrupt || !totals.requests.interrupt) ++cursor_.step;
   if (totals.requests.interrupt) {
     gradients_->Clear();
     return totals;
@@ -283,22 +259,47 @@ absl::StatusOr<StepTotals> StepRunner::Run(int64_t step, const AnyLossFunction& 
     ABSL_VLOG(1) << "rank " << rank_ << ": step " << step
                  << " is computed again, since a weight on the device was not positive";
     check_weights_until_ = step + kWeightCheckSteps;
-    return Run(step, loss, group, requests);
   }
-  const int64_t offset = (step - 1) % batching_.steps_per_epoch();
-  Rebalance(totals, /*typical=*/!cold && batching_.IsWhole(offset));
+  if (totals.bad_weight || !feed_.OnReduced(step, totals)) return Run(step, pass, group, requests);
+  Publish(work, totals);
+  if (pass + 1 < passes_.size()) {
+    earlier_pass_ = std::move(work);
+    return totals;
+  }
+  // The next step's reduction takes this timing to the other trainers.
+  NoteDeviceLag(timer_.lag());
+  const bool timed = work.plan.typical && !work.share.empty();
+  micro_batch_seconds_ =
+      timed ? static_cast<float>(absl::ToDoubleSeconds(timer_.elapsed() / work.share.size())) : 0;
+  return totals;
+}
+
+StepRunner::Work StepRunner::Begin(int64_t step, size_t pass) {
+  std::optional<Work> work = std::exchange(earlier_pass_, std::nullopt);
+  if (!work || work->step != step) {
+    work = {.step = step, .plan = feed_.Seek(step)};
+    work->share = work->plan.assignment.ShareOf(rank_);
+  }
+  work->pass = pass;
+  return *std::move(work);
+}
+
+void StepRunner::Publish(const Work& work, StepTotals& totals) {
+  if (totals.non_finite && passes_[work.pass].scaled && std::isfinite(totals.loss)) {
+    totals.non_finite = false;
+    totals.overflowed = true;
+  }
   if (totals.non_finite || totals.weight == 0) {
     gradients_->Clear();
-  } else {
-    if (std::ranges::count(totals.used, true) == 0) {
-      FailJob(absl::StrCat("the loss of step ", step,
-                           " depends on no trainable parameter of the model; do not detach it"));
-    }
-    const auto samples = static_cast<double>(batching_.StepSize(offset));
-    gradients_->Publish(totals.used, samples / totals.weight, totals.sparse_dims);
-    buffers_.Unpack(totals.buffers);
+    return;
   }
-  return totals;
+  if (std::ranges::count(totals.used, true) == 0) {
+    FailJob(absl::StrCat("the loss of step ", work.step,
+                         " depends on no trainable parameter of the model; do not detach it"));
+  }
+  const auto samples = static_cast<double>(work.plan.samples);
+  gradients_->Publish(totals.used, samples / totals.weight, totals.sparse_dims);
+  buffers_.Unpack(totals.buffers);
 }
 
 void StepRunner::UndoStep() {
@@ -306,53 +307,50 @@ void StepRunner::UndoStep() {
   buffers_.Restore();
 }
 
-// Times the step that has just ended, for the next step's report, and gives the balancer the
-// timings that this step's reduction has brought. A step that is not `typical` is not timed.
-void StepRunner::Rebalance(const StepTotals& totals, bool typical) {
-  NoteDeviceLag(timer_.lag());
-  const int64_t share = balancer_.assignment().ShareOf(rank_).size();
-  micro_batch_seconds_ = typical && share > 0 ? absl::ToDoubleSeconds(timer_.elapsed() / share) : 0;
-  balancer_.Learn(totals.timings);
-  NoteShare(balancer_.assignment().ShareOf(rank_).size(), balancer_.SpeedOf(rank_));
+// The micro-batches of a share must first be asked for in order.
+LoadedBatch StepRunner::Load(Work& work, int64_t micro_batch) {
+  const auto own = static_cast<size_t>(micro_batch - work.share.begin);
+  if (own < work.kept.size()) return work.kept[own];
+  BeginActivity(v1::ACTIVITY_LOADING);
+  LoadedBatch input = feed_.Next();
+  if (passes_.size() > 1 || passes_[0].features) work.kept.push_back(input);
+  return input;
 }
 
-absl::Status StepRunner::Reduce(int64_t step, const AnyLossFunction& loss, collective::Group& group,
-                                const RankReport& report) {
+void StepRunner::SeedMicroBatch(const Work& work, int64_t micro_batch) const {
+  const auto pass = static_cast<int64_t>(work.pass << 32U);
+  SeedRandom(numerics_.device,
+             SeedFor(seed_, RandomUse::kMicroBatch, work.step, pass + micro_batch));
+}
+
+absl::Status StepRunner::Reduce(Work& work, collective::Group& group, const RankReport& report) {
   const c10::AutoGradMode with_gradients(true);
-  const int64_t offset = (step - 1) % batching_.steps_per_epoch();
   const Reducer::Context context{*gradients_,          *tail_packer_, group,
-                                 AssignmentOf(offset), report,        numerics_.bf16_gradients};
-  ABSL_CHECK_EQ(context.assignment.micro_batches(),
-                batching_.CutOf(offset, group.size()).micro_batches)
+                                 work.plan.assignment, report,        numerics_.bf16_gradients};
+  ABSL_CHECK_EQ(context.assignment.micro_batches(), work.plan.cut.micro_batches)
       << "the assignment does not cover the step's micro-batches";
   const auto reducer =
       numerics_.reproducible ? MakeTreeReducer(context) : MakeOverlappingReducer(context);
   gradients_->Clear();
   tail_packer_->Clear();
 
-  const Share share = context.assignment.ShareOf(rank_);
+  const bool interrupts = report.requests.interrupt;
+  const bool has_features = passes_[work.pass].features != nullptr;
+  Gathered gathered;
+  if (has_features) {
+    ASSIGN_OR_RETURN(gathered, Gather(work, group, interrupts));
+  }
   timer_.Start();
-  for (int64_t index = share.begin; index < share.end; ++index) {
-    RETURN_IF_ERROR(group.status());
-    if (report.requests.interrupt) {
-      reducer->EndMicroBatch(index);
-      continue;
+  for (int64_t index = work.share.begin; index < work.share.end; ++index) {
+    // A global loss has left its writes in the buffers, which only the first micro-batch undoes.
+    if (!has_features || index > work.share.begin) RETURN_IF_ERROR(group.status());
+    if (!interrupts) {
+      const LoadedBatch input = Load(work, index);
+      if (feed_.receipts() > 0) tail_packer_->SetReceipt(index, {input.samples, input.next});
+      if (has_features ? gathered.loss.has_value() : input.samples > 0) {
+        Compute(work, index, input, gathered, *reducer);
+      }
     }
-    BeginActivity(v1::ACTIVITY_LOADING);
-    const LoadedBatch input = batches_->Next();
-    SeedRandom(numerics_.device, SeedFor(batching_.seed, RandomUse::kMicroBatch, step, index));
-    BeginActivity(v1::ACTIVITY_FORWARD);
-    const LossResult result = Forward(loss, input, numerics_);
-    BeginActivity(v1::ACTIVITY_BACKWARD);
-    Accumulate(step, index, result, *reducer);
-    gradients_->ResetGradFields();
-    // The buffers are restored only after the backward pass, in which activation checkpointing runs
-    // layers again.
-    model_.Refresh();
-    buffers_.CheckOtherParameters();
-    CheckFrozenParameters();
-    if (index == 0) tail_packer_->SetBuffers(buffers_.Pack());
-    buffers_.Restore();
     reducer->EndMicroBatch(index);
   }
   timer_.Stop();
@@ -361,29 +359,95 @@ absl::Status StepRunner::Reduce(int64_t step, const AnyLossFunction& loss, colle
   tail_packer_->Download(gradients_->tail());
   if (numerics_.uses_streams) {
     BeginActivity(v1::ACTIVITY_LOADING);
-    batches_->Prefetch();
+    feed_.Prefetch();
     BeginActivity(v1::ACTIVITY_REDUCING);
   }
   return group.Wait();
 }
 
-void StepRunner::Accumulate(int64_t step, int64_t micro_batch, const LossResult& result,
+// Encodes the share, gathers the step's features, and computes the loss over them. There is no loss
+// if some micro-batch is missing, and the reduction will then show why.
+//
+// The first micro-batch is encoded last, and keeps its graph. The others are encoded again for
+// their backward passes, so that one graph at a time is in memory. They do have gradients enabled
+// here, since some modules would otherwise choose other kernels.
+absl::StatusOr<StepRunner::Gathered> StepRunner::Gather(Work& work, collective::Group& group,
+                                                        bool interrupts) {
+  const Pass& pass = passes_[work.pass];
+  std::vector<Features> share(work.share.size());
+  for (int64_t index = work.share.begin; index < work.share.end && !interrupts; ++index) {
+    Load(work, index);
+  }
+  for (auto own = std::ssize(work.kept) - 1; own >= 0 && !interrupts; --own) {
+    if (work.kept[own].samples == 0) continue;
+    SeedMicroBatch(work, work.share.begin + own);
+    BeginActivity(v1::ACTIVITY_FORWARD);
+    share[own] = Encode(pass.features, work.kept[own], numerics_);
+    if (own == 0) break;
+    for (at::Tensor& feature : share[own]) feature = feature.detach().clone();
+    UndoStep();
+  }
+  BeginActivity(v1::ACTIVITY_REDUCING);
+  absl::StatusOr<std::optional<StepFeatures>> step = GatherFeatures(share, work.plan, group);
+  if (!step.ok() || !step->has_value()) {
+    UndoStep();
+    RETURN_IF_ERROR(step.status());
+    return Gathered();
+  }
+  SeedRandom(numerics_.device, SeedFor(seed_, RandomUse::kGlobalLoss, work.step));
+  BeginActivity(v1::ACTIVITY_FORWARD);
+  Gathered gathered{.loss = GlobalLoss(pass.loss, **std::move(step), numerics_),
+                    .first = std::move(share[0])};
+  // What the loss gives to the parameters directly counts once, with micro-batch 0.
+  if (work.share.begin > 0) gradients_->ResetGradFields();
+  return gathered;
+}
+
+// Runs one micro-batch forward and backward, and puts the buffers back.
+void StepRunner::Compute(const Work& work, int64_t micro_batch, const LoadedBatch& input,
+                         Gathered& gathered, Reducer& reducer) {
+  const Pass& pass = passes_[work.pass];
+  SeedMicroBatch(work, micro_batch);
+  BeginActivity(v1::ACTIVITY_FORWARD);
+  LossResult result;
+  if (gathered.loss) {
+    const int64_t own = micro_batch - work.share.begin;
+    result = gathered.loss->Through(
+        own == 0 ? std::exchange(gathered.first, {}) : Encode(pass.features, input, numerics_),
+        own);
+  } else {
+    result = Forward(pass.loss, input, numerics_);
+  }
+  BeginActivity(v1::ACTIVITY_BACKWARD);
+  Accumulate(work, micro_batch, result, reducer);
+  gradients_->ResetGradFields();
+  // The buffers are restored only after the backward pass, in which activation checkpointing runs
+  // layers again.
+  model_.Refresh();
+  buffers_.CheckOtherParameters();
+  CheckFrozenParameters();
+  if (micro_batch == 0) tail_packer_->SetBuffers(buffers_.Pack());
+  buffers_.Restore();
+}
+
+void StepRunner::Accumulate(const Work& work, int64_t micro_batch, const LossResult& result,
                             Reducer& reducer) {
   // The true divisor, the sum of all weights, is not known yet. The sample count is, and is usually
   // the same, which saves a pass over the gradients after the reduction.
-  const auto samples =
-      static_cast<double>(batching_.StepSize((step - 1) % batching_.steps_per_epoch()));
+  const auto samples = static_cast<double>(work.plan.samples);
+  // All micro-batches have the same global loss, which is counted once.
+  const bool counts = micro_batch == 0 || !passes_[work.pass].features;
   if (result.weight) {
     if (*result.weight == 0) return;
-    tail_packer_->Add(result, *result.weight);
-    reducer.Backward(micro_batch, result.value, *result.weight / samples);
+    if (counts) tail_packer_->Add(result, *result.weight);
+    reducer.Backward(micro_batch, result.objective, *result.weight / samples);
     return;
   }
   // The arithmetic is the same whether or not the weight is read, so the bits are too.
   const at::Tensor& weight = result.tensor_weight;
-  if (step <= check_weights_until_ && CheckedWeight(weight.item<double>()) == 0) return;
-  tail_packer_->Add(result, weight);
-  reducer.Backward(micro_batch, result.value, weight.div(samples));
+  if (work.step <= check_weights_until_ && CheckedWeight(weight.item<double>()) == 0) return;
+  if (counts) tail_packer_->Add(result, weight);
+  reducer.Backward(micro_batch, result.objective, weight.div(samples));
 }
 
 }  // namespace lockstep::engine

@@ -1,6 +1,8 @@
 #include "worker/step/step_totals.h"
 
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <cmath>
 #include <ranges>
 #include <span>
@@ -27,6 +29,7 @@ namespace {
 //   host    the fields below
 //           for each parameter, whether it is used
 //           for each parameter, its sparse dimensions, or infinity if it is dense
+//           a receipt for each lane of a stream
 //           each rank's seconds per micro-batch
 //   device  non-finite, rank * non-finite, rank^2 * non-finite
 //           the loss's sum, and each metric's
@@ -52,6 +55,25 @@ constexpr int64_t kSpotHash = kLayoutHash + (2 * kHashDigits);
 constexpr int64_t kHostFields = kSpotHash + (2 * kHashDigits);
 constexpr int64_t kFlagFields = 3;
 constexpr double kLimb = 4096;
+
+// A receipt is four numbers, each of which goes in as four digits of 16 bits.
+using ReceiptDigits = std::array<uint16_t, 16>;
+using ReceiptNumbers = std::array<int64_t, 4>;
+constexpr int64_t kReceiptFields = std::tuple_size_v<ReceiptDigits>;
+
+void WriteReceipt(const Receipt& receipt, std::span<float> fields) {
+  const auto& [shard, sample, ended] = receipt.next;
+  const ReceiptNumbers numbers{receipt.samples, shard, sample, ended ? 1 : 0};
+  std::ranges::copy(std::bit_cast<ReceiptDigits>(numbers), fields.begin());
+}
+
+Receipt ReadReceipt(std::span<const float> fields) {
+  ReceiptDigits digits{};
+  std::ranges::transform(fields.first(kReceiptFields), digits.begin(),
+                         [](float digit) { return static_cast<uint16_t>(digit); });
+  const auto [samples, shard, sample, ended] = std::bit_cast<ReceiptNumbers>(digits);
+  return {.samples = samples, .next = {shard, sample, ended != 0}};
+}
 
 void WriteHash(uint64_t hash, std::span<float> fields) {
   for (int64_t index = 0; index < kHashDigits; ++index, hash >>= 8U) {
@@ -88,17 +110,26 @@ at::Tensor StackValues(const Loss& loss, c10::Device device) {
 }
 
 TailPacker::TailPacker(std::vector<std::string> metrics, int64_t parameters, int trainers,
-                       int64_t packed_buffers, c10::Device device)
+                       int64_t packed_buffers, c10::Device device, int64_t receipts)
     : metrics_(std::move(metrics)),
       device_(device),
       parameters_(parameters),
-      timings_offset_(kHostFields + (2 * parameters)),
+      receipts_offset_(kHostFields + (2 * parameters)),
+      timings_offset_(receipts_offset_ + (receipts * kReceiptFields)),
       host_size_(timings_offset_ + trainers),
       device_size_(kFlagFields + 1 + std::ssize(metrics_)),
       packed_buffers_(packed_buffers),
-      sums_(at::zeros({1 + std::ssize(metrics_)}, at::TensorOptions(device).dtype(at::kFloat))) {}
+      sums_(at::zeros({1 + std::ssize(metrics_)}, at::TensorOptions(device).dtype(at::kFloat))),
+      used_sums_(sums_) {}
+
+void TailPacker::Expect(const std::vector<std::string>& metrics) {
+  if (metrics == metrics_) return;
+  metrics_ = metrics;
+  used_sums_ = sums_.narrow(0, 0, 1 + std::ssize(metrics));
+}
 
 void TailPacker::Clear() {
+  receipts_.clear();
   weight_ = 0;
   device_weights_.clear();
   sums_.zero_();
@@ -116,13 +147,13 @@ void TailPacker::CheckMetrics(const Loss& loss) const {
 void TailPacker::Add(const Loss& loss, double weight) {
   CheckMetrics(loss);
   weight_ += weight;
-  sums_.add_(StackValues(loss, device_), weight);
+  used_sums_.add_(StackValues(loss, device_), weight);
 }
 
 void TailPacker::Add(const Loss& loss, const at::Tensor& weight) {
   CheckMetrics(loss);
   device_weights_.push_back(weight);
-  sums_.add_(StackValues(loss, device_).mul_(weight));
+  used_sums_.add_(StackValues(loss, device_).mul_(weight));
 }
 
 void TailPacker::WriteDeviceWeights(const at::Tensor& tail) const {
@@ -159,6 +190,9 @@ void TailPacker::Write(const Gradients& gradients, const RankReport& report) con
     values[kHostFields + index] = 1;
     values[kHostFields + parameters_ + index] =
         sparse_dim > 0 ? static_cast<float>(sparse_dim) : INFINITY;
+  }
+  for (const auto& [index, receipt] : receipts_) {
+    WriteReceipt(receipt, values.subspan(receipts_offset_ + (index * kReceiptFields)));
   }
   values[timings_offset_ + report.rank] = report.micro_batch_seconds;
   const auto rank = static_cast<float>(report.rank);
@@ -211,6 +245,9 @@ StepTotals TailPacker::Read() const {
     totals.used.push_back(users > 0);
     const bool sparse = users > 0 && std::isfinite(sparse_dims);
     totals.sparse_dims.push_back(sparse ? std::lround(sparse_dims / users) : 0);
+  }
+  for (int64_t field = receipts_offset_; field < timings_offset_; field += kReceiptFields) {
+    totals.receipts.push_back(ReadReceipt(values.subspan(field)));
   }
   totals.timings.assign(values.begin() + timings_offset_, values.begin() + host_size_);
   // The flagged ranks are all the same one exactly if their variance is zero.

@@ -7,12 +7,19 @@
 #include <vector>
 
 #include "lockstep/run.h"
+#include "worker/data/source.h"
 #include "worker/protocol/step_requests.h"
 #include "worker/step/gradients.h"
 
 // The small values that travel with a step's gradients: the loss, the metrics, and the flags and
 // timings by which trainers agree on what to do next.
 namespace lockstep::engine {
+
+// What one micro-batch has taken from its lane of a stream.
+struct Receipt {
+  int64_t samples = 0;
+  LaneCursor next;
+};
 
 // What all trainers know about a step once its reduction is done.
 struct StepTotals {
@@ -31,12 +38,16 @@ struct StepTotals {
   // only.
   bool non_finite = false;
   std::optional<int> non_finite_rank;
+  // True in place of `non_finite` if the loss is scaled, and only its gradient was not finite.
+  bool overflowed = false;
   // Tells for each trainable parameter whether any trainer had a gradient for it.
   std::vector<bool> used;
   // This is Gradients::sparse_dims() over all trainers.
   std::vector<int64_t> sparse_dims;
   // This is each rank's RankReport::micro_batch_seconds.
   std::vector<float> timings;
+  // A stream has one of these for each micro-batch.
+  std::vector<Receipt> receipts;
   // These are micro-batch 0's buffers, as Buffers::Pack() gave them.
   at::Tensor buffers;
 };
@@ -62,18 +73,20 @@ struct RankReport {
 class TailPacker {
  public:
   TailPacker(std::vector<std::string> metrics, int64_t parameters, int trainers,
-             int64_t packed_buffers, c10::Device device);
+             int64_t packed_buffers, c10::Device device, int64_t receipts = 0);
 
   // Returns the number of float32 elements that the tail needs.
   int64_t size() const { return host_size_ + device_size_ + packed_buffers_; }
 
+  // Expects other metrics from now on, which must be no more than the constructor was given.
+  void Expect(const std::vector<std::string>& metrics);
   void Clear();
-  // Adds one micro-batch. Fails the job unless `loss` has exactly the metrics that the constructor
-  // was given.
+  // Adds one micro-batch. Fails the job unless `loss` has exactly the expected metrics.
   void Add(const Loss& loss, double weight);
   // Does the same with a float64 scalar on the device, which is assumed to be positive.
   void Add(const Loss& loss, const at::Tensor& weight);
   void SetBuffers(at::Tensor packed) { buffers_ = std::move(packed); }
+  void SetReceipt(int64_t micro_batch, Receipt receipt) { receipts_[micro_batch] = receipt; }
 
   // Fills the tail of `gradients`, whose buckets must all be sealed.
   void Write(const Gradients& gradients, const RankReport& report) const;
@@ -85,9 +98,10 @@ class TailPacker {
   void CheckMetrics(const Loss& loss) const;
   void WriteDeviceWeights(const at::Tensor& tail) const;
 
-  const std::vector<std::string> metrics_;
+  std::vector<std::string> metrics_;
   const c10::Device device_;
   const int64_t parameters_;
+  const int64_t receipts_offset_;
   const int64_t timings_offset_;
   const int64_t host_size_;
   const int64_t device_size_;
@@ -96,7 +110,10 @@ class TailPacker {
   double weight_ = 0;
   std::vector<at::Tensor> device_weights_;
   at::Tensor sums_;
+  // This is the part of `sums_` that the expected metrics use.
+  at::Tensor used_sums_;
   at::Tensor buffers_;
+  std::map<int64_t, Receipt> receipts_;
   // Download() leaves these for Read().
   at::Tensor downloaded_;
   at::Tensor summed_buffers_;

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from .. import _interpreter, _native
 from .._loss import LossFunction
 from .._state.model import Model
 from .._state.model_settings import ModelSettings
@@ -61,7 +60,6 @@ class ScriptChecks:
         """The model's settings and the script's record, which the Run adds to the state."""
 
     def before_loop(self) -> None:
-        _refuse_loss_scaling()
         self.record.begin(self._summarize_data(warn=self.warnings.append))
 
     def before_steps(self) -> None:
@@ -79,12 +77,3 @@ class ScriptChecks:
     def wrap_loss(self, loss: LossFunction, evaluation: str | None = None) -> LossFunction:
         """Returns the loss function to use for training, or for the named evaluation."""
         return self._metric_objects.wrap_loss(loss, evaluation)
-
-
-def _refuse_loss_scaling() -> None:
-    # A scaler lowers its scale in the body of a step that overflows, but such a step has no body.
-    scaler_classes = (torch.amp.GradScaler, *torch.amp.GradScaler.__subclasses__())
-    if any(scaler.is_enabled() for scaler in _interpreter.instances_of(*scaler_classes)):
-        _native.refuse(
-            "fp16 loss scaling is not supported; remove the GradScaler, and pass bf16=True"
-        )

@@ -7,13 +7,15 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Generic, TypeVar
 
-from .. import _loss, _native, _random, _torch_compile
+from .. import _native, _random
 from .._arguments import to_utf8
 from .._checks.script_checks import ScriptChecks
 from .._data.loader import Loader
 from .._interpreter import LoopExit, LoopExitDetector
 from .._loss import LossFunction
 from .engine import Engine, LoopStatus
+from .loss_scaling import LossScaling
+from .passes import EarlierPasses, FeatureFunction, PassBuilder, StepFunctions
 from .update_detector import UpdateDetector
 
 _T = TypeVar("_T")
@@ -28,7 +30,7 @@ class Step:
     loss: float
     """The weighted mean of the loss over the step's micro-batches."""
     metrics: Mapping[str, float]
-    """The weighted mean of each metric over the step's micro-batches."""
+    """The weighted mean of each metric, and the loss and metrics of each earlier pass."""
     weight: float
     """The sum of the micro-batches' weights."""
 
@@ -41,14 +43,27 @@ class Epoch:
         self.number = number
         """The epoch's number, which counts from 0."""
 
-    def steps(self, loss: LossFunction) -> Iterable[Step]:
+    def steps(
+        self,
+        loss: LossFunction,
+        *,
+        before: EarlierPasses | None = None,
+        features: FeatureFunction | None = None,
+    ) -> Iterable[Step]:
         """Yields the epoch's remaining steps, and ends once every trainer holds the last one.
 
-        `loss` takes one collated micro-batch, on the device. A trainer also calls it before its
-        first step, to warm up, and discards the result.
+        Args:
+            loss: Takes one collated micro-batch, on the device. A trainer also calls it before its
+                first step, to warm up, and discards the result.
+            before: Passes over the same samples that come first in each step, such as a GAN's
+                discriminator. Each is a name, a loss function, and the function that applies that
+                loss's whole gradient.
+            features: Takes each micro-batch in place of `loss`, and gives tensors with a row for
+                each sample. `loss` then takes those of the whole global batch.
         """
         self._driver.loader.restart()
-        return LoopIterable(functools.partial(self._driver.steps, loss, of_epoch=True))
+        functions = StepFunctions(loss, before, features)
+        return LoopIterable(functools.partial(self._driver.steps, functions, of_epoch=True))
 
 
 class LoopIterable(Generic[_T]):
@@ -82,19 +97,21 @@ class LoopDriver:
         loader: Loader,
         checks: ScriptChecks,
         updates: UpdateDetector,
+        scaling: LossScaling,
         *,
         overlaps_reduction: bool,
     ) -> None:
         """`overlaps_reduction` says whether gradients are reduced during the backward pass."""
         self.loader = loader
         self._engine, self._status = engine, status
-        self._checks, self._updates = checks, updates
-        self._overlaps_reduction = overlaps_reduction
+        self._checks, self._updates, self._scaling = checks, updates, scaling
+        self._passes = PassBuilder(checks, scaling, overlaps_reduction=overlaps_reduction)
 
     def epochs(
         self, count: int, max_steps: int | None, detector: LoopExitDetector
     ) -> Iterator[Epoch]:
         loop, call, status = self._engine.loop, self._engine.lock.call, self._status
+        self._scaling.before_loop()
         self._checks.before_loop()
         call(loop.open, count, max_steps)
         status.in_loop = True
@@ -130,16 +147,13 @@ class LoopDriver:
         status.in_loop = False
 
     def steps(
-        self, loss: LossFunction, detector: LoopExitDetector, *, of_epoch: bool
+        self, functions: StepFunctions, detector: LoopExitDetector, *, of_epoch: bool
     ) -> Iterator[Step]:
         """Yields one epoch's steps. `of_epoch` is false if the user's loop has no epochs."""
         loop, call, status = self._engine.loop, self._engine.lock.call, self._status
         status.has_stepped = False
-        loss = self._checks.wrap_loss(loss)
-        if self._overlaps_reduction:
-            loss = _torch_compile.graphs_split_by_bucket()(loss)
         try:
-            call(loop.open_steps, _loss.for_engine(loss))
+            call(loop.open_steps, self._passes.build(functions))
             # Every trainer warms up on the same samples, so the DataLoader workers that were
             # started for the warm-up have the same seeds on all trainers.
             self.loader.restart()
@@ -194,7 +208,7 @@ class LoopDriver:
         A zip() that is exactly as long as the epoch ends without asking for a further step.
         """
         loop = self._engine.loop
-        if step_number % loop.steps_per_epoch() != 0 or not self._updates.was_applied():
+        if not loop.step_ends_epoch() or not self._updates.was_applied():
             self._checks.warnings.append(
                 f"an iterator around the epoch's steps, such as zip() or islice(), has run out at "
                 f"step {step_number}. That ends the whole job, as `break` does; for shorter "

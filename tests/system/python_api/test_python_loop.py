@@ -382,7 +382,7 @@ def predict(make):
         (lambda: start(nn.Linear(4, 1, device="meta")), "on meta"),
         (lambda: with_optimizer(torch.optim.LBFGS), "LBFGS needs a closure"),
         (lambda: with_optimizer(lambda p: torch.optim.SGD([*p, torch.zeros(7)])), r"shape \[7\]"),
-        (with_scaler, "GradScaler"),
+        (with_scaler, "GradScaler is not part of the state"),
         (without_steps, "every epoch must run"),
         (lambda: start(micro_batch=3), "does not divide"),
         (lambda: start(global_batch=8.0), "global_batch is 8.0"),

@@ -122,6 +122,8 @@ StateDigest State::Digest(c10::Device device) const {
   tensors.erase(kUnsavedBuffersPart);
   if (tensors[kEarlierPassesPart].empty()) tensors.erase(kEarlierPassesPart);
   if (tensors.contains(kModelSettingsPart)) tensors[kModelSettingsPart].erase(kAttributesTensor);
+  // Any part may hold, under this name, what rightly differs between trainers, such as timings.
+  for (auto& [name, part] : tensors) part.erase("_uncompared");
   return {tensors, device};
 }
 

@@ -192,6 +192,11 @@ class Run:
         """True on one trainer, within and after the loop. If the leader is lost, another leads."""
         return self._engine.loop.is_leader()
 
+    @property
+    def _holds_state(self) -> bool:
+        """False in an epoch that the job had left before this trainer could join."""
+        return self._engine.loop.holds_state()
+
     def epochs(self, count: int, *, max_steps: int | None = None) -> Iterable[Epoch]:
         """Yields the job's remaining epochs, out of `count`. Step `max_steps` also ends the job.
 

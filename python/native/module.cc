@@ -162,6 +162,7 @@ void BindLoop(py::module_& module) {
       .def("register", &Loop::Register)
       .def("steps_per_epoch", [](Loop& self) { return self.engine().steps_per_epoch(); })
       .def("step_ends_epoch", [](Loop& self) { return self.engine().StepEndsEpoch(); })
+      .def("holds_state", [](Loop& self) { return self.engine().holds_state(); })
       .def("is_leader", [](Loop& self) { return self.engine().IsLeader(); })
       .def("open", WithoutGil(&engine::Loop::Open))
       .def("next_epoch", WithoutGil(&engine::Loop::NextEpoch))

@@ -62,6 +62,8 @@ class Loop {
   void Save(const std::optional<std::string>& tag, const std::map<std::string, std::string>& files);
   void Log(const std::map<std::string, double>& figures);
   bool IsLeader() const;
+  // Returns false in an epoch that the job had left before this trainer could join.
+  bool holds_state() const { return replica_ != nullptr && replica_->holds_state(); }
   // Tells the user something about the program, once in a job. Call it after Open().
   void Warn(const std::string& message);
 

@@ -12,6 +12,7 @@ for epoch in run.epochs(10):
 #
 #   _loop     turns the engine's calls into the user's `for` loops
 #   _data     loads the batches that the engine asks for
+#   _streams  does the same for data without indices
 #   _state    presents the model, the optimizer and the user's objects as named tensors
 #   _checks   finds mistakes in a script that would otherwise spoil its result silently
 #

@@ -35,6 +35,13 @@ def preserve_python_and_numpy() -> Iterator[None]:
         np.random.set_state(numpy_state)
 
 
+@contextlib.contextmanager
+def preserve_all(device: torch.device | None = None) -> Iterator[None]:
+    gpus = [device] if device is not None and device.type == "cuda" else []
+    with preserve_python_and_numpy(), torch.random.fork_rng(gpus):
+        yield
+
+
 def _seed_python_and_numpy(seed: int) -> None:
     random.seed(seed)
     # Both are Mersenne Twisters, so with the same key they would draw the same numbers.

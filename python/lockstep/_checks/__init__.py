@@ -2,6 +2,7 @@
 
 script_checks         runs the others at the right moments of the loop
 data_consistency      data or an order that differs between trainers, or between loads
+stream_consistency    the same for a stream
 overridden_settings   settings of the script that a checkpoint has overridden
 script_record         keeps in the state what those two checks compare with
 unregistered_state    objects that change in the loop but are not in the state

@@ -90,7 +90,7 @@ def _probe_samples(loader: Loader, reproducible: bool, warn: Callable[[str], Non
     ]
     try:
         batches = loader.load_repeatedly((indices, list(range(_PROBED_SAMPLES))), _LOADS_PER_SAMPLE)
-        first, *others = map(_summarize, batches)
+        first, *others = map(summarize, batches)
     except _native.Error:
         raise
     except Exception:
@@ -111,7 +111,7 @@ def _is_label(name: str, varying: Sequence[str]) -> bool:
     return name not in varying and name.endswith("(int64)")
 
 
-def _summarize(batch: object) -> DataSummary:
+def summarize(batch: object) -> DataSummary:
     summary: DataSummary = {}
     for path, leaf in itertools.islice(leaves(batch, "batch"), _MAX_PARTS):
         if isinstance(leaf, str | bytes):

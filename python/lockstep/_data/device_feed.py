@@ -8,10 +8,13 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
+
+# This is what comes with each batch, such as the number of its samples.
+_Note = TypeVar("_Note")
 
 
 @functools.cache
@@ -50,19 +53,19 @@ def _copy_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-class DeviceFeed:
+class DeviceFeed(Generic[_Note]):
     """Implements `_native.Feed`. The engine owns it, and calls it from one thread at a time.
 
     For a GPU it copies on a side stream, so that the copy overlaps the previous batch's kernels.
     """
 
     def __init__(
-        self, batches: Iterator[tuple[Any, int]], device: torch.device, loads_ahead: bool
+        self, batches: Iterator[tuple[Any, _Note]], device: torch.device, loads_ahead: bool
     ) -> None:
         """Prefetches only if workers load ahead anyway. Otherwise a body may change the data."""
         self._batches, self._device, self._loads_ahead = batches, device, loads_ahead
         self._stream = _copy_stream(device) if device.type == "cuda" else None
-        self._prefetched: Future[tuple[Any, int]] | None = None
+        self._prefetched: Future[tuple[Any, _Note]] | None = None
 
     def prefetch(self) -> None:
         if not self._loads_ahead or self._prefetched is not None:
@@ -73,18 +76,18 @@ class DeviceFeed:
         except Exception as error:
             self._prefetched.set_exception(error)
 
-    def __next__(self) -> tuple[Any, int]:
+    def __next__(self) -> tuple[Any, _Note]:
         prefetched, self._prefetched = self._prefetched, None
         loaded = self._load_next() if prefetched is None else prefetched.result()
         if self._stream is not None:
             torch.cuda.current_stream(self._device).wait_stream(self._stream)
         return loaded
 
-    def _load_next(self) -> tuple[Any, int]:
-        batch, samples = next(self._batches)
+    def _load_next(self) -> tuple[Any, _Note]:
+        batch, note = next(self._batches)
         if self._device.type != "cpu":
             batch = to_device(batch, self._device, self._move)
-        return batch, samples
+        return batch, note
 
     def _move(self, tensor: Tensor) -> Tensor:
         is_plain = tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested

@@ -4,12 +4,8 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import functools
 import itertools
-import multiprocessing
-import os
-import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol, TypeAlias
 
 import torch
@@ -24,10 +20,7 @@ from torch.utils.data import (
 
 from .. import _native, _random
 from .device_feed import DeviceFeed
-from .loader_workers import WorkerOptions, start_worker
-
-# CUDA and PyTorch raise these errors when a forked process touches its parent's GPU.
-_CUDA_IN_FORK_ERRORS = ("CUDA in forked subprocess", "CUDA error: initialization error")
+from .loader_workers import WorkerOptions, load_in_workers, refuse_if_cuda_in_fork, worker_count
 
 
 class _Indexable(Protocol):
@@ -39,28 +32,11 @@ MapStyleDataset: TypeAlias = Dataset[Any] | _Indexable
 Collate: TypeAlias = Callable[[Any], object]
 
 
-def _is_on_gpu(data: object, depth: int = 4) -> bool:
-    """Looks for a tensor off the CPU in the attributes, and in the first items of containers."""
-    if isinstance(data, torch.Tensor):
-        return not data.is_cpu
-    if depth == 0 or isinstance(data, type | types.ModuleType):
-        return False
-    parts: Iterable[object] = getattr(data, "__dict__", {}).values()
-    if isinstance(data, dict | list | tuple):
-        parts = itertools.islice(data.values() if isinstance(data, dict) else data, 16)
-    return any(_is_on_gpu(part, depth - 1) for part in parts)
-
-
 def _explain_cuda_in_fork(batches: Iterator[tuple[Any, int]]) -> Iterator[tuple[Any, int]]:
-    """Replaces CUDA's error in a worker with one that tells the user what to do."""
     try:
         yield from batches
     except RuntimeError as error:
-        if any(text in str(error) for text in _CUDA_IN_FORK_ERRORS):
-            _native.refuse(
-                "the data set uses the GPU, which the forked processes that load it cannot; "
-                "pass num_workers=0"
-            )
+        refuse_if_cuda_in_fork(str(error))
         raise
 
 
@@ -105,10 +81,6 @@ class _PlanSampler:
         return self.picks
 
 
-def _identity(batch: object) -> object:
-    return batch
-
-
 class Loader:
     """Implements `_native.Source` for one data set. The engine calls it from one thread at a time.
 
@@ -130,15 +102,12 @@ class Loader:
             hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
         ):
             _native.refuse(
-                f"a {type(dataset).__name__} cannot be dealt out anew, like any IterableDataset; "
-                "give a data set with __len__ and __getitem__"
+                f"a {type(dataset).__name__} cannot be resumed on another trainer, like any bare "
+                "IterableDataset or generator; give a data set with __len__ and __getitem__, a "
+                "Hugging Face IterableDataset, a WebDataset, or a stream with a list `shards` and "
+                "a method read_shard(shard)"
             )
-        count = options.count
-        if count is not None and count < 0:
-            _native.refuse(f"num_workers is {count}, but must be 0 or more")
-        if count is None:
-            # A trainer on a CPU checks too, as its data set may still be on another device.
-            count = 0 if _is_on_gpu(dataset) else min(2, len(os.sched_getaffinity(0)))
+        count = worker_count(dataset, options)
         self._batches = _BatchDataset(
             dataset, collate or default_collate, options.reproducible, None if count else device
         )
@@ -185,20 +154,14 @@ class Loader:
             plan = itertools.chain([first], plan)
             # No other trainer or epoch has this sample's seed, so none has these workers' seeds.
             _, (seed, *_) = first
-            self._data_loader = DataLoader(
+            self._data_loader = load_in_workers(
                 self._batches,
-                batch_size=None,
-                sampler=self._sampler,
-                num_workers=self._worker_count,
-                collate_fn=_identity,
+                self._sampler,
+                self._options,
+                user_dataset=self._batches.dataset,
+                workers=range(self._worker_count),
                 pin_memory=self._device.type == "cuda",
-                worker_init_fn=functools.partial(
-                    start_worker, self._options, self._batches.dataset
-                ),
-                # Any other start method imports the script again, which few scripts allow for.
-                multiprocessing_context=multiprocessing.get_start_method(allow_none=True) or "fork",
-                generator=torch.Generator().manual_seed(seed),
-                persistent_workers=True,
+                seed=seed,
             )
         self._sampler.picks = plan
         return _explain_cuda_in_fork(iter(self._data_loader))

@@ -20,6 +20,9 @@
 namespace lockstep::engine {
 namespace {
 
+// A GPU's kernels need not repeat themselves, and bfloat16 has only eight bits.
+constexpr double kRoundingOfFeatures = 0.02;
+
 // Returns a matrix of bytes with all of a sample's features in one row.
 at::Tensor PackRows(const Features& features) {
   std::vector<at::Tensor> columns;
@@ -219,6 +222,19 @@ LossResult GlobalLoss::Through(const Features& features, size_t own) const {
     result.objective = result.objective + (Widened(features[index]) * Widened(rows)).sum();
   }
   return result;
+}
+
+void GlobalLoss::RequireAsGathered(const Features& features, size_t own) const {
+  for (size_t index = 0; index < features.size(); ++index) {
+    const at::Tensor gathered =
+        Widened(step_.features.at(index).detach().index_select(0, step_.own_rows[own]));
+    const at::Tensor difference = Widened(features[index].detach()) - gathered;
+    if (difference.norm().gt(gathered.norm() * kRoundingOfFeatures).item<bool>()) {
+      FailJob(
+          "`features` gave another result when it ran again for the backward pass; let it draw "
+          "from the global generators only, and depend on no variable that it changes");
+    }
+  }
 }
 
 }  // namespace lockstep::engine

@@ -47,6 +47,9 @@ class GlobalLoss {
   // Returns the loss, with an objective that has the same gradient as the loss with respect to
   // `features`. Those are of the micro-batch that is number `own` within the share.
   LossResult Through(const Features& features, size_t own) const;
+  // Fails the job unless `features` are, within rounding, those that were gathered from that
+  // micro-batch. It waits for the device.
+  void RequireAsGathered(const Features& features, size_t own) const;
 
  private:
   StepFeatures step_;

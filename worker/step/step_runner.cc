@@ -25,6 +25,8 @@ namespace {
 // After a weight of 0, this many steps read their weights before the backward pass. A job that
 // often has such a micro-batch would otherwise compute most steps twice.
 constexpr int64_t kWeightCheckSteps = 100;
+// The check that features repeat themselves waits for the device, so it is rare.
+constexpr int64_t kStepsBetweenChecksOfFeatures = 100;
 
 uint64_t HashOfLayout(const NamedTensors& trainable, const std::vector<size_t>& order,
                       const std::vector<std::vector<std::string>>& metrics) {
@@ -412,9 +414,13 @@ void StepRunner::Compute(const Work& work, int64_t micro_batch, const LoadedBatc
   LossResult result;
   if (gathered.loss) {
     const int64_t own = micro_batch - work.share.begin;
-    result = gathered.loss->Through(
-        own == 0 ? std::exchange(gathered.first, {}) : Encode(pass.features, input, numerics_),
-        own);
+    const Features features =
+        own == 0 ? std::exchange(gathered.first, {}) : Encode(pass.features, input, numerics_);
+    if (own > 0 && work.step >= next_check_of_features_) {
+      gathered.loss->RequireAsGathered(features, own);
+      next_check_of_features_ = work.step + kStepsBetweenChecksOfFeatures;
+    }
+    result = gathered.loss->Through(features, own);
   } else {
     result = Forward(pass.loss, input, numerics_);
   }

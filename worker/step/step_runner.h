@@ -126,6 +126,7 @@ class StepRunner {
   bool last_step_failed_ = false;
   // Up to this step, weights on the device are read before their backward pass.
   int64_t check_weights_until_ = 0;
+  int64_t next_check_of_features_ = 0;
 
   // The remaining fields belong to the present generation.
   int rank_ = 0;

@@ -64,10 +64,22 @@ KNOWN_TRAPS = {
     "backward_in_the_loss": {"in_loss": ["backward", "gan"], "weight": "tensor"},
     "hooks": {"layers": ["ParameterHook", "AccumulationHook", "ActivationHook", "CustomFunction"]},
     "sparse_gradients": {"layers": ["SparseEmbedding"]},
+    "loss_between_two_passes": {
+        "layers": ["BatchNorm"],
+        "earlier_passes": 2,
+        "scaler": True,
+        "kills": [(2, "update", "leader"), (5, "forward", "other")],
+    },
+    "features_of_the_whole_step": {
+        "layers": ["BatchNorm", "SpectralNorm", "Gated"],
+        "features": True,
+        "missing_samples": 2,
+        "kills": [(2, "forward", "leader"), (5, "global_loss", "other")],
+    },
 }
 
 
 def check_trap(folder, trap, **keys):
     """Runs the trap on two trainers, one of which is replaced, and then resumes on one."""
-    plan = Plan(kills=[(5, "body", "other")], **KNOWN_TRAPS[trap])
+    plan = Plan(**{"kills": [(5, "body", "other")]} | KNOWN_TRAPS[trap])
     assert check(folder, plan, [(2, 2), (1, 3)], **keys) == "equal"

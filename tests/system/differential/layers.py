@@ -246,3 +246,8 @@ LAYERS = {
     for name, kind in dict(globals()).items()
     if isinstance(kind, type) and issubclass(kind, Plain)
 }
+# A backward pass through several micro-batches at once would not give these the gradients or the
+# parameters that each micro-batch sees by itself.
+NEED_OWN_BACKWARD = {"AccumulationHook", "ParameterHook", "RenormedEmbedding"} | {
+    name for name, kind in LAYERS.items() if issubclass(kind, Teacher)
+}

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import prune
 
-from .layers import LAYERS, ROWS, WIDTH, Plain
+from .layers import LAYERS, NEED_OWN_BACKWARD, ROWS, WIDTH, Plain
 
 STEPS_PER_EPOCH = 3
 OPTIMIZERS = {
@@ -59,9 +59,16 @@ class Plan:
     micro_batch: int = 4
     missing_samples: int = 0
     """From each epoch's last step."""
+    earlier_passes: int = 0
+    features: bool = False
+    """The loss is over the features of the whole step."""
+    scaler: bool = False
     reproducible: bool = False
     kills: list[tuple[int, str, str]] = dataclasses.field(default_factory=list)
-    """In which step, at "forward", "body" or "epoch_end", and whom: "leader", "other" or "all"."""
+    """In which step, where, and whom: "leader", "other" or "all".
+
+    The places are "forward" (of the last pass), "update", "global_loss", "body" and "epoch_end".
+    """
 
     @classmethod
     def draw(cls, seed):
@@ -87,9 +94,15 @@ class Plan:
         for change in some(BETWEEN_EPOCHS, 0.15) + some(["add_module"], 0.03):
             epoch, layer = chance.randrange(plan.epochs - 1), chance.randrange(len(plan.layers))
             plan.between_epochs.append((epoch, change, layer))
+        plan.earlier_passes = chance.choice([0, 0, 0, 1, 2])
+        plan.scaler = chance.random() < 0.2 and not plan.in_loss
+        plan.features = (
+            chance.random() < 0.3 and not plan.in_loss and NEED_OWN_BACKWARD.isdisjoint(plan.layers)
+        )
         steps = chance.sample(range(1, plan.epochs * STEPS_PER_EPOCH + 1), chance.randint(0, 2))
         for step in sorted(steps):
             places = ["forward", "body"] + ["epoch_end"] * (step % STEPS_PER_EPOCH == 0)
+            places += ["update"] * plan.earlier_passes + ["global_loss"] * plan.features
             plan.kills.append(
                 (step, chance.choice(places), chance.choice(["leader", "other", "all"]))
             )
@@ -141,6 +154,10 @@ class Program:
             self.state["sparse"] = torch.optim.SparseAdam(tables, 0.05, eps=0.01)
         if "schedule" in plan.in_body:
             self.state["schedule"] = torch.optim.lr_scheduler.StepLR(self.optimizer, 2, 0.8)
+        self.scaler = torch.amp.GradScaler(
+            torch.device(device).type, init_scale=2, growth_interval=4, enabled=plan.scaler
+        )
+        self.state["scaler"] = self.scaler
         self.values = {}
 
     def loss(self, batch):
@@ -156,6 +173,31 @@ class Program:
             model.critic.requires_grad_(True)
         weight = (tokens % 3 == 0).sum()
         return loss, {"samples": None, "number": int(weight), "tensor": weight}[self.plan.weight]
+
+    def features(self, batch):
+        x, tokens, target = batch
+        return {"hidden": self.model(x, tokens), "tokens": tokens, "target": target}
+
+    def global_loss(self, features):
+        """Each sample's loss depends on all the others, and on its place in the step."""
+        hidden, tokens = features["hidden"], features["tokens"]
+        places = torch.arange(len(hidden), device=hidden.device)
+        loss = F.cross_entropy(hidden @ hidden.roll(1, 0).T / WIDTH, places)
+        loss = loss + F.mse_loss(self.model.head(hidden), features["target"])
+        weight = (tokens % 3 == 0).sum()
+        return loss, {"samples": None, "number": int(weight), "tensor": weight}[self.plan.weight]
+
+    def critic_loss(self, batch):
+        """This is the loss of each earlier pass. It has the form of loss()."""
+        (x, tokens, _), critic = batch, self.model.critic
+        fake = self.model(x, tokens).detach()
+        return (F.softplus(critic(fake)) + F.softplus(-critic(x))).mean(), None
+
+    def update(self):
+        for optimizer in filter(None, (self.optimizer, self.state.get("sparse"))):
+            if any(p.grad is not None for group in optimizer.param_groups for p in group["params"]):
+                self.scaler.step(optimizer)
+        self.scaler.update()
 
     def _train_critic(self, features, x):
         critic = self.model.critic
@@ -179,9 +221,9 @@ class Program:
         if "assign_grad" in self.plan.in_body:
             for parameter in dense:
                 parameter.grad.data = parameter.grad.data.tanh()
-        self.optimizer.step()
-        for thing in self.state.values():
-            thing.step()
+        self.update()
+        if schedule := self.state.get("schedule"):
+            schedule.step()
         if "average" in self.plan.in_body:
             bias = self.model.head.bias.detach()
             self.values["average"] = self.values.get("average", bias).lerp(bias, 0.25)

@@ -24,15 +24,20 @@ def _put(tensors):
             module._parameters[name].data.copy_(tensor)
 
 
-def _step(program, batch):
-    model, ranks = program.model, program.plan.micro_batches
+def _micro_batches(program, batch):
+    ranks = program.plan.micro_batches
+    return [[tensor[rank::ranks] for tensor in batch] for rank in range(ranks)]
+
+
+def _backward(program, loss_function, batch):
+    """Leaves the pass's gradient in .grad, and returns whether it has any weight."""
+    model = program.model
     start, sums, total = _tensors(model), {}, 0
-    for rank in range(ranks):
-        micro_batch = [tensor[rank::ranks] for tensor in batch]
+    for rank, micro_batch in enumerate(_micro_batches(program, batch)):
         model.zero_grad()
-        loss, weight = program.loss(micro_batch)
+        loss, weight = loss_function(micro_batch)
         weight = len(micro_batch[0]) if weight is None else int(weight)
-        loss.backward()
+        program.scaler.scale(loss).backward()
         for parameter in model.parameters():
             if parameter.grad is not None and weight > 0:
                 term = parameter.grad * weight
@@ -43,12 +48,44 @@ def _step(program, batch):
         _put(start)
     model.zero_grad()
     if total == 0:
-        return
+        return False
     _put(of_rank_0)
     for parameter, gradient in sums.items():
         parameter.grad = gradient / total
-    program.body()
+    return True
+
+
+def _backward_through_features(program, batch):
+    """Does the same by one backward pass, through the graphs of all micro-batches."""
+    model, parts = program.model, []
+    start = _tensors(model)
+    for micro_batch in reversed(_micro_batches(program, batch)):
+        _put(start)
+        parts.insert(0, program.features(micro_batch))
+    places = torch.cat(
+        [own for (own,) in _micro_batches(program, [torch.arange(len(batch[0]))])]
+    ).argsort()
+    whole = {name: torch.cat([part[name] for part in parts])[places] for name in parts[0]}
+    loss, weight = program.global_loss(whole)
+    if weight == 0:
+        _put(start)
+        return False
     model.zero_grad()
+    program.scaler.scale(loss).backward()
+    return True
+
+
+def _step(program, batch):
+    for _ in range(program.plan.earlier_passes):
+        _backward(program, program.critic_loss, batch)
+        program.update()
+    if (
+        _backward_through_features(program, batch)
+        if program.plan.features
+        else _backward(program, program.loss, batch)
+    ):
+        program.body()
+    program.model.zero_grad()
 
 
 @contextlib.contextmanager

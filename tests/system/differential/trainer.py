@@ -46,11 +46,35 @@ def die_if_planned(step, place):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
-def loss(batch):
-    value, weight = program.loss(batch)
+def die_in_next_step(place):
     if last_step is not None and torch.is_grad_enabled():
-        die_if_planned(last_step + 1, "forward")
-    return lockstep.Loss(value, weight=weight)
+        die_if_planned(last_step + 1, place)
+
+
+def as_loss(function, place=None):
+    def call(batch):
+        value, weight = function(batch)
+        die_in_next_step(place)
+        return lockstep.Loss(value, weight=weight)
+
+    return call
+
+
+def features(batch):
+    die_in_next_step("forward")
+    return program.features(batch)
+
+
+def update():
+    program.update()
+    die_in_next_step("update")
+
+
+loss = as_loss(program.loss, "forward")
+critic = (as_loss(program.critic_loss), update)
+functions = {"loss": loss, "before": {f"critic{n}": critic for n in range(plan.earlier_passes)}}
+if plan.features:
+    functions |= {"loss": as_loss(program.global_loss, "global_loss"), "features": features}
 
 
 @torch.no_grad()
@@ -65,7 +89,7 @@ earlier_marks = set(Path().glob("killed-*"))
 for count, epoch in enumerate(run.epochs(int(sys.argv[1]))):
     if count == 0 and not run.is_leader:
         scramble()
-    for step in epoch.steps(loss):
+    for step in epoch.steps(**functions):
         program.body()
         last_step = step.number
         if "evaluate" in plan.in_body and step.number % 2 == 0:

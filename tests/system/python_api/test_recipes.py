@@ -43,6 +43,53 @@ def test_resnet(tmp_path, cluster):
     )
 
 
+def assert_same_on_three_trainers(folder, events):
+    again = run(folder / "undisturbed/job.yaml", 3, "--fresh", "--set", "workers.min=3")
+    assert again.values("step", "world_size")[-1] == 3
+    chaos.assert_same_run(again, events)
+
+
+def test_gan(tmp_path, cluster):
+    recipe = (EXAMPLES / "gan.py", "--limit=400", "--width=4", "--epochs=2")
+    events = disturb(tmp_path, cluster, *recipe)
+    assert_same_on_three_trainers(tmp_path, events)
+    losses = [metrics["discriminator"] for metrics in events.values("step", "metrics")]
+    assert losses[-1] < losses[0]
+
+
+@pytest.mark.parametrize("fp16", [pytest.param(False, marks=pytest.mark.slow), True])
+def test_clip(tmp_path, cluster, fp16):
+    recipe = [EXAMPLES / "clip.py", "--limit=1000", "--width=16", "--epochs=2"] + ["--fp16"] * fp16
+    events = disturb(tmp_path, cluster, *recipe)
+    assert_same_on_three_trainers(tmp_path, events)
+
+    example = runpy.run_path(recipe[0])
+    torch.manual_seed(0)
+    model, halves = example["TwoTowers"](16), example["read_halves"](workloads.DATA, 1000)
+    optimizer = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9)
+    scaler = torch.amp.GradScaler("cpu", enabled=fp16)
+    sampler, losses = torch.utils.data.DistributedSampler(halves, 1, 0), []
+    for epoch in range(2):
+        sampler.set_epoch(epoch)
+        for batch in halves[list(sampler)].split(example["GLOBAL_BATCH"]):
+            with torch.autocast("cpu", torch.float16, enabled=fp16):
+                features = model(batch)
+            loss = model.loss(features).value
+            optimizer.zero_grad()
+            scaler.scale(loss).backward()
+            scaler.unscale_(optimizer)
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            scaler.step(optimizer)
+            scaler.update()
+            losses.append(loss.item())
+    tolerance = 1e-3 if fp16 else 1e-5
+    assert events.values("step", "loss") == pytest.approx(losses, rel=tolerance)
+    lockstep("export", tmp_path / "disturbed/job.yaml", tmp_path / "clip.pt")
+    torch.testing.assert_close(
+        torch.load(tmp_path / "clip.pt"), model.state_dict(), atol=tolerance, rtol=0
+    )
+
+
 def test_pretraining(tmp_path, cluster):
     events = disturb(tmp_path, cluster, *PRETRAIN)
     assert [(e["name"], e["step"]) for e in events.of("eval")] == [

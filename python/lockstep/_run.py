@@ -12,7 +12,7 @@ import torch
 
 from . import _arguments, _loss, _native, _process, _random
 from ._arguments import to_int64, to_utf8
-from ._checks import data_consistency
+from ._checks import data_consistency, stream_consistency
 from ._checks.script_checks import ScriptChecks
 from ._data.loader import Collate, Loader, MapStyleDataset
 from ._data.loader_workers import WorkerOptions, open_tcp_sockets
@@ -27,6 +27,9 @@ from ._loss import LossFunction, Scores
 from ._state.model import Model
 from ._state.optimizer import OptimizerState
 from ._state.parts import Part, Stateful, Values
+from ._streams.kinds import shards_of
+from ._streams.loader import StreamLoader, read_whole
+from ._streams.shards import Stream
 
 
 class Run:
@@ -40,7 +43,7 @@ class Run:
         self,
         model: torch.nn.Module,
         optimizer: torch.optim.Optimizer,
-        dataset: MapStyleDataset,
+        dataset: MapStyleDataset | Stream,
         *,
         global_batch: int,
         micro_batch: int | None = None,
@@ -63,7 +66,9 @@ class Run:
         Args:
             model: The module to train, which must be on `lockstep.device()`.
             optimizer: Any optimizer that needs no closure.
-            dataset: Anything with `__len__` and `__getitem__` that is the same on every trainer.
+            dataset: Anything with `__len__` and `__getitem__`, or a stream: a Hugging Face
+                IterableDataset, a WebDataset, or an object with `shards` and `read_shard`. It must
+                be the same on every trainer.
             global_batch: Samples per step, over all trainers.
             micro_batch: Samples per forward pass. Divides `global_batch`, which is its default.
             seed: Decides the sample order and every random stream within the loop.
@@ -98,7 +103,33 @@ class Run:
         self._worker_options = WorkerOptions(
             num_workers, worker_init_fn, bool(reproducible), set(open_tcp_sockets().values())
         )
-        self._loader = loader = Loader(dataset, collate_fn, self._worker_options, device)
+        loader: Loader | StreamLoader
+        if (shards := shards_of(dataset)) is None:
+            loader = Loader(dataset, collate_fn, self._worker_options, device)
+            data_fingerprint = data_consistency.subset_fingerprint(dataset)
+            probe = functools.partial(
+                data_consistency.probe,
+                loader,
+                order,
+                global_batch=global_batch,
+                epoch_size=epoch_size or len(loader),
+            )
+        else:
+            loader = StreamLoader(
+                dataset,
+                shards,
+                collate_fn,
+                self._worker_options,
+                device,
+                global_batch=to_int64("global_batch", global_batch),
+                micro_batch=None if micro_batch is None else to_int64("micro_batch", micro_batch),
+                seed=to_int64("seed", seed),
+                shuffle=bool(shuffle),
+                drop_last=bool(drop_last),
+            )
+            data_fingerprint = shards.fingerprint()
+            probe = functools.partial(stream_consistency.probe, loader)
+        self._loader = loader
         self._status = status = LoopStatus()
 
         # The native loop holds callbacks such as this one, so they must not refer to `self`.
@@ -112,7 +143,7 @@ class Run:
         optimizer_state = OptimizerState(optimizer, model)
         optimizer_part = Part("optimizer", optimizer_state, device)
         fingerprint = _job_fingerprint(
-            definition or {}, model, optimizer_state, dataset, state or {}
+            definition or {}, model, optimizer_state, data_fingerprint, state or {}
         )
         overlaps_reduction = _native.uses_nccl() and _native.has_worker() and not reproducible
         options = _native.Options(
@@ -145,14 +176,7 @@ class Run:
             values=self.values,
             growing_parts=[self._values, optimizer_part],
             device=device,
-            summarize_data=functools.partial(
-                data_consistency.probe,
-                loader,
-                order,
-                global_batch=global_batch,
-                epoch_size=epoch_size or len(loader),
-                reproducible=reproducible,
-            ),
+            summarize_data=functools.partial(probe, reproducible=reproducible),
             is_joining=lambda: status.awaits_step,
         )
         self._driver = LoopDriver(
@@ -235,7 +259,7 @@ class Run:
 
     def evaluate(
         self,
-        dataset: MapStyleDataset,
+        dataset: MapStyleDataset | Stream,
         loss: LossFunction,
         *,
         name: str = "eval",
@@ -245,8 +269,11 @@ class Run:
         """Computes `loss` over all of `dataset`, in eval mode and without gradients.
 
         The trainers share the work, so all must make the same calls. The state is left as it was.
-        `batch_size` and `collate_fn` default to `micro_batch` and the Run's.
+        `batch_size` and `collate_fn` default to `micro_batch` and the Run's. Each trainer first
+        reads all of a stream into its memory.
         """
+        if (shards := shards_of(dataset)) is not None:
+            dataset = read_whole(shards, self._device)
         loader = Loader(dataset, collate_fn or self._collate, self._worker_options, self._device)
         size = None if batch_size is None else to_int64("batch_size", batch_size)
         function = _loss.for_engine(self._checks.wrap_loss(loss, name))
@@ -278,7 +305,7 @@ def _job_fingerprint(
     definition: Mapping[str, object],
     model: torch.nn.Module,
     optimizer: OptimizerState,
-    dataset: MapStyleDataset,
+    data: dict[str, str],
     state: Mapping[str, Stateful],
 ) -> dict[str, str]:
     """Returns the entries of the job's fingerprint that only Python can see.
@@ -286,7 +313,7 @@ def _job_fingerprint(
     The engine adds its own, and refuses a trainer or a checkpoint whose fingerprint differs.
     """
     entries = {f"definition.{name}": str(value) for name, value in definition.items()}
-    entries |= optimizer.fingerprint("optimizer") | data_consistency.subset_fingerprint(dataset)
+    entries |= optimizer.fingerprint("optimizer") | data
     for name, stateful in state.items():
         if isinstance(stateful, torch.optim.Optimizer):
             entries |= OptimizerState(stateful, model).fingerprint(f"optimizer {name}")

@@ -19,6 +19,8 @@ from .data_consistency import DataSummary, summarize
 
 _PROBED_SAMPLES = 16
 _MAX_PROBED_SHARDS = 4
+# This is the first position at which a reader has to seek.
+_MOVED_AT = 2
 # The stream has this name in a summary, which checkpoints store.
 _STREAM_KEY = "the stream's first samples"
 
@@ -39,12 +41,12 @@ class _Comparison(Dataset[_Result]):
 
     def __getitem__(self, shard: int) -> _Result:
         shards, device = self._lanes.shards, self._lanes.device
-        first, second = (shards.read(shard, 0, start, device) for start in (0, 1))
+        first, second = (shards.read(shard, 0, start, device) for start in (0, _MOVED_AT))
         checksums, repeats, is_equal = [], True, True
         # The loop may have to set the data up first. A real fault will show there.
         with contextlib.suppress(ShardError), outside_worker(), _random.preserve_all(device):
-            next(first, None)
-            pairs = itertools.zip_longest(first, second, fillvalue=(0, None))
+            rest = itertools.islice(first, _MOVED_AT, None)
+            pairs = itertools.zip_longest(rest, second, fillvalue=(0, None))
             for (_, one), (_, other) in itertools.islice(pairs, _PROBED_SAMPLES):
                 checksums.append(checksum(one))
                 repeats &= checksum(other) == checksums[-1]

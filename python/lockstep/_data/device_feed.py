@@ -73,6 +73,9 @@ class DeviceFeed(Generic[_Note]):
         self._prefetched = Future()
         try:
             self._prefetched.set_result(self._load_next())
+        except StopIteration:
+            # A stored exception is in a reference cycle, which would keep the workers alive.
+            self._prefetched = None
         except Exception as error:
             self._prefetched.set_exception(error)
 

@@ -89,7 +89,7 @@ class Loader:
 
     def __init__(
         self,
-        dataset: MapStyleDataset,
+        dataset: object,
         collate: Collate | None,
         options: WorkerOptions,
         device: torch.device,

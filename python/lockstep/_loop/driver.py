@@ -13,6 +13,7 @@ from .._checks.script_checks import ScriptChecks
 from .._data.loader import Loader
 from .._interpreter import LoopExit, LoopExitDetector
 from .._loss import LossFunction
+from .._streams.loader import StreamLoader
 from .engine import Engine, LoopStatus
 from .loss_scaling import LossScaling
 from .passes import EarlierPasses, FeatureFunction, PassBuilder, StepFunctions
@@ -94,7 +95,7 @@ class LoopDriver:
         self,
         engine: Engine,
         status: LoopStatus,
-        loader: Loader,
+        loader: Loader | StreamLoader,
         checks: ScriptChecks,
         updates: UpdateDetector,
         scaling: LossScaling,
@@ -160,6 +161,7 @@ class LoopDriver:
             self._checks.before_steps()
             while (step := self._next_step()) is not None:
                 self._checks.before_body()
+                self._act_on_stream()
                 self._updates.begin_body()
                 detector.record_request()
                 _random.seed_from_torch()
@@ -186,6 +188,14 @@ class LoopDriver:
         """Passes the checks' warnings to the engine, which takes them only within the loop."""
         while self._checks.warnings:
             self._engine.lock.call(self._engine.loop.warn, to_utf8(self._checks.warnings.pop(0)))
+
+    def _act_on_stream(self) -> None:
+        """Passes on a stream's warnings, and saves the last step before a broken shard."""
+        if isinstance(self.loader, StreamLoader):
+            findings = self.loader.collect()
+            self._checks.warnings += findings.warnings
+            if findings.needs_checkpoint:
+                self._engine.lock.call(self._engine.loop.save, None, {})
 
     def _next_step(self) -> _native.Step | None:
         loop, call, status = self._engine.loop, self._engine.lock.call, self._status

@@ -117,7 +117,7 @@ def _in_turns(
 
 
 class StreamLoader:
-    """Implements `_native.LaneSource`. The engine calls it from one thread at a time.
+    """Implements `_native.Stream`. The engine calls it from one thread at a time.
 
     The readers last from one feed to the next, so a regroup rereads only the lanes that have moved.
     """

@@ -70,6 +70,14 @@ KNOWN_TRAPS = {
         "scaler": True,
         "kills": [(2, "update", "leader"), (5, "forward", "other")],
     },
+    "uneven_lanes": {
+        "layers": ["BatchNorm"],
+        "shards": [0, 5, 6, 0, 7, 0],
+        "num_workers": 1,
+        "earlier_passes": 1,
+        "features": True,
+        "kills": [(2, "forward", "leader"), (5, "update", "other")],
+    },
     "features_of_the_whole_step": {
         "layers": ["BatchNorm", "SpectralNorm", "Gated"],
         "features": True,

@@ -1,6 +1,7 @@
 """A training program that follows from a plan, and the plan that follows from a seed."""
 
 import dataclasses
+import itertools
 import os
 import random
 
@@ -59,6 +60,9 @@ class Plan:
     micro_batch: int = 4
     missing_samples: int = 0
     """From each epoch's last step."""
+    shards: list[int] = dataclasses.field(default_factory=list)
+    """With these sizes, the data is a stream. It has one shard, or as many for each lane."""
+    num_workers: int = 0
     earlier_passes: int = 0
     features: bool = False
     """The loss is over the features of the whole step."""
@@ -106,7 +110,23 @@ class Plan:
             plan.kills.append(
                 (step, chance.choice(places), chance.choice(["leader", "other", "all"]))
             )
+        if chance.random() < 0.3:
+            plan.shards, plan.num_workers = plan._draw_shards(chance), chance.choice([0, 0, 1])
         return plan
+
+    def _draw_shards(self, chance):
+        """One lane fills an epoch's steps. The others may end early, or have nothing at all."""
+        if chance.random() < 0.25:
+            return [STEPS_PER_EPOCH * self.global_batch - self.missing_samples]
+        longest, per_lane = STEPS_PER_EPOCH * self.micro_batch, chance.randint(1, 3)
+        # BatchNorm refuses a single sample.
+        lengths = [length for length in range(longest + 1) if length % self.micro_batch != 1]
+        lanes = []
+        for length in [longest, *chance.choices(lengths, k=self.micro_batches - 1)]:
+            cuts = sorted(chance.choices(range(length + 1), k=per_lane - 1))
+            lanes.append([end - begin for begin, end in itertools.pairwise([0, *cuts, length])])
+        chance.shuffle(lanes)
+        return [size for sizes in zip(*lanes, strict=True) for size in sizes]
 
     @property
     def global_batch(self):
@@ -135,13 +155,23 @@ class Model(nn.Module):
         return x
 
 
+class Stream:
+    def __init__(self, data, sizes):
+        self.data = data
+        cuts = itertools.accumulate(sizes, initial=0)
+        self.shards = list(itertools.starmap(range, itertools.pairwise(cuts)))
+
+    def read_shard(self, indices):
+        return (self.data[index] for index in indices)
+
+
 class Program:
     """All of it but the loop. The default type must be float64."""
 
     def __init__(self, plan, device="cpu"):
         self.plan, self.device = plan, device
         torch.manual_seed(plan.seed)
-        samples = STEPS_PER_EPOCH * plan.global_batch - plan.missing_samples
+        samples = sum(plan.shards) or STEPS_PER_EPOCH * plan.global_batch - plan.missing_samples
         x = torch.randn(samples, WIDTH)
         self.data = torch.utils.data.TensorDataset(
             x, torch.randint(ROWS, (samples,)), x.prod(1, keepdim=True).tanh()

@@ -24,16 +24,26 @@ def _put(tensors):
             module._parameters[name].data.copy_(tensor)
 
 
-def _micro_batches(program, batch):
-    ranks = program.plan.micro_batches
-    return [[tensor[rank::ranks] for tensor in batch] for rank in range(ranks)]
+def _steps(program):
+    """Yields the micro-batches of each of an epoch's steps."""
+    plan, indices = program.plan, torch.arange(len(program.data))
+    count = plan.micro_batches
+    if len(plan.shards) > 1:
+        shards = indices.split(plan.shards)
+        lanes = [torch.cat(shards[lane::count]) for lane in range(count)]
+    else:
+        lanes = [indices[lane::count] for lane in range(count)]
+    for begin in range(0, max(map(len, lanes)), plan.micro_batch):
+        yield [
+            program.data[lane[begin:][: plan.micro_batch]] for lane in lanes if len(lane) > begin
+        ]
 
 
-def _backward(program, loss_function, batch):
+def _backward(program, loss_function, micro_batches):
     """Leaves the pass's gradient in .grad, and returns whether it has any weight."""
     model = program.model
     start, sums, total = _tensors(model), {}, 0
-    for rank, micro_batch in enumerate(_micro_batches(program, batch)):
+    for rank, micro_batch in enumerate(micro_batches):
         model.zero_grad()
         loss, weight = loss_function(micro_batch)
         weight = len(micro_batch[0]) if weight is None else int(weight)
@@ -55,16 +65,15 @@ def _backward(program, loss_function, batch):
     return True
 
 
-def _backward_through_features(program, batch):
+def _backward_through_features(program, micro_batches):
     """Does the same by one backward pass, through the graphs of all micro-batches."""
     model, parts = program.model, []
     start = _tensors(model)
-    for micro_batch in reversed(_micro_batches(program, batch)):
+    for micro_batch in reversed(micro_batches):
         _put(start)
         parts.insert(0, program.features(micro_batch))
-    places = torch.cat(
-        [own for (own,) in _micro_batches(program, [torch.arange(len(batch[0]))])]
-    ).argsort()
+    # The step has the first sample of each micro-batch, then the second of each, and so on.
+    places = torch.cat([torch.arange(len(x)) for x, *_ in micro_batches]).argsort(stable=True)
     whole = {name: torch.cat([part[name] for part in parts])[places] for name in parts[0]}
     loss, weight = program.global_loss(whole)
     if weight == 0:
@@ -75,14 +84,14 @@ def _backward_through_features(program, batch):
     return True
 
 
-def _step(program, batch):
+def _step(program, micro_batches):
     for _ in range(program.plan.earlier_passes):
-        _backward(program, program.critic_loss, batch)
+        _backward(program, program.critic_loss, micro_batches)
         program.update()
     if (
-        _backward_through_features(program, batch)
+        _backward_through_features(program, micro_batches)
         if program.plan.features
-        else _backward(program, program.loss, batch)
+        else _backward(program, program.loss, micro_batches)
     ):
         program.body()
     program.model.zero_grad()
@@ -101,8 +110,8 @@ def _in_float64():
 def train(plan):
     program = Program(plan)
     for epoch in range(plan.epochs):
-        for batch in zip(*(t.split(plan.global_batch) for t in program.data.tensors), strict=True):
-            _step(program, batch)
+        for micro_batches in _steps(program):
+            _step(program, micro_batches)
         program.after_epoch(epoch)
     return program.result()
 

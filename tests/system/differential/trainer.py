@@ -14,7 +14,7 @@ import torch
 import lockstep
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from differential.program import STEPS_PER_EPOCH, Plan, Program
+from differential.program import STEPS_PER_EPOCH, Plan, Program, Stream
 
 torch.set_default_dtype(torch.float64)
 plan = Plan(**json.loads(Path("plan.json").read_text()))
@@ -22,12 +22,12 @@ program = Program(plan, lockstep.device())
 run = lockstep.Run(
     program.model,
     program.optimizer,
-    program.data,
+    Stream(program.data, plan.shards) if plan.shards else program.data,
     global_batch=plan.global_batch,
     micro_batch=plan.micro_batch,
     shuffle=False,
     recut=False,
-    num_workers=0,
+    num_workers=plan.num_workers,
     reproducible=plan.reproducible,
     state=program.state,
 )

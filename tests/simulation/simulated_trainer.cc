@@ -74,6 +74,7 @@ void SimulatedTrainer::Restore() {
   for (const FakeCheckpoint& checkpoint : found) {
     restored_ = {(*report.add_checkpoints() = checkpoint.reference).position(), checkpoint.state};
   }
+  restored_->first.clear_passes();  // A manifest does not have them.
   const auto& [position, state] = *restored_;
   report.set_epoch(position.epoch());
   protocol_.OnRestored(report, position.closed() ? std::optional(position) : std::nullopt);
@@ -215,6 +216,11 @@ void SimulatedTrainer::Reducing() {
   if (unsent_digest_) SendDigest();
   if (!protocol_.OnReduced(reduction->requests)) {
     GoTo(&SimulatedTrainer::BetweenSteps, v1::ACTIVITY_LOADING);
+  } else if (state_.passes < world_.script.earlier_passes) {
+    state_.Absorb(joined_generation_);
+    ++state_.passes;
+    protocol_.CommitPass();
+    GoTo(&SimulatedTrainer::BetweenSteps, v1::ACTIVITY_LOADING);
   } else if (world_.script.Skips(state_.steps + 1)) {
     v1::Event event;
     event.mutable_skipped();
@@ -243,6 +249,7 @@ void SimulatedTrainer::CallSave(const std::string& tag) {
 
 void SimulatedTrainer::Commit(v1::Event event) {
   ++state_.steps;
+  state_.passes = 0;
   protocol_.CommitStep(std::move(event), orders_);
   heartbeat_.set_warm(true);
   GoTo(&SimulatedTrainer::BetweenSteps, v1::ACTIVITY_LOADING);

@@ -95,14 +95,16 @@ class Simulation {
 
   void ChooseScript() {
     Script& script = world_.script;
+    if (world_.OneIn(3)) script.earlier_passes = 1 + world_.Below(2);
     if (world_.OneIn(3)) script.last_step = 1 + world_.Below(kTotalSteps);
     if (world_.OneIn(3)) script.skipped_remainder = world_.Below(7);
     if (world_.OneIn(2)) script.saved_remainder = world_.Below(5);
     script.saves_after_epochs = world_.OneIn(3);
     script.only_leader_saves = world_.OneIn(2);
     world_.hashes_late = world_.OneIn(2);
-    Note(absl::StrCat("SCRIPT ends at step ", script.last_step, ", skips steps 7n+",
-                      script.skipped_remainder, ", saves at steps 5n+", script.saved_remainder,
+    Note(absl::StrCat("SCRIPT ends at step ", script.last_step, ", has ", script.earlier_passes,
+                      " earlier passes, skips steps 7n+", script.skipped_remainder,
+                      ", saves at steps 5n+", script.saved_remainder,
                       script.saves_after_epochs ? " and after epochs" : "",
                       script.only_leader_saves ? " on the leader" : "",
                       world_.hashes_late ? ", hashes late" : ""));

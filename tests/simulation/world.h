@@ -29,6 +29,8 @@ struct Script {
   // These pick the steps whose loss is not finite, and those whose body calls save(tag).
   int64_t skipped_remainder = -1;
   int64_t saved_remainder = -1;
+  // Each step updates the state so many times before its body.
+  int earlier_passes = 0;
   bool saves_after_epochs = false;
   bool only_leader_saves = false;
 };
@@ -43,6 +45,8 @@ struct FakeState {
   // How many steps it has been through, and how often the code after an epoch has run on it.
   int64_t steps = 0;
   int64_t epoch_ends = 0;
+  // How many passes of the next step it has been through.
+  int passes = 0;
 };
 
 // This stands for one generation's process group.

@@ -63,7 +63,8 @@ Action TrainerProtocol::NextStep(const v1::TrainerOrders& orders, int64_t last_s
       case Stage::kJoining:
         ABSL_LOG(FATAL) << "kJoin must be answered with OnJoined(), OnGroupFailed() or GiveUp()";
       case Stage::kStepping:
-        action = WhileStepping(orders, last_step, save);
+        // A call of `save` between two passes waits for the step's end.
+        action = WhileStepping(orders, last_step, position_.passes() == 0 ? save : std::nullopt);
         break;
       case Stage::kAwaitingSave:
         ABSL_CHECK(save);

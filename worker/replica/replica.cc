@@ -130,9 +130,8 @@ void Replica::LoadCheckpoint() {
 std::optional<StepRequests> Replica::BeginStep(absl::FunctionRef<int64_t()> last_step) {
   const Action action = RunProtocol([&](const v1::TrainerOrders& orders) {
     const SaveRequest& request = state_.request();
-    const bool saves = request.pending() && position().passes() == 0;
     return protocol_.NextStep(orders, last_step(),
-                              saves ? std::optional(request.tags()) : std::nullopt);
+                              request.pending() ? std::optional(request.tags()) : std::nullopt);
   });
   return action == Action::kRunStep ? std::optional(protocol_.requests()) : std::nullopt;
 }

@@ -4,6 +4,7 @@ The whole gradient is the same on all trainers, so their scalers see the same ov
 equal as any other part of the state does.
 """
 
+import gc
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -30,12 +31,7 @@ class LossScaling:
         if len(scalers) > 1:
             _native.refuse("several GradScalers are registered; use one for all optimizers")
         if not scalers:
-            classes = (torch.amp.GradScaler, *torch.amp.GradScaler.__subclasses__())
-            if any(map(_is_enabled_scaler, _interpreter.instances_of(*classes))):
-                _native.refuse(
-                    "a GradScaler is not part of the state, so the loss would not be scaled; "
-                    'pass state={"scaler": scaler}'
-                )
+            _refuse_unregistered_scaler()
             return
         self._scaler = scalers[0]
         for thing in self._registered.values():
@@ -83,3 +79,17 @@ class LossScaling:
 
 def _is_enabled_scaler(thing: object) -> bool:
     return isinstance(thing, torch.amp.GradScaler) and thing.is_enabled()
+
+
+def _refuse_unregistered_scaler() -> None:
+    def exists() -> bool:
+        classes = (torch.amp.GradScaler, *torch.amp.GradScaler.__subclasses__())
+        return any(map(_is_enabled_scaler, _interpreter.instances_of(*classes)))
+
+    if exists():
+        gc.collect()  # The scaler may be left from an earlier Run.
+        if exists():
+            _native.refuse(
+                "a GradScaler is not part of the state, so the loss would not be scaled; "
+                'pass state={"scaler": scaler}'
+            )

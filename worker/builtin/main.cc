@@ -28,8 +28,9 @@ constexpr char kUsage[] =
 
 usage: lockstep-trainer train
        lockstep-trainer export INPUT.safetensors OUTPUT.pt
+       lockstep-trainer export-optimizer INPUT.safetensors OUTPUT.pt JOB
        lockstep-trainer describe    prints PyTorch's version, whether it has NCCL, its number
-                                    ShareOf GPUs, and NCCL's version or what is wrong with it
+                                    of GPUs, and NCCL's version or what is wrong with it
 )";
 
 absl::Status TrainFromEnvironment() {
@@ -56,6 +57,13 @@ int Main(const std::vector<std::string_view>& arguments) {
     const absl::Status status = ConvertToPt(arguments[1], arguments[2]);
     if (!status.ok()) std::cerr << status.message() << '\n';
     return status.ok() ? 0 : 1;
+  }
+  if (arguments.size() == 4 && arguments[0] == "export-optimizer") {
+    const absl::StatusOr<std::string> warning =
+        ConvertOptimizerToPt(arguments[1], arguments[2], std::string(arguments[3]));
+    if (!warning.ok()) std::cerr << warning.status().message() << '\n';
+    std::cout << warning.value_or("");
+    return warning.ok() ? 0 : 1;
   }
   if (arguments.size() == 1 && arguments[0] == "describe") {
     const absl::StatusOr<collective::nccl::Api> nccl = collective::NcclOfPyTorch();

@@ -26,16 +26,6 @@ std::unique_ptr<Optimizer> MakeOptimizer(const v1::OptimizerSpec& spec, const Ne
       network, AdamWOptions{{spec.betas(0), spec.betas(1)}, spec.eps(), spec.weight_decay()});
 }
 
-Schedule MakeSchedule(const v1::JobSpec& spec, int64_t job_steps) {
-  const v1::ScheduleSpec& given = spec.schedule();
-  Schedule schedule{
-      .lr = spec.optimizer().lr(), .warmup_steps = given.warmup_steps(), .min_lr = given.min_lr()};
-  if (given.kind() == "cosine") {
-    schedule.cosine_until = given.has_total_steps() ? given.total_steps() : job_steps;
-  }
-  return schedule;
-}
-
 RunOptions MakeRunOptions(const v1::JobSpec& spec, JobFingerprint data) {
   // The engine records its own options. These are the other keys that a resumed job must keep.
   v1::JobSpec fixed;
@@ -73,6 +63,16 @@ absl::Status CheckBatchNorm(const v1::JobSpec& spec, int64_t samples) {
 }
 
 }  // namespace
+
+Schedule MakeSchedule(const v1::JobSpec& spec, int64_t job_steps) {
+  const v1::ScheduleSpec& given = spec.schedule();
+  Schedule schedule{
+      .lr = spec.optimizer().lr(), .warmup_steps = given.warmup_steps(), .min_lr = given.min_lr()};
+  if (given.kind() == "cosine") {
+    schedule.cosine_until = given.has_total_steps() ? given.total_steps() : job_steps;
+  }
+  return schedule;
+}
 
 absl::Status Train(const v1::JobSpec& spec) {
   ASSIGN_OR_RETURN(Split train, LoadSplit(spec.data().train(), "data.train", spec));

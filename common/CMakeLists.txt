@@ -7,6 +7,7 @@ add_library(lockstep_common STATIC
   job/batch_sizes.cc
   job/code.cc
   job/event_text.cc
+  job/figures.cc
   job/fingerprint.cc
   job/job_spec.cc
   job/python_command.cc

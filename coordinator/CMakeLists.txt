@@ -1,6 +1,7 @@
 # The decisions, which do no I/O and read no clock.
 add_library(lockstep_core STATIC
   core/cluster.cc
+  core/job/arguments.cc
   core/job/event_log.cc
   core/job/hang_detector.cc
   core/job/in_place/checkpoint_ledger.cc
@@ -18,6 +19,7 @@ add_library(lockstep_core STATIC
   core/job/in_place/restore.cc
   core/job/in_place/watchdog.cc
   core/job/job.cc
+  core/job/latest_figures.cc
   core/job/lifecycle.cc
   core/job/node_filter.cc
   core/job/profile.cc

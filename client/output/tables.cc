@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <map>
 #include <numeric>
+#include <ranges>
 #include <vector>
 
 #include <absl/log/check.h>
@@ -33,6 +34,41 @@ std::string FormatSteps(const v1::JobStatus& job) {
 
 std::string FormatLoss(const v1::JobStatus& job) {
   return job.has_loss() ? absl::StrFormat("%.4f", job.loss()) : "-";
+}
+
+using FigureMap = google::protobuf::Map<std::string, double>;
+
+std::string FormatFigure(double value) { return absl::StrFormat("%.5g", value); }
+
+std::string FormatFigures(const FigureMap& figures) {
+  return absl::StrJoin(std::map(figures.begin(), figures.end()), " ",
+                       [](std::string* text, const auto& figure) {
+                         absl::StrAppend(text, figure.first, "=", FormatFigure(figure.second));
+                       });
+}
+
+// A job's score takes precedence over a logged figure of the same name.
+std::string FormatFigure(const v1::JobStatus& job, const std::string& name) {
+  for (const FigureMap* figures : {&job.scores(), &job.logged()}) {
+    if (figures->contains(name)) return FormatFigure(figures->at(name));
+  }
+  return "-";
+}
+
+// Returns the names that get a column each. Those of the newest jobs come first, so that the latest
+// sweep can be read, and a job's scores come before its logged figures.
+std::vector<std::string> ChooseFigureColumns(const v1::GetStatusResponse& status) {
+  constexpr size_t kMostColumns = 4;
+  std::vector<std::string> names;
+  for (const v1::JobStatus& job : std::views::reverse(status.jobs())) {
+    for (const FigureMap* figures : {&job.scores(), &job.logged()}) {
+      for (const auto& [name, value] : std::map(figures->begin(), figures->end())) {
+        if (std::ranges::count(names, name) == 0) names.push_back(name);
+        if (names.size() == kMostColumns) return names;
+      }
+    }
+  }
+  return names;
 }
 
 std::string FormatAge(double seconds) {
@@ -75,12 +111,22 @@ std::string PrintableLines(std::string_view text, std::string_view indent) {
 
 std::string FormatJobs(const v1::GetStatusResponse& status) {
   if (status.jobs().empty()) return "No jobs.\n";
-  Table jobs{
-      {"JOB", "NAME", "STATE", "PRIORITY", "STEP", "LOSS", "TRAINERS", "AGE", "WAITING FOR"}};
+  const std::vector<std::string> figures = ChooseFigureColumns(status);
+  Table jobs{{"JOB", "NAME", "STATE", "PRIORITY", "STEP", "LOSS", "TRAINERS", "AGE"}};
+  jobs[0].insert(jobs[0].end(), figures.begin(), figures.end());
+  jobs[0].insert(jobs[0].end(), {"ARGUMENTS", "WAITING FOR"});
   for (const v1::JobStatus& job : status.jobs()) {
-    jobs.push_back({job.id(), job.name(), StateName(job.state()), absl::StrCat(job.priority()),
-                    FormatSteps(job), FormatLoss(job), absl::StrCat(job.world_size()),
-                    FormatAge(status.time() - job.submit_time()), job.waiting_for()});
+    std::vector<std::string> row{job.id(),
+                                 job.name(),
+                                 StateName(job.state()),
+                                 absl::StrCat(job.priority()),
+                                 FormatSteps(job),
+                                 FormatLoss(job),
+                                 absl::StrCat(job.world_size()),
+                                 FormatAge(status.time() - job.submit_time())};
+    for (const std::string& name : figures) row.push_back(FormatFigure(job, name));
+    row.insert(row.end(), {job.arguments(), job.waiting_for()});
+    jobs.push_back(std::move(row));
   }
   return FormatTable(jobs);
 }
@@ -105,6 +151,12 @@ std::string FormatJob(const v1::JobStatus& job) {
                 {"Epoch:", absl::StrCat(job.epoch())},
                 {"Loss:", FormatLoss(job)},
                 {"Generation:", absl::StrCat(job.generation())}};
+  if (job.has_scores_step()) {
+    summary.push_back(
+        {"Scores:", absl::StrCat(FormatFigures(job.scores()), " (step ", job.scores_step(), ")")});
+  }
+  if (!job.logged().empty()) summary.push_back({"Logged:", FormatFigures(job.logged())});
+  if (!job.command().empty()) summary.push_back({"Command:", absl::StrJoin(job.command(), " ")});
   if (job.has_goodput()) {
     summary.push_back({"Goodput:", absl::StrFormat("%.1f%%", 100 * job.goodput())});
   }

@@ -13,6 +13,7 @@
 #include <google/protobuf/unknown_field_set.h>
 
 #include "common/base/status.h"
+#include "common/job/figures.h"
 #include "common/net/protocol.h"
 #include "common/os/files.h"
 
@@ -67,13 +68,6 @@ std::string Summary(double time, int64_t step, const Scalars& scalars) {
   return Record(time, step, kSummary, Serialize(summary));
 }
 
-Scalars WithPrefix(const std::string& prefix,
-                   const google::protobuf::Map<std::string, double>& values) {
-  Scalars scalars;
-  for (const auto& [name, value] : values) scalars[prefix + name] = value;
-  return scalars;
-}
-
 // Returns a record that has TensorBoard drop what it has read of the steps after `step`.
 std::string Restart(double time, int64_t step) {
   Fields log;
@@ -82,24 +76,9 @@ std::string Restart(double time, int64_t step) {
 }
 
 std::string Encode(const v1::Event& event) {
-  const double time = event.time();
-  switch (event.kind_case()) {
-    case v1::Event::kStep: {
-      Scalars scalars = WithPrefix("train/", event.step().metrics());
-      scalars["train/loss"] = event.step().loss();
-      scalars["lockstep/world_size"] = event.step().world_size();
-      return Summary(time, event.step().step(), scalars);
-    }
-    case v1::Event::kEval:
-      return Summary(time, event.eval().step(),
-                     WithPrefix(event.eval().name() + "/", event.eval().scores().values()));
-    case v1::Event::kMetrics:
-      return Summary(time, event.metrics().step(), WithPrefix("", event.metrics().values()));
-    case v1::Event::kGeneration:
-      return Restart(time, event.generation().step());
-    default:
-      return "";
-  }
+  if (event.has_generation()) return Restart(event.time(), event.generation().step());
+  const std::optional<Figures> figures = FiguresOf(event);
+  return figures ? Summary(event.time(), figures->step, figures->values) : "";
 }
 
 }  // namespace

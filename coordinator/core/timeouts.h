@@ -27,6 +27,8 @@ struct Timeouts {
   absl::Duration halt = absl::Seconds(10);
   // Once the state is restored, a generation waits this long for trainers that are still starting.
   absl::Duration last_call = absl::Seconds(30);
+  // A checkpoint's commit waits this long for the job's experiment trackers.
+  absl::Duration trackers = absl::Seconds(10);
   // A job avoids a node for this long after the first time that its trainer could not work there.
   absl::Duration node_backoff = absl::Seconds(60);
   // Most trainers must have an older exchange version for this long before a job goes back to it.

@@ -13,6 +13,7 @@
 #include "common/net/address.h"
 #include "common/net/protocol.h"
 #include "common/net/rpc.h"
+#include "coordinator/core/job/arguments.h"
 #include "coordinator/server/bounds.h"
 #include "lockstep/v1/job_service.grpc.pb.h"
 #include "lockstep/v1/store_service.grpc.pb.h"
@@ -302,6 +303,20 @@ class TrainerService final : public v1::TrainerService::CallbackService {
     });
   }
 
+  Reactor* ReadJobEvents(Context* context, const v1::ReadJobEventsRequest* request,
+                         v1::ReadJobEventsResponse* response) override {
+    const JobId job(request->job());
+    if (const absl::Status status = authorizer_.AdmitTrainer(TokenOf(context), job); !status.ok())
+      return Finished(context, status);
+    return Read(event_loop_, context,
+                [=](Cluster& cluster, Database& database) -> absl::StatusOr<bool> {
+                  if (cluster.FindJob(job) == nullptr) return absl::NotFoundError("no such job");
+                  ASSIGN_OR_RETURN(auto page, database.ReadEvents(job, request->since()));
+                  for (v1::Event& event : page) *response->add_events() = std::move(event);
+                  return true;
+                });
+  }
+
  private:
   EventLoop& event_loop_;
   Authorizer& authorizer_;
@@ -367,6 +382,7 @@ EventLoop::Query StatusQuery(const EventLoop& event_loop, const v1::GetStatusReq
       ASSIGN_OR_RETURN(const Job* job, cluster.ResolveJob(request.job()));
       *response.add_jobs() = job->Describe(cluster.now(), request.brief());
     }
+    CompareArguments(response);
     const absl::Status disk = event_loop.outage().ok() ? database.CheckRoom() : event_loop.outage();
     if (!disk.ok()) response.set_warning(ValidUtf8(disk.message()));
     response.set_time(UnixSeconds(absl::Now()));

@@ -100,7 +100,11 @@ class HttpServer final : public WebServer {
     // These two are for the page alone, and may change with it.
     Route("/data/cluster", "application/json", [this](const auto&) -> absl::StatusOr<std::string> {
       ASSIGN_OR_RETURN(v1::GetStatusResponse status, Status());
-      for (v1::JobStatus& job : *status.mutable_jobs()) job.clear_last_failure();
+      for (v1::JobStatus& job : *status.mutable_jobs()) {
+        job.clear_last_failure();
+        job.clear_command();
+        job.clear_settings();
+      }
       return ToJson(status);
     });
     Route("/data/job", "application/json",

@@ -41,6 +41,11 @@ def is_failing() -> bool:
     return hasattr(sys, "last_value") or sys.exception() is not None
 
 
+def is_user_code(code: CodeType) -> bool:
+    """Returns whether the code is neither the standard library's nor an installed package's."""
+    return not code.co_filename.startswith(_LIBRARY_FOLDERS)
+
+
 def call_before_atexit_handlers(function: Callable[[], None]) -> None:
     """Schedules a call for after sys.exit() has printed its message, but before `atexit` runs."""
     threading._register_atexit(function)  # type: ignore[attr-defined]

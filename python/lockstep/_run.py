@@ -30,6 +30,8 @@ from ._state.parts import Part, Stateful, Values
 from ._streams.kinds import shards_of
 from ._streams.loader import StreamLoader, read_whole
 from ._streams.shards import Stream
+from ._torchmetrics.evaluations import Evaluations
+from ._tracking.tracking import Tracker, Tracking
 
 
 class Run:
@@ -61,6 +63,7 @@ class Run:
         reproducible: bool = False,
         state: Mapping[str, Stateful] | None = None,
         definition: Mapping[str, object] | None = None,
+        trackers: Iterable[Tracker] = (),
     ) -> None:
         """
         Args:
@@ -92,6 +95,8 @@ class Run:
             state: Objects to `register`, by name.
             definition: Whatever else decides the result. A trainer or a checkpoint that differs in
                 it is refused.
+            trackers: Objects from `lockstep.trackers`, or functions of a step and its figures.
+                Each gets every step, evaluation and call of `log` at least once, from the leader.
         """
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             _native.refuse(
@@ -162,7 +167,8 @@ class Run:
         )
         script = to_utf8(Path(getattr(sys.modules["__main__"], "__file__", "python")).stem)
         loop = _native.Loop(self._model, optimizer_part, self._values, loader, options, script)
-        self._engine = Engine(loop, status)
+        tracking = Tracking(trackers, status)
+        self._engine = Engine(loop, status, before_close=tracking.end)
         if reproducible and "torch._dynamo" in sys.modules:
             # The engine sets this in C++, but only the Python call reaches the compiler too.
             torch.use_deterministic_algorithms(True)
@@ -186,9 +192,12 @@ class Run:
             self._checks,
             self._updates,
             LossScaling(self._registered, lambda: status.in_loop),
+            tracking,
             overlaps_reduction=overlaps_reduction,
         )
-        loop.register("model_settings", Part("model_settings", self._checks.record, device))
+        self._evaluations = Evaluations(model, status, self._checks.warnings.append)
+        settings = tracking.carried_by(self._checks.record)
+        loop.register("model_settings", Part("model_settings", settings, device))
         for name, thing in (state or {}).items():
             self.register(name, thing)
 
@@ -270,21 +279,27 @@ class Run:
 
         The trainers share the work, so all must make the same calls. The state is left as it was.
         `batch_size` and `collate_fn` default to `micro_batch` and the Run's. Each trainer first
-        reads all of a stream into its memory.
+        reads all of a stream into its memory. A torchmetrics object that `loss` updates ends up
+        with all of the batches, on every trainer.
         """
         if (shards := shards_of(dataset)) is not None:
             dataset = read_whole(shards, self._device)
         loader = Loader(dataset, collate_fn or self._collate, self._worker_options, self._device)
         size = None if batch_size is None else to_int64("batch_size", batch_size)
-        function = _loss.for_engine(self._checks.wrap_loss(loss, name))
+
+        def compute(function: LossFunction) -> Scores:
+            wrapped = _loss.for_engine(self._checks.wrap_loss(function, name))
+            means, predictions = self._engine.loop.evaluate(loader, wrapped, name, size)
+            scores = Scores(means)
+            scores.predictions = predictions
+            return scores
+
         with _random.preserve_python_and_numpy():
-            means, predictions = self._engine.lock.call_or_refuse(
-                "evaluate()", lambda: self._engine.loop.evaluate(loader, function, name, size)
+            scores = self._engine.lock.call_or_refuse(
+                "evaluate()", lambda: self._evaluations.run(loss, compute)
             )
         if self._status.in_loop:
             self._driver.send_warnings()
-        scores = Scores(means)
-        scores.predictions = predictions
         return scores
 
     def save(self, tag: str | None = None, *, files: _arguments.Files | None = None) -> None:

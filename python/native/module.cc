@@ -16,6 +16,7 @@
 #include "common/job/fingerprint.h"
 #include "lockstep/process.h"
 #include "python/native/adapters.h"
+#include "python/native/event_feed.h"
 #include "worker/loop/loop.h"
 #include "worker/replica/restore.h"
 #include "worker/runtime/activity.h"
@@ -164,6 +165,7 @@ void BindLoop(py::module_& module) {
       .def("step_ends_epoch", [](Loop& self) { return self.engine().StepEndsEpoch(); })
       .def("holds_state", [](Loop& self) { return self.engine().holds_state(); })
       .def("is_leader", [](Loop& self) { return self.engine().IsLeader(); })
+      .def("event_feed", [](Loop& self) { return EventFeed(self.engine().coordinator()); })
       .def("open", WithoutGil(&engine::Loop::Open))
       .def("next_epoch", WithoutGil(&engine::Loop::NextEpoch))
       .def("leave_epochs", WithoutGil(&engine::Loop::LeaveEpochs))
@@ -232,5 +234,6 @@ PYBIND11_MODULE(_native, module) {
   lockstep::python::BindErrors(module);
   lockstep::python::BindProcess(module);
   lockstep::python::BindOptions(module);
+  lockstep::python::EventFeed::Bind(module);
   lockstep::python::BindLoop(module);
 }

@@ -173,6 +173,9 @@ class Replicas : public testing::Test {
     }
     bool connected() const override { return true; }
     const JobId& job() const override { return test_.job_id_; }
+    absl::StatusOr<std::vector<v1::Event>> ReadEvents(int64_t /*since*/) override {
+      return absl::UnimplementedError("the driver has no trackers");
+    }
     std::shared_ptr<collective::Store> OpenStore(int64_t generation) override {
       const absl::MutexLock lock(test_.mutex_);
       return test_.stores_[generation].Open();

@@ -66,6 +66,8 @@ class Loop {
   bool holds_state() const { return replica_ != nullptr && replica_->holds_state(); }
   // Tells the user something about the program, once in a job. Call it after Open().
   void Warn(const std::string& message);
+  // Any thread may use the connection, which exists from Open() on.
+  CoordinatorClient& coordinator() { return replica_->coordinator(); }
 
  private:
   v1::Definition Definition() const;

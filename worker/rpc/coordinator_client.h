@@ -5,6 +5,7 @@
 #include <memory>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include <absl/functional/function_ref.h>
 #include <absl/status/statusor.h>
@@ -19,7 +20,7 @@
 namespace lockstep::engine {
 
 // A trainer's connection to the coordinator. It sends the heartbeats and reconnects by itself, and
-// only the Await... methods ever wait. It is thread-safe.
+// only ReadEvents() and the Await... methods ever wait. It is thread-safe.
 class CoordinatorClient : public Reporter {
  public:
   using Orders = std::shared_ptr<const v1::TrainerOrders>;
@@ -34,6 +35,10 @@ class CoordinatorClient : public Reporter {
   virtual void Listen(Listener listener) = 0;
   virtual bool connected() const = 0;
   virtual const JobId& job() const = 0;
+
+  // Returns a page of the job's events after `since`. It fails within seconds if the coordinator is
+  // away. A program without a worker keeps only the events after its status's `tracked_seq`.
+  virtual absl::StatusOr<std::vector<v1::Event>> ReadEvents(int64_t since) = 0;
 
   // Returns the key-value store through which the members of a generation find each other.
   virtual std::shared_ptr<collective::Store> OpenStore(int64_t generation) = 0;

@@ -26,6 +26,7 @@ constexpr absl::Duration kLongestStepDelay = absl::Milliseconds(250);
 constexpr size_t kMessageBytes = 4 << 10;
 constexpr size_t kTracebackBytes = 32 << 10;
 constexpr absl::Duration kFailureTimeout = absl::Seconds(5);
+constexpr absl::Duration kReadTimeout = absl::Seconds(10);
 
 // What the worker told this process.
 struct Identity {
@@ -127,6 +128,17 @@ class GrpcClient final : public CoordinatorClient {
   }
 
   const JobId& job() const override { return identity_.job; }
+
+  absl::StatusOr<std::vector<v1::Event>> ReadEvents(int64_t since) override {
+    v1::ReadJobEventsRequest request;
+    request.set_job(identity_.job.str());
+    request.set_since(since);
+    v1::ReadJobEventsResponse response;
+    grpc::ClientContext context;
+    context.set_deadline(absl::ToChronoTime(absl::Now() + kReadTimeout));
+    RETURN_IF_ERROR(FromGrpc(stub_.ReadJobEvents(&context, request, &response)));
+    return std::vector<v1::Event>(response.events().begin(), response.events().end());
+  }
 
   std::shared_ptr<collective::Store> OpenStore(int64_t generation) override {
     return OpenGrpcStore(channel_, identity_.job, generation);

@@ -1,6 +1,8 @@
 // This is the CoordinatorClient for a program that runs without a worker, as under a debugger. It
 // holds a real coordinator::Job with one trainer, so such a run takes the same paths as any other.
 
+#include <algorithm>
+#include <deque>
 #include <filesystem>
 #include <iostream>
 
@@ -21,6 +23,8 @@ namespace {
 
 constexpr char kNode[] = "local";
 constexpr absl::Duration kTick = absl::Milliseconds(100);
+constexpr ptrdiff_t kEventsPerPage = 1000;
+constexpr size_t kMostUntrackedEvents = 200'000;
 
 // A group of one has nobody to meet.
 class NoStore final : public collective::Store {
@@ -107,6 +111,11 @@ class InProcessClient final : public CoordinatorClient {
 
   bool connected() const override { return true; }
   const JobId& job() const override { return job_id_; }
+  absl::StatusOr<std::vector<v1::Event>> ReadEvents(int64_t since) override {
+    const absl::MutexLock lock(mutex_);
+    const auto first = std::ranges::upper_bound(untracked_, since, {}, &v1::Event::seq);
+    return std::vector(first, first + std::min(untracked_.end() - first, kEventsPerPage));
+  }
   std::shared_ptr<collective::Store> OpenStore(int64_t /*generation*/) override {
     return std::make_shared<NoStore>();
   }
@@ -128,6 +137,12 @@ class InProcessClient final : public CoordinatorClient {
         std::cerr << "lockstep: " + *line + "\n";
       }
     }
+    if (status_.has_tracked_seq())
+      untracked_.insert(untracked_.end(), changes.events.begin(), changes.events.end());
+    while (!untracked_.empty() && (untracked_.front().seq() <= status_.tracked_seq() ||
+                                   untracked_.size() > kMostUntrackedEvents)) {
+      untracked_.pop_front();
+    }
     if (std::optional<v1::TrainerOrders> orders = job_.OrdersFor(trainer_)) {
       if (listener_) listener_(*orders);
       if (Same(*orders, *orders_)) return;
@@ -145,6 +160,8 @@ class InProcessClient final : public CoordinatorClient {
   coordinator::Job job_ ABSL_GUARDED_BY(mutex_);
   TrainerId trainer_ ABSL_GUARDED_BY(mutex_);
   EventPrinter event_printer_ ABSL_GUARDED_BY(mutex_){/*progress_lines=*/true};
+  // The program's experiment trackers have yet to get these.
+  std::deque<v1::Event> untracked_ ABSL_GUARDED_BY(mutex_);
   Listener listener_ ABSL_GUARDED_BY(mutex_);
   v1::TrainerStatus status_ ABSL_GUARDED_BY(mutex_);
   Orders orders_ ABSL_GUARDED_BY(mutex_) = std::make_shared<const v1::TrainerOrders>();

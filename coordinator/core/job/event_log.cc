@@ -4,6 +4,7 @@
 
 #include "common/job/steps.h"
 #include "common/net/protocol.h"
+#include "coordinator/core/job/latest_figures.h"
 
 namespace lockstep::coordinator {
 namespace {
@@ -134,6 +135,14 @@ void EventLog::ContinueFrom(const v1::Position& position, absl::Time now) {
     last.set_call(INT32_MAX);
   }
   progress_.set_step(step);
+}
+
+void EventLog::NoteTracked(int64_t seq) {
+  progress_.set_tracked_seq(std::max(progress_.tracked_seq(), std::min(seq, progress_.last_seq())));
+}
+
+void EventLog::UpdateFigures(const JobRecord& record) {
+  for (const v1::Event& event : events_) UpdateLatestFigures(event, record, progress_);
 }
 
 int EventLog::CountFailure() {

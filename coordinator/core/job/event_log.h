@@ -54,6 +54,11 @@ class EventLog {
   // ever before.
   int CountFailure();
 
+  // Notes that the job's experiment trackers have the events up to `seq`.
+  void NoteTracked(int64_t seq);
+  // Brings the latest figures up to date with the events that TakeEvents() will return.
+  void UpdateFigures(const JobRecord& record);
+
   const ProgressRecord& progress() const { return progress_; }
   std::vector<v1::Event> TakeEvents() { return std::exchange(events_, {}); }
 

@@ -11,7 +11,9 @@
 #include "common/job/assignment.h"
 #include "common/job/job_spec.h"
 #include "common/net/protocol.h"
+#include "coordinator/core/job/arguments.h"
 #include "coordinator/core/job/in_place/in_place_recovery.h"
+#include "coordinator/core/job/latest_figures.h"
 #include "coordinator/core/job/profile.h"
 #include "coordinator/core/job/restart/restart_recovery.h"
 
@@ -250,6 +252,7 @@ std::optional<v1::TrainerOrders> Job::OrdersFor(const TrainerId& id) const {
   orders.set_heartbeat_ms(timeouts_.heartbeat_interval_ms(trainers().size()));
   orders.set_recorded_step(progress.step());
   if (progress.has_last_log()) *orders.mutable_recorded_log() = progress.last_log();
+  orders.set_tracked_seq(progress.tracked_seq());
   orders.set_timeline_spans(trainer.timeline_spans);
   recovery_->CompleteOrders(trainer, orders);
   return orders;
@@ -287,7 +290,8 @@ std::optional<v1::Assignment> Job::AssignmentOf(const Trainer& trainer) const {
 }
 
 v1::JobStatus Job::Describe(absl::Time now, bool brief) const {
-  v1::JobStatus status;
+  if (!spec_description_) spec_description_ = DescribeSpec(spec_);
+  v1::JobStatus status = *spec_description_;
   const ProgressRecord& progress = event_log_.progress();
   const Demand demand = SlotDemand();
   status.set_id(id_.str());
@@ -299,6 +303,7 @@ v1::JobStatus Job::Describe(absl::Time now, bool brief) const {
   status.set_step(progress.step());
   if (progress.step_seconds() > 0) status.set_step_seconds(progress.step_seconds());
   if (progress.has_loss()) status.set_loss(progress.loss());
+  DescribeLatestFigures(progress, status);
   if (lifecycle_.last_failure()) *status.mutable_last_failure() = *lifecycle_.last_failure();
   recovery_->CompleteStatus(status, now);
 
@@ -333,6 +338,7 @@ v1::JobStatus Job::Describe(absl::Time now, bool brief) const {
 
 std::optional<JobChanges> Job::TakeChanges() {
   CHECK_EQ(lifecycle_.ended(), record_.has_outcome()) << "job " << id_ << " was not concluded";
+  event_log_.UpdateFigures(record_);
   lifecycle_.Save(record_);
   roster_.Save(record_);
   queue_entry_.Save(record_);

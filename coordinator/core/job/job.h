@@ -149,6 +149,8 @@ class Job {
   ProgressRecord stored_progress_;
   // This is made when it is first needed, since it may hold the whole spec as JSON.
   mutable std::optional<v1::Assignment> from_spec_;
+  // This is the part of the status that never changes. It too is made when it is first needed.
+  mutable std::optional<v1::JobStatus> spec_description_;
 };
 
 }  // namespace lockstep::coordinator

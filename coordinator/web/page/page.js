@@ -5,6 +5,7 @@ import { clock, curve, timeline } from "./charts.js";
 
 const REFRESH_MS = 1000;
 const ROWS_SHOWN = 1000;
+const FIGURE_COLUMNS = 4;
 const LINES_KEPT = 1000;
 
 const byId = (id) => document.getElementById(id);
@@ -47,6 +48,17 @@ function steps({ step, total_steps: total }) {
 
 const lossOf = (job) => (job.loss === undefined ? "-" : Number(job.loss).toFixed(4));
 
+const sorted = (map) => Object.entries(map).sort(([a], [b]) => (a < b ? -1 : 1));
+
+// JSON gives NaN and the infinities as strings.
+const formatFigure = (value) => (value === undefined ? "-" : String(Number(Number(value).toPrecision(5))));
+
+// A job's scores come before its logged figures, and take precedence over those of the same name.
+function figuresOf({ scores, logged }) {
+  const others = sorted(logged).filter(([name]) => !Object.hasOwn(scores, name));
+  return new Map([...sorted(scores), ...others]);
+}
+
 function timeLeft(job) {
   if (job.state !== "JOB_STATE_RUNNING" || !job.step_seconds) return "-";
   const seconds = Math.round((job.total_steps - job.step) * job.step_seconds);
@@ -64,8 +76,11 @@ function showSummary({ jobs, nodes }) {
 
 function showCluster({ jobs, nodes }) {
   const ended = (job) => /SUCCEEDED|FAILED|CANCELLED/.test(job.state);
-  const jobRows = jobs
-    .toReversed()
+  const newestFirst = jobs.toReversed();
+  const figures = new Map(newestFirst.map((job) => [job, figuresOf(job)]));
+  const names = new Set([...figures.values()].flatMap((own) => [...own.keys()]));
+  const columns = [...names].slice(0, FIGURE_COLUMNS);
+  const jobRows = newestFirst
     .sort((a, b) => ended(a) - ended(b))
     .map((job) => [
       element("a", { href: `#${job.id}` }, job.name),
@@ -75,9 +90,11 @@ function showCluster({ jobs, nodes }) {
       steps(job),
       lossOf(job),
       job.world_size,
+      ...columns.map((name) => formatFigure(figures.get(job).get(name))),
+      element("code", {}, job.arguments),
       job.error ?? job.waiting_for,
     ]);
-  const heads = ["Name", "Id", "State", "Priority", "Step", "Loss", "Trainers", "Waits for"];
+  const heads = ["Name", "Id", "State", "Priority", "Step", "Loss", "Trainers", ...columns, "Arguments", "Waits for"];
   table("jobs", heads, jobRows, "No jobs.");
   const nodeRows = nodes.map((node) => [
     node.name,
@@ -122,6 +139,10 @@ function showFacts(job) {
 
 function showJob({ status, chart, checkpoints }, now) {
   showFacts(status);
+  const command = status.command.length > 0 ? [["command", status.command.join(" ")]] : [];
+  table("arguments", ["Key", "Value"], [...command, ...sorted(status.settings)], "None.");
+  const figures = [...figuresOf(status)].map(([name, value]) => [name, formatFigure(value)]);
+  table("scores", ["Name", "Latest value"], figures, "None yet.");
   const changes = chart.changes.map((change) => ({ ...change, step: Number(change.step) }));
   for (const [id, value] of [
     ["loss", (point) => point.loss / point.steps],

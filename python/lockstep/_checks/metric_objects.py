@@ -1,6 +1,7 @@
 """Warns of a metric object, such as one of torchmetrics, that the loss function updates.
 
-Such an object sums over ranks only under DDP. Here it sees one trainer's share of the batches.
+Such an object sums over ranks only under DDP. Here it sees one trainer's share of the batches. The
+exception is a torchmetrics object in an evaluation, which is gathered, and so looks unchanged here.
 """
 
 import itertools
@@ -15,6 +16,8 @@ from .._nested import leaves
 from .reachable_objects import has_methods, reachable, tensor_version
 
 _MAX_LEAVES = 4096
+# These change in a torchmetrics wrapper even if the metrics within it are gathered.
+_BOOKKEEPING = {"_update_count", "_forward_cache", "_computed"}
 
 
 class MetricObjectCheck:
@@ -69,7 +72,12 @@ def _with_submodules(metric: object) -> list[object]:
 
 def _accumulated(metric: object) -> list[object]:
     """Returns a value that changes when the metric is updated, without waiting for the device."""
-    attributes = [getattr(part, "__dict__", {}) for part in _with_submodules(metric)]
+    attributes = [
+        value
+        for part in _with_submodules(metric)
+        for name, value in getattr(part, "__dict__", {}).items()
+        if name not in _BOOKKEEPING
+    ]
     return [
         (id(leaf), tensor_version(leaf)) if isinstance(leaf, Tensor) else repr(leaf)
         for _, leaf in itertools.islice(leaves(attributes), _MAX_LEAVES)

@@ -14,6 +14,7 @@ from .._data.loader import Loader
 from .._interpreter import LoopExit, LoopExitDetector
 from .._loss import LossFunction
 from .._streams.loader import StreamLoader
+from .._tracking.tracking import Tracking
 from .engine import Engine, LoopStatus
 from .loss_scaling import LossScaling
 from .passes import EarlierPasses, FeatureFunction, PassBuilder, StepFunctions
@@ -99,12 +100,13 @@ class LoopDriver:
         checks: ScriptChecks,
         updates: UpdateDetector,
         scaling: LossScaling,
+        tracking: Tracking,
         *,
         overlaps_reduction: bool,
     ) -> None:
         """`overlaps_reduction` says whether gradients are reduced during the backward pass."""
         self.loader = loader
-        self._engine, self._status = engine, status
+        self._engine, self._status, self._tracking = engine, status, tracking
         self._checks, self._updates, self._scaling = checks, updates, scaling
         self._passes = PassBuilder(checks, scaling, overlaps_reduction=overlaps_reduction)
 
@@ -116,6 +118,7 @@ class LoopDriver:
         self._checks.before_loop()
         call(loop.open, count, max_steps)
         status.in_loop = True
+        self._tracking.begin(loop)
         while (number := call(loop.next_epoch)) is not None:
             _random.seed_from_torch()
             detector.record_request()
@@ -163,6 +166,7 @@ class LoopDriver:
                 self._checks.before_body()
                 self._act_on_stream()
                 self._updates.begin_body()
+                status.steps_begun += 1
                 detector.record_request()
                 _random.seed_from_torch()
                 status.open_body, status.has_stepped, number = detector, True, step.number

@@ -32,6 +32,8 @@ class LoopStatus:
     awaits_step: bool = False
     """The engine is computing the next step, and may load another trainer's state meanwhile."""
     stop_requested: bool = False
+    steps_begun: int = 0
+    """This trainer has begun so many bodies."""
 
 
 class EngineLock:
@@ -110,23 +112,37 @@ class Engine:
     or to the Run, which could then never be freed.
     """
 
-    def __init__(self, loop: _native.Loop, status: LoopStatus) -> None:
+    def __init__(
+        self, loop: _native.Loop, status: LoopStatus, before_close: Callable[[], None]
+    ) -> None:
         self.loop = loop
         self.lock = EngineLock()
         warns_at_exit = (
             _native.has_worker() and threading.current_thread() is threading.main_thread()
         )
-        weakref.finalize(self, _close, loop, self.lock, status, warns=not warns_at_exit)
+        weakref.finalize(
+            self, _close, loop, self.lock, status, before_close, warns=not warns_at_exit
+        )
         if warns_at_exit:
             _warn_at_exit(status)
 
 
-def _close(loop: _native.Loop, lock: EngineLock, status: LoopStatus, *, warns: bool) -> None:
+def _close(
+    loop: _native.Loop,
+    lock: EngineLock,
+    status: LoopStatus,
+    before_close: Callable[[], None],
+    *,
+    warns: bool,
+) -> None:
     if loop.closed():
         return
     if warns:
         _warn_if_unfinished(status)
-    lock.call_last(loop.close)
+    try:
+        before_close()
+    finally:
+        lock.call_last(loop.close)
 
 
 def _warn_at_exit(status: LoopStatus) -> None:

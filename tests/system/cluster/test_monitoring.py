@@ -35,9 +35,17 @@ def test_page_follows_a_job_and_keeps_its_text_as_text(tmp_path, cluster):
         browser.open(cluster.url.replace("//", f"//anyone:{viewer}@"))
         assert browser.texts("#jobs a") == [MARKUP, "command"]
         assert MARKUP in browser.texts("#nodes td")
+        assert browser.texts("#jobs code")[1].startswith("sh -c printf")
+        assert "<img" in browser.texts("#jobs code")[1]
+        until(lambda: "eval/accuracy" in browser.texts("#jobs th"))
         browser.evaluate("document.querySelector('#jobs a').click()")
         assert browser.texts("#job:not([hidden]) #title") == [MARKUP]
         assert job in browser.texts("#facts dd")
+        settings = browser.texts("#arguments td")
+        assert settings[settings.index("optimizer.lr") + 1] == "0.01"
+        name, accuracy, *_ = browser.texts("#scores td")
+        assert name == "eval/accuracy"
+        assert 0 < float(accuracy) <= 1
         assert any(cell.startswith("run1-step") for cell in browser.texts("#checkpoints td"))
 
         leaver.signal(signal.SIGTERM)
@@ -56,6 +64,7 @@ def test_page_follows_a_job_and_keeps_its_text_as_text(tmp_path, cluster):
         browser.evaluate(f"location.hash = '{talker}'")
         until(lambda: f"] {MARKUP} é\ufffd\n" in browser.texts("#logs")[0])
         assert browser.texts("#notes .failed")[0].endswith(MARKUP)
+        assert browser.texts("#arguments td")[1].endswith(MARKUP)
         assert browser.evaluate("document.images.length") == 0
         notices = [(notice["method"], notice["params"]) for notice in browser.notices]
         urls = [

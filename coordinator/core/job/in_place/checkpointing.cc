@@ -47,10 +47,35 @@ void Checkpointing::UpdateLedger(absl::Time now) {
   // state that has drifted never becomes a checkpoint.
   v1::CheckpointStatus done = owner->status.checkpoints();
   if (LeaseId(done.written().lease()) == ledger_.lease() && done.write_error().empty() &&
-      !IsCompared(done.written().position(), *owner, roster_.Members(), stall_after_)) {
+      (AwaitsTrackers(*owner, now) ||
+       !IsCompared(done.written().position(), *owner, roster_.Members(), stall_after_))) {
     done.clear_written();
   }
   ledger_.OnOwnerStatus(done, owner->record.node(), now);
+}
+
+// A job that resumes from the checkpoint will not have this job's events, so this is their last
+// chance to reach the trackers.
+bool Checkpointing::AwaitsTrackers(const Trainer& owner, absl::Time now) {
+  if (!owner.status.has_tracked_seq() || ledger_.lease().empty()) return false;
+  const ProgressRecord& progress = event_log_.progress();
+  TrackerWait& wait = tracker_wait_;
+  // Trackers that have missed a deadline hold up no checkpoint until they have caught up.
+  if (wait.timed_out && progress.tracked_seq() < wait.seq) {
+    if (wait.lease != ledger_.lease()) wait = {ledger_.lease(), progress.last_seq(), now, true};
+    return false;
+  }
+  if (wait.lease != ledger_.lease())
+    wait = {ledger_.lease(), progress.last_seq(), now + tracker_patience_};
+  if (progress.tracked_seq() >= wait.seq) return false;
+  if (now < wait.deadline) return true;
+  wait.timed_out = true;
+  event_log_.WarnOnce(
+      absl::StrCat("an experiment tracker is over ", absl::FormatDuration(tracker_patience_),
+                   " behind, so checkpoints no longer wait for it; if the job stops before the "
+                   "tracker has caught up, the tracker will lack those steps"),
+      now);
+  return false;
 }
 
 void Checkpointing::ReplaceFailingOwner() {

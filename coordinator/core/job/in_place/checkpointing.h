@@ -8,6 +8,7 @@
 #include "coordinator/core/job/in_place/holdup.h"
 #include "coordinator/core/job/in_place/membership.h"
 #include "coordinator/core/job/roster.h"
+#include "coordinator/core/timeouts.h"
 
 namespace lockstep::coordinator {
 
@@ -16,11 +17,15 @@ namespace lockstep::coordinator {
 // InPlaceRecovery owns it. It is not thread-safe.
 class Checkpointing {
  public:
-  // No message takes as long as `stall_after`, so a trainer that has waited for longer is stalled.
   // The references must outlive this object.
-  Checkpointing(absl::Duration stall_after, Roster& roster, const Membership& membership,
-                CheckpointLedger& ledger)
-      : stall_after_(stall_after), roster_(roster), membership_(membership), ledger_(ledger) {}
+  Checkpointing(const Timeouts& timeouts, Roster& roster, EventLog& event_log,
+                const Membership& membership, CheckpointLedger& ledger)
+      : stall_after_(timeouts.heartbeat),
+        tracker_patience_(timeouts.trackers),
+        roster_(roster),
+        event_log_(event_log),
+        membership_(membership),
+        ledger_(ledger) {}
 
   // Returns the position that EnsureSaved() has asked for in this round, if any.
   const std::optional<v1::Position>& save_at() const { return save_at_; }
@@ -41,12 +46,26 @@ class Checkpointing {
   }
   bool CanSaveStateOf(const Trainer& owner, const Trainer& holder) const;
   void NoteWait(const v1::Position& position, Holdup& holdup) const;
+  // Returns whether the checkpoint that the owner has written has to wait for its trackers.
+  bool AwaitsTrackers(const Trainer& owner, absl::Time now);
 
+  // No message takes this long, so a trainer that has waited for longer is stalled.
   const absl::Duration stall_after_;
+  const absl::Duration tracker_patience_;
   Roster& roster_;
+  EventLog& event_log_;
   const Membership& membership_;
   CheckpointLedger& ledger_;
   std::optional<v1::Position> save_at_;
+
+  // The checkpoint under `lease` waits until `deadline` for the events up to `seq`.
+  struct TrackerWait {
+    LeaseId lease;
+    int64_t seq = 0;
+    absl::Time deadline;
+    bool timed_out = false;
+  };
+  TrackerWait tracker_wait_;
 };
 
 }  // namespace lockstep::coordinator

@@ -31,7 +31,7 @@ InPlaceRecovery::InPlaceRecovery(JobRecord& stored, const Timeouts& timeouts, Li
       membership_(stored, lifecycle, roster, event_log, ledger_, evaluations_),
       failures_(stored, lifecycle, roster, node_filter, event_log, membership_),
       watchdog_(spec_, timeouts, lifecycle, roster, membership_, failures_),
-      checkpointing_(timeouts.heartbeat, roster, membership_, ledger_),
+      checkpointing_(timeouts, roster, event_log, membership_, ledger_),
       restore_(stored, timeouts, lifecycle, roster, event_log, ledger_, membership_),
       ending_(stored, lifecycle, roster, event_log, membership_, failures_, checkpointing_),
       exchange_version_(stored.exchange_version()),
@@ -132,6 +132,7 @@ void InPlaceRecovery::OnNewStatus(Trainer& trainer, const v1::TrainerStatus& sta
   }
   for (const std::string& warning : status.program_warnings())
     event_log_.WarnOnce(Clipped(warning, kMessageBytes), now);
+  event_log_.NoteTracked(status.tracked_seq());
   if (!had_found_checkpoint) restore_.WarnOfNewerCheckpoint(trainer, now);
   if (trainer.record.member() && status.holding().generation() == trainer.record.generation())
     event_log_.NoteTransfer(status.transfer_bytes(), status.transfer_seconds());

@@ -18,6 +18,7 @@ for epoch in run.epochs(10):
 #   _torchmetrics  gathers the metric objects that an evaluation updates
 #   _checks        finds mistakes in a script that would otherwise spoil its result silently
 #
+# `transformers` runs Hugging Face's Trainer on a Run.
 # `_launcher` and `_snapshots` serve scripts that have their own loop, and need no engine.
 
 import importlib

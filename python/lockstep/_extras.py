@@ -27,6 +27,6 @@ def warn_if_untested(library: str) -> None:
         tested = " to ".join(f"{major}.{minor}" for major, minor in sorted({oldest, newest}))
         warnings.warn(
             f"Lockstep is tested with {library} {tested}, but this is {library} {version}; "
-            f"`pip install 'lockstep-torch[{library}]'` installs a tested version",
+            "if anything goes wrong, install a tested version",
             stacklevel=2,
         )

@@ -104,6 +104,12 @@ class UnregisteredStateCheck:
         for name, found in reachable(_interpreter.user_variables()):
             if id(found) in known or name in self._reported or not has_methods(found, "state_dict"):
                 continue
+            # Accelerate wraps an optimizer in another, which has no state of its own.
+            if (
+                type(found).__name__ == "AcceleratedOptimizer"
+                and id(vars(found)["optimizer"]) in known
+            ):
+                continue
             # A stateful DataLoader would start its workers to answer.
             if not isinstance(found, DataLoader) and id(found) not in objects_in_state():
                 # The user did not ask for this call of state_dict(), so it must not fail the job.

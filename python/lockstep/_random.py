@@ -6,7 +6,7 @@ of the three generators, so the other two must be just as independent of the ran
 
 import contextlib
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -17,22 +17,37 @@ def seed_from_torch() -> None:
     _seed_python_and_numpy(torch.initial_seed())
 
 
-def seed_all(seed: int, device: torch.device | None = None) -> None:
-    """Seeds all three generators. A forked process must not touch a GPU, so it gives no device."""
+def seed_torch(seed: int, device: torch.device | None = None) -> None:
+    """A forked process must not touch a GPU, so it gives no device."""
     torch.default_generator.manual_seed(seed)
     if device is not None and device.type == "cuda":
         torch.cuda.manual_seed(seed)
+
+
+def seed_all(seed: int, device: torch.device | None = None) -> None:
+    """Seeds all three generators."""
+    seed_torch(seed, device)
     _seed_python_and_numpy(seed)
+
+
+def remember_python_and_numpy() -> Callable[[], None]:
+    """Returns a function that puts the two generators back as they are now."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+
+    def restore() -> None:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+    return restore
 
 
 @contextlib.contextmanager
 def preserve_python_and_numpy() -> Iterator[None]:
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    restore = remember_python_and_numpy()
     try:
         yield
     finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+        restore()
 
 
 @contextlib.contextmanager

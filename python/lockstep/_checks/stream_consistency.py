@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from torch.utils.data import Dataset
@@ -12,15 +12,13 @@ from torch.utils.data import Dataset
 from .. import _native, _random
 from .._data.loader_workers import load_in_workers
 from .._streams.checksum import checksum
-from .._streams.lanes import Lanes, outside_worker
+from .._streams.lanes import Lanes
 from .._streams.loader import StreamLoader
-from .._streams.shards import ShardError
+from .._streams.shards import BLOCK, ShardError, in_groups
 from .data_consistency import DataSummary, summarize
 
 _PROBED_SAMPLES = 16
 _MAX_PROBED_SHARDS = 4
-# This is the first position at which a reader has to seek.
-_MOVED_AT = 2
 # The stream has this name in a summary, which checkpoints store.
 _STREAM_KEY = "the stream's first samples"
 
@@ -40,18 +38,21 @@ class _Comparison(Dataset[_Result]):
         self._lanes = lanes
 
     def __getitem__(self, shard: int) -> _Result:
-        shards, device = self._lanes.shards, self._lanes.device
-        first, second = (shards.read(shard, 0, start, device) for start in (0, _MOVED_AT))
         checksums, repeats, is_equal = [], True, True
         # The loop may have to set the data up first. A real fault will show there.
-        with contextlib.suppress(ShardError), outside_worker(), _random.preserve_all(device):
-            rest = itertools.islice(first, _MOVED_AT, None)
-            pairs = itertools.zip_longest(rest, second, fillvalue=(0, None))
-            for (_, one), (_, other) in itertools.islice(pairs, _PROBED_SAMPLES):
-                checksums.append(checksum(one))
-                repeats &= checksum(other) == checksums[-1]
-                is_equal &= summarize(one) == summarize(other)
+        with contextlib.suppress(ShardError), _random.preserve_all(self._lanes.device):
+            for start in (0, BLOCK) if self._lanes.shards.can_seek else (0,):
+                stayed = itertools.islice(self._read(shard, 0), start, None)
+                pairs = itertools.zip_longest(stayed, self._read(shard, start))
+                for one, other in itertools.islice(pairs, _PROBED_SAMPLES):
+                    checksums.append(checksum(one))
+                    repeats &= checksum(other) == checksums[-1]
+                    is_equal &= summarize(one) == summarize(other)
         return _Result(checksums, repeats, is_equal)
+
+    def _read(self, shard: int, start: int) -> Iterator[object]:
+        samples = self._lanes.shards.read(shard, 0, start, self._lanes.device)
+        return (sample for ((_, sample),) in in_groups(samples, 1))
 
 
 def _compare(loader: StreamLoader, shard: int) -> _Result:

@@ -125,7 +125,7 @@ class Loader:
         """Drops the workers, so that the next plan's workers get a fresh copy of the data set."""
         self._data_loader = None
 
-    def open(self, plan: Callable[[], _native.Picks | None]) -> DeviceFeed:
+    def open(self, plan: Callable[[], _native.Picks | None]) -> DeviceFeed[int]:
         if (size := len(self._batches.dataset)) != self._size:
             _native.refuse(
                 f"the data set's length has changed from {self._size} to {size}; "

@@ -236,7 +236,7 @@ def _walk(node: _Node) -> Iterator[_Node]:
 
 def _changed(node: _Node, **attributes: object) -> _Node:
     node = copy.copy(node)
-    vars(node).update(attributes)
+    node.__dict__.update(attributes)
     return node
 
 

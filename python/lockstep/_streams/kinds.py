@@ -22,6 +22,8 @@ def shards_of(dataset: Any) -> Shards | None:  # noqa: ANN401
         from .web_dataset import WebDatasetShards
 
         shards = WebDatasetShards(dataset)
+    elif _is_instance(dataset, "datasets", "IterableDatasetDict"):
+        _native.refuse(f"the data set is a dict of the splits {list(dataset)}; give one of them")
     else:
         return None
     if not shards.names:

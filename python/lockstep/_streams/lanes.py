@@ -2,27 +2,25 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import itertools
 import math
 import traceback
 from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
 
 import torch
-from torch.utils.data._utils import worker as torch_worker
 
 from .. import _random
 from .._data.loader import Collate
 from .checksum import checksum
-from .shards import ShardError, Shards, one_line, seed_for
+from .shards import ShardError, Shards, in_groups, one_line, seed_for
 
 # The engine's cursor has two numbers, and says whether the lane has ended. Both numbers are about
 # the lane's next sample. The first has the number of its piece in the lane, and above that the
 # sample's checksum, or 0. The second is its position in the shard.
 Cursor: TypeAlias = tuple[int, int, bool]
 _PIECE_BITS = 32
+START: Cursor = (0, 0, False)
 _ENDED: Cursor = (0, 0, True)
 # An endless lane ends if it finds nothing in this many rounds through its shards.
 _MAX_EMPTY_ROUNDS = 100
@@ -86,16 +84,6 @@ class _Collated(NamedTuple):
     end: Cursor
 
 
-@contextlib.contextmanager
-def outside_worker() -> Iterator[None]:
-    """Makes `get_worker_info()` return None, so that no pipeline splits or seeds itself by it."""
-    info, torch_worker._worker_info = torch_worker._worker_info, None
-    try:
-        yield
-    finally:
-        torch_worker._worker_info = info
-
-
 @dataclasses.dataclass(frozen=True)
 class Lanes:
     """All that decides a job's micro-batches."""
@@ -134,11 +122,8 @@ class Lanes:
     def _collated(
         self, epoch: int, lane: int, cursor: Cursor, warnings: list[str]
     ) -> Iterator[_Collated]:
-        samples = self._samples(epoch, lane, cursor, warnings)
-        while True:
-            with outside_worker():
-                group = list(itertools.islice(samples, self.micro_batch))
-            if len(group) < (self.micro_batch if self.drop_last else 1):
+        for group in in_groups(self._samples(epoch, lane, cursor, warnings), self.micro_batch):
+            if self.drop_last and len(group) < self.micro_batch:
                 return
             first, last = group[0], group[-1]
             start = (checksum(first.value) << _PIECE_BITS | first.piece, first.position, False)

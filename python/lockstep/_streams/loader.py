@@ -17,7 +17,7 @@ from .._data.device_feed import DeviceFeed
 from .._data.loader import Collate
 from .._data.loader_workers import WorkerOptions, refuse_if_cuda_in_fork, worker_count
 from .._nested import leaves
-from .lanes import Batch, Cursor, Failure, Lanes
+from .lanes import START, Batch, Cursor, Failure, Lanes
 from .readers import Opening, Readers, Worker
 from .shards import ShardError, Shards, seed_for
 
@@ -187,7 +187,7 @@ class StreamLoader:
             opened.append(self._open[number])
         for lane in opened:
             lane.readers.start()
-        if any(lane.opening.cursor[1] > 0 for lane in opened):
+        if any(lane.opening.cursor != START for lane in opened):
             with _process.long_task("rereading a shard"):
                 _await_first_batches(opened)
         return _Feed(dict(self._open), self._device, self.worker_count > 0, self._findings)

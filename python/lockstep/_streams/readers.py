@@ -82,10 +82,12 @@ class _Requests:
     def __iter__(self) -> Iterator[_Request]:
         while True:
             waiting = [queue for queue in self._queues.values() if not queue.is_complete]
-            queue = min(waiting, key=lambda q: (q.requested, q.opening.lane), default=None)
-            if queue is not None:
-                queue.requested += 1
-            yield queue and queue.opening, [queue.opening.serial for queue in waiting]
+            if not waiting:
+                yield None, []
+                continue
+            first = min(waiting, key=lambda queue: (queue.requested, queue.opening.lane))
+            first.requested += 1
+            yield first.opening, [queue.opening.serial for queue in waiting]
 
 
 class Readers:

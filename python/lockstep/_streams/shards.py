@@ -8,9 +8,10 @@ import os
 import re
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
+from torch.utils.data._utils import worker as torch_worker
 
 from .. import _native, _random
 from .._nested import leaves
@@ -18,7 +19,12 @@ from .._nested import leaves
 # This version covers all that gives a stored cursor its meaning: the order of the shards, how they
 # are dealt to the lanes, the seeds, and the cursor's fields.
 _FORMAT = 1
+# Torch is seeded for each sample. Python and NumPy take ten times as long to seed, so they are
+# seeded once for this many.
+BLOCK = 16
 _WORDS_IN_A_NAME = 4
+
+_T = TypeVar("_T")
 
 
 class Stream(Protocol):
@@ -53,6 +59,22 @@ def name_of(source: object) -> str:
     return " ".join(itertools.islice(words, _WORDS_IN_A_NAME))
 
 
+def in_groups(samples: Iterator[_T], size: int) -> Iterator[list[_T]]:
+    """Takes `size` samples at a time, which depend neither on the process nor on its other work."""
+    while True:
+        # A pipeline that knew of its loading process would split or seed itself by that.
+        info, torch_worker._worker_info = torch_worker._worker_info, None
+        try:
+            group = list(itertools.islice(samples, size))
+        finally:
+            torch_worker._worker_info = info
+        if not group:
+            return
+        restore_generators = _random.remember_python_and_numpy()
+        yield group
+        restore_generators()
+
+
 class Shards(abc.ABC):
     """A stream whose shards can each be read alone, any number of times and in any process."""
 
@@ -79,17 +101,21 @@ class Shards(abc.ABC):
     def read(
         self, shard: int, seed: int, start: int = 0, device: torch.device | None = None
     ) -> Iterator[tuple[int, object]]:
-        """Yields each position from `start` on with its sample, and seeds the work on each."""
+        """Yields each position from `start` on with its sample, and seeds the work on each.
+
+        A caller that does anything else between two samples must take them with `in_groups`.
+        """
         # The code before a generator's loop runs with its first sample, and must see the same seed
-        # after a seek. So a seek goes to the sample before `start`, which is then dropped.
-        position = max(start - 1, 0) if self.can_seek else 0
+        # after a seek. So a seek goes to the sample before a block, which is then dropped.
+        position = max(start - start % BLOCK - 1, 0) if self.can_seek else 0
         try:
             _random.seed_all(seed, device)
             for sample in self.open(shard, seed, position):
                 if position >= start:
                     yield position, sample
                 position += 1
-                _random.seed_all(seed_for(seed, position), device)
+                reseed = _random.seed_torch if position % BLOCK else _random.seed_all
+                reseed(seed_for(seed, position), device)
         except Exception as error:
             raise ShardError(
                 f"cannot read {self.describe(shard)} beyond its first {position} samples: "

@@ -65,6 +65,8 @@ class WebDatasetShards(Shards):
             _refuse("batched()", "remove it, as the Run makes the micro-batches with collate_fn")
 
     def _flatten(self, pipeline: Any) -> list[_Stage]:  # noqa: ANN401
+        if type(pipeline).__iter__ is not webdataset.DataPipeline.__iter__:
+            _refuse("a subclass's own __iter__", "use compose(), or give the class a read_shard()")
         if pipeline.repetitions != 1 and pipeline.nsamples > 0:
             _refuse(
                 "with_epoch() or repeat(nbatches)",
@@ -118,7 +120,7 @@ def _shuffle_arguments(stage: _Stage) -> dict[str, Any] | None:
     if _function(stage) is not filters._shuffle:
         return None
     names = ("bufsize", "initial", "rng", "seed")
-    return defaults | dict(zip(names, stage.args, strict=False)) | stage.kw
+    return defaults | dict(zip(names, stage.args, strict=False), **stage.kw)
 
 
 def _for_one_pass(stage: _Stage, seed: int) -> _Stage:

@@ -23,6 +23,8 @@ from torch import nn
 
 import lockstep
 from lockstep._checks import stream_consistency
+from lockstep._streams.kinds import shards_of
+from lockstep._streams.loader import read_whole
 from lockstep._streams.shards import ShardError
 
 SIZES = (23, 5, 0, 41, 17, 30, 9)
@@ -198,6 +200,11 @@ def test_endless_stream_has_only_whole_steps(make):
     assert steps_of(make, max_steps=60, move_every=25) == steps
 
 
+def test_endless_stream_is_refused_for_evaluation():
+    with pytest.raises(lockstep.Error, match="never ends"):
+        read_whole(shards_of(tars(resampled=True)), torch.device("cpu"))
+
+
 def test_interleave_that_stops_early_is_warned_of():
     assert "'first_exhausted' to each of 3 groups" in loader_of(interleaved()).collect().warnings[0]
 
@@ -220,6 +227,7 @@ def resumed():
         (lambda: datasets.concatenate_datasets([lines().repeat(None), lines()]), "repeat"),
         (lambda: datasets.interleave_datasets([lines().repeat(None)] * 2), "endless"),
         (resumed, "load_state_dict"),
+        (lambda: datasets.IterableDatasetDict(train=lines()), "give one of them"),
         (lambda: tars().batched(4), r"batched\(\)"),
         (lambda: tars(resampled=True).with_epoch(100), "with_epoch"),
         (lambda: tars().slice(10), r"slice\(\)"),

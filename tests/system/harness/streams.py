@@ -4,9 +4,8 @@ import torch
 
 from lockstep._data.loader_workers import WorkerOptions
 from lockstep._streams.kinds import shards_of
+from lockstep._streams.lanes import START
 from lockstep._streams.loader import StreamLoader
-
-START = (0, 0, False)
 
 
 def loader_of(stream, lanes=3, micro_batch=4, workers=0, collate=list, **options):

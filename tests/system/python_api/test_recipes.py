@@ -8,7 +8,8 @@ import sys
 import pytest
 import torch
 import workloads
-from harness.cli import lockstep
+from harness import chaos
+from harness.cli import lockstep, run
 from harness.programs import BUILD, ROOT, environment, free_port, program_path
 from harness.recipes import disturb
 

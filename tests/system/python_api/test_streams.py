@@ -12,12 +12,12 @@ import pytest
 import torch
 from harness import scripts
 from harness.programs import until
-from harness.streams import START, loader_of, read_epoch, samples_in
+from harness.streams import loader_of, read_epoch, samples_in
 from torch import nn
 from torch.utils.data import get_worker_info
 
 import lockstep
-from lockstep._streams.lanes import deal
+from lockstep._streams.lanes import START, deal
 
 
 @pytest.fixture(autouse=True)
@@ -139,10 +139,10 @@ def test_regroup_rereads_only_the_lanes_that_have_moved(workers):
     assert 2000 not in reads
 
 
-@pytest.mark.parametrize(("kind", "reread"), [(Numbers, 8), (Seeking, 1)])
-@pytest.mark.parametrize("steps", [7, 72])
+@pytest.mark.parametrize(("kind", "reread"), [(Numbers, 36), (Seeking, 5)])
+@pytest.mark.parametrize("steps", [19, 189])
 def test_move_costs_the_same_however_far_the_lane_has_come(kind, reread, steps):
-    stream = kind(*[20] * 16)
+    stream = kind(*[40] * 20)
     feed = loader_of(stream, lanes=1, shuffle=False).open_lanes(0, {0: START})
     for _ in range(steps):
         cursor = feed.read(0)[2]

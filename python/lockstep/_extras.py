@@ -9,7 +9,7 @@ import warnings
 # give the same ranges.
 TESTED_VERSIONS = {
     "transformers": ((5, 3), (5, 27)),
-    "datasets": ((5, 2), (5, 2)),
+    "datasets": ((5, 1), (5, 2)),
     "webdataset": ((1, 0), (1, 0)),
     "torchmetrics": ((1, 9), (1, 9)),
 }

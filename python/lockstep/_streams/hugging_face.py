@@ -46,6 +46,7 @@ _UNSPLITTABLE = {
 _SHUFFLE = "BufferShuffledExamplesIterable"
 # A shuffle has this node below it, to fill its buffer from several shards at once.
 _MIXED_SHARDS = "InterleavedShardsExamplesIterable"
+_BATCHING_FUNCTIONS = {"_batch_fn", "_batch_arrow_table"}
 _WITHOUT_REPLACEMENT = "all_exhausted_without_replacement"
 
 
@@ -78,7 +79,7 @@ class HuggingFaceShards(Shards):
         if dataset._starting_state_dict:
             _refuse("load_state_dict()", "remove it, as the job's checkpoints have the position")
         root = dataset._ex_iterable
-        if getattr(root, "function", None) in (library._batch_fn, library._batch_arrow_table):
+        if getattr(getattr(root, "function", None), "__name__", None) in _BATCHING_FUNCTIONS:
             _refuse("batch() at its end", "remove it, as the Run makes the micro-batches")
         self._dataset = dataset
         self._seeds: list[int] = []
@@ -114,10 +115,8 @@ class HuggingFaceShards(Shards):
             return _wrapped(below, node)
         if kind == _SHUFFLE:
             self.shuffles = True
-            below = self._split(node.ex_iterable, sort=sort or not _has_seed(node))
+            below = self._split(_unmixed(node.ex_iterable), sort=sort or not _has_seed(node))
             return _wrapped(below, self._reseeded(node))
-        if kind == _MIXED_SHARDS:
-            return self._split(node.ex_iterable, sort=sort)
         if kind == "RepeatExamplesIterable":
             shards, rounds = self._split(node.ex_iterable, sort=sort)
             is_endless = rounds is None or node.num_times is None
@@ -126,7 +125,7 @@ class HuggingFaceShards(Shards):
             return self._split_concatenation(node, sort=sort)
         if kind in _INTERLEAVES:
             return self._split_interleave(node, sort=sort)
-        if kind == "SkipExamplesIterable" and node.num_shards > 1:
+        if kind == "SkipExamplesIterable" and _count_files(node) > 1:
             return self._split_skip(node)
         if kind not in _UNSPLITTABLE:
             _refuse(f"a {kind}", "wrap its source in a stream of your own, with read_shard()")
@@ -178,7 +177,8 @@ class HuggingFaceShards(Shards):
     def _split_skip(self, node: _Node) -> _Split:
         """Counts off the skipped samples, so that they are the ones that `take` would give."""
         shards, rounds = self._split(node.ex_iterable, sort=False)
-        if rounds != 1 or any(_kind(each) in {_SHUFFLE, *_INTERLEAVES} for each in _walk(node)):
+        mixes = any(_kind(each) in {_SHUFFLE, *_INTERLEAVES} for each in _walk(node))
+        if rounds != 1 or mixes:
             _refuse(
                 "skip() after shuffle(), repeat() or interleave_datasets()",
                 "skip first, as in data.skip(n).shuffle(), and likewise take(n) before shuffling",
@@ -232,6 +232,21 @@ def _walk(node: _Node) -> Iterator[_Node]:
     children = [node.ex_iterable] if hasattr(node, "ex_iterable") else []
     for child in getattr(node, "ex_iterables", children):
         yield from _walk(child)
+
+
+def _count_files(node: _Node) -> int:
+    return sum(each.num_shards for each in _walk(node) if _kind(each) in _SOURCES)
+
+
+def _unmixed(node: _Node) -> _Node:
+    """Takes the node below a shuffle, and undoes its mixing of shards."""
+    if _kind(node) == _MIXED_SHARDS:
+        return node.ex_iterable
+    # Release 5.0 uses an ordinary interleave for that.
+    is_interleave = getattr(node, "stopping_strategy", None) == _WITHOUT_REPLACEMENT
+    if is_interleave and datasets.__version__.startswith("5.0."):
+        return library.VerticallyConcatenatedMultiSourcesExamplesIterable(node.ex_iterables)
+    return node
 
 
 def _changed(node: _Node, **attributes: object) -> _Node:

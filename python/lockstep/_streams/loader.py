@@ -41,7 +41,8 @@ class _Lane:
 
     def rewind(self, epoch: int, cursor: Cursor) -> bool:
         """Makes the batch at `cursor` the next one, and returns false if that takes rereading."""
-        cursors = [self._cursor_before_kept, *(batch.cursor for batch in self._kept)]
+        # Some releases of PyTorch turn a tuple into a list when they pin a batch.
+        cursors = [*map(tuple, [self._cursor_before_kept, *(each.cursor for each in self._kept)])]
         if epoch != self.opening.epoch or cursor not in cursors:
             return False
         self._given = cursors.index(cursor)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import weakref
 from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
 
@@ -47,6 +48,8 @@ class _Server(Dataset[_Reply]):
     def __init__(self, lanes: Lanes) -> None:
         self._lanes = lanes
         self._readers: dict[int, Iterator[Batch | Failure]] = {}
+        # An open pipeline must be closed before Python's exit takes its modules apart.
+        weakref.finalize(self, self._readers.clear)
 
     def __getitem__(self, request: _Request) -> _Reply:
         opening, serials = request

@@ -23,6 +23,7 @@ _FORMAT = 1
 # seeded once for this many.
 BLOCK = 16
 _WORDS_IN_A_NAME = 4
+_FOLDERS_AND_QUERY = re.compile(r"^[^?]*/|\?.*")
 
 _T = TypeVar("_T")
 
@@ -80,7 +81,7 @@ class Shards(abc.ABC):
 
     kind: str
     names: list[str]
-    """Each shard's name, which may be empty."""
+    """Each shard's name, which may be empty. One that has several files joins theirs by " + "."""
     rounds: int | None = 1
     """How often an epoch goes through the shards. With None, it never ends."""
     shuffles = False
@@ -128,11 +129,13 @@ class Shards(abc.ABC):
     def fingerprint(self) -> dict[str, str]:
         """Returns the stream's entries in the job's fingerprint."""
         # Nodes may differ in the files' folders, and runs in the signatures of their URLs.
-        files = [re.sub(r"\?.*", "", name).rpartition("/")[2] for name in self.names]
+        files = [
+            _FOLDERS_AND_QUERY.sub("", part) for name in self.names for part in name.split(" + ")
+        ]
         checksum = zlib.crc32(ascii((files, list(self.seeds))).encode())
         return {
             "data.stream": f"{self.kind}, in format {_FORMAT}",
-            "data.shards": str(len(files)),
+            "data.shards": str(len(self.names)),
             "data.shard names and seeds (sort a list of files)": f"checksum {checksum:08x}",
         }
 

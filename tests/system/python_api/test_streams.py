@@ -179,6 +179,16 @@ class Made:
     shards: object = ("a.txt", "b.txt", "c.txt")
 
 
+def test_fingerprint_has_the_files_names_and_order_but_not_their_places():
+    def fingerprint(*shards):
+        return loader_of(Made(list, shards)).lanes.shards.fingerprint()
+
+    usual = fingerprint("/data/a.tar", "/data/b.tar")
+    assert fingerprint(Path("/my copy/a.tar"), "s3://bucket/b.tar?signature=x/y") == usual
+    assert fingerprint("/data/b.tar", "/data/a.tar") != usual
+    assert fingerprint("/data/a.tar", "/data/c.tar") != usual
+
+
 def with_own_generator():
     generator = random.Random(0)
     return Made(lambda _: generator.sample(range(20), 20))

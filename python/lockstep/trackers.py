@@ -188,6 +188,8 @@ class WandB(Writer):
         for row in rows:
             if row.figures:
                 self._run.log(row.figures | {self._STEP: row.step, self._marker: row.seq})
+        # `log` says nothing if the library's own service has died, but asking for the step raises.
+        _ = self._run.step
 
     def _close(self, finished: bool) -> None:
         self._run.finish(exit_code=0 if finished else 1)

@@ -60,7 +60,8 @@ std::string EncodePredictions(const StateDict& predictions, int64_t batches) {
   if (predictions.empty()) return "";
   std::string bytes = EncodeTensors(predictions);
   if (std::ssize(bytes) > std::min(kBatchBytes, kAllBytes / batches)) {
-    FailJob(absl::StrCat("the predictions take ", bytes.size(), " bytes in one of ", batches,
+    FailJob(absl::StrCat("the predictions, with the updates of any torchmetrics objects, take ",
+                         bytes.size(), " bytes in one of ", batches,
                          " batches, but evaluate gathers at most ", kBatchBytes >> 20,
                          " MiB from a batch and ", kAllBytes >> 20,
                          " MiB in all; give less, such as classes instead of logits"));

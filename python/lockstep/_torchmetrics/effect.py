@@ -5,11 +5,13 @@ gave, which are merged by their reductions. Calls give exactly what one process 
 sent only where the calls' arguments are large, as with logits or images.
 """
 
+import collections
 import copy
 import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torchmetrics import Metric
@@ -17,6 +19,7 @@ from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_min
 
 _SMALL_BYTES = 16 << 10
 _PLAIN = (bool, int, float, str, type(None))
+_CONTAINERS = (list, dict, set, collections.deque, np.ndarray)
 
 # This is a dict of what `torch.load` takes for safe: "reset", and either "calls", or "states" and
 # "updates".
@@ -64,7 +67,7 @@ class Scratch:
         self._saved = [(own, dict(own)) for part in parts for own in (vars(part), part._buffers)]
         for part in parts:
             for own, key in _other_attributes(part):
-                own[key] = own[key].clone() if isinstance(own[key], Tensor) else copy.copy(own[key])
+                own[key] = _duplicate(own[key])
             vars(part).update(copy.deepcopy(part._defaults), _update_count=0, _computed=None)
 
     def record(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -175,8 +178,21 @@ def _other_attributes(metric: Metric) -> list[tuple[dict[str, Any], str]]:
         for key, value in own.items()
         if key not in _BASE_ATTRIBUTES
         and key not in metric._defaults
-        and isinstance(value, (Tensor, list, dict, set, torch.dtype, *_PLAIN))
+        and isinstance(value, (Tensor, torch.dtype, *_CONTAINERS, *_PLAIN))
     ]
+
+
+def _duplicate(value: Any) -> Any:  # noqa: ANN401
+    """Copies tensors and containers to any depth, but no other object, such as a tokenizer."""
+    if isinstance(value, Tensor):
+        return value.clone()
+    if not isinstance(value, _CONTAINERS):
+        return value
+    duplicate: Any = copy.copy(value)
+    if isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            duplicate[key] = _duplicate(item)
+    return duplicate
 
 
 def _is_same(one: object, other: object) -> bool:

@@ -34,7 +34,6 @@ class Tracking:
         self._deliveries = [Delivery(*_named_writer(tracker), self) for tracker in trackers]
         self._status = status
         self._run: dict[str, str] = {}
-        self._holds_state = False
         # The lock keeps the deliveries out of the native loop once that is about to be closed.
         self._lock = threading.RLock()
         self._native: tuple[_native.Loop, _native.EventFeed] | None = None
@@ -87,10 +86,12 @@ class Tracking:
     # The deliveries' threads call the rest.
 
     def leads(self) -> bool:
-        # Until it has the job's state, a trainer may have the wrong id.
-        self._holds_state |= self._status.has_stepped or not self._status.in_loop
         with self._lock:
-            return self._holds_state and self._native is not None and self._native[1].leads()
+            if self._native is None:
+                return False
+            loop, feed = self._native
+            # Until it has had the job's state, a trainer may have the wrong id.
+            return (self._status.steps_begun > 0 or loop.holds_state()) and feed.leads()
 
     def place(self) -> tuple[str, str, int]:
         with self._lock:

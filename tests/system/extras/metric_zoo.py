@@ -27,18 +27,18 @@ class Smoothed(tm.Metric):
     def __init__(self):
         super().__init__()
         self.add_state("total", torch.zeros(()), dist_reduce_fx="sum")
-        self.sizes = []
+        self.seen = {"sizes": []}
 
     def update(self, values):
-        self.sizes.append(len(values))
-        self.total += values.mean() / len(self.sizes)
+        self.seen["sizes"].append(len(values))
+        self.total += values.mean() / len(self.seen["sizes"])
 
     def compute(self):
-        return self.total + sum(self.sizes)
+        return self.total + sum(self.seen["sizes"])
 
     def reset(self):
         super().reset()
-        self.sizes = []
+        self.seen = {"sizes": []}
 
 
 def build():

@@ -12,6 +12,9 @@ TESTED_VERSIONS = {
     "datasets": ((5, 1), (5, 2)),
     "webdataset": ((1, 0), (1, 0)),
     "torchmetrics": ((1, 9), (1, 9)),
+    "tensorboard": ((2, 22), (2, 22)),
+    "mlflow-skinny": ((3, 19), (3, 19)),
+    "wandb": ((0, 32), (0, 32)),
 }
 
 

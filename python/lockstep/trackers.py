@@ -7,28 +7,29 @@ own, and the next leader continues the same run. Each tracker gets every step at
 import importlib.util
 import io
 import os
-import pickle
 import re
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from . import _extras
 from ._tracking.writer import Row, Writer
 
 __all__ = ["MLflow", "TensorBoard", "WandB"]
 
 
-def _require(module: str) -> None:
+def _require(module: str, library: str) -> None:
     if importlib.util.find_spec(module) is None:
         raise ModuleNotFoundError(f"this tracker needs `pip install {module}`", name=module)
+    _extras.warn_if_untested(library)
 
 
 class TensorBoard(Writer):
     """Writes event files into `log_dir`/RUN, a folder that the job's nodes should share."""
 
     def __init__(self, log_dir: str | os.PathLike[str]) -> None:
-        _require("tensorboard")
+        _require("tensorboard", "tensorboard")
         if "://" in str(log_dir):
             raise ValueError(f"log_dir is {log_dir}, but must be a folder and not a URL")
         self._log_dir = Path(log_dir).absolute()
@@ -97,7 +98,7 @@ class MLflow(Writer):
             params: The run's parameters. MLflow keeps the first value of each.
             tags: The run's tags.
         """
-        _require("mlflow")
+        _require("mlflow", "mlflow-skinny")
         self._experiment, self._tracking_uri, self._run_name = experiment, tracking_uri, run_name
         self._params = {name: str(value) for name, value in (params or {}).items()}
         self._tags = dict(tags or {})
@@ -163,14 +164,13 @@ class WandB(Writer):
 
     def __init__(self, project: str | None = None, **options: Any) -> None:  # noqa: ANN401
         """`options` are passed to `wandb.init`, such as `name`, `config`, `group` or `mode`."""
-        _require("wandb")
+        _require("wandb", "wandb")
         if taken := sorted(options.keys() & {"resume", "resume_from", "fork_from", "reinit"}):
             raise TypeError(f"Lockstep continues the run by itself, so remove `{taken[0]}`")
-        # The options go to another process, where the script's own classes are unknown.
+        # The options are pickled for another process, where the script's own classes are unknown.
         if (config := options.get("config")) is not None and not isinstance(config, Mapping | str):
             options["config"] = vars(config)
         self._options = {"project": project, **options}
-        pickle.dumps(self._options)
 
     def _open(self, run: str, job: str, delivered: int) -> int:
         import wandb

@@ -1,11 +1,12 @@
 """TensorBoard, MLflow and Weights & Biases each get one whole run, through every kind of fault."""
 
+import shutil
 import signal
 import sys
 
 import pytest
 import wandb_server
-from harness import scripts
+from harness import cli, scripts
 from harness.programs import Events, Program, environment, until
 from harness.trackers import figures_of
 from mlflow import MlflowClient
@@ -200,6 +201,22 @@ def test_plain_python_with_wandb_offline(tmp_path, services):
     assert in_tensorboard(tmp_path) == pytest.approx(figures)
     (offline,) = tmp_path.glob("wandb/offline-*/*.wandb")
     assert offline.read_bytes().count(b"train/loss") >= 4
+
+
+def test_fresh_job_and_one_in_another_folder_each_begin_a_run(tmp_path):
+    body = """
+        run = start(num_workers=0, trackers=[lockstep.trackers.TensorBoard("board")])
+        for _ in run.steps(loss, max_steps=int(os.environ["STEPS"])):
+            optimizer.step()
+        """
+    job = scripts.write_job(tmp_path, body, env={"STEPS": "2"})
+    runs = [cli.run(job, 1), cli.run(job, 1, "--fresh")]
+    shutil.copytree(tmp_path / "out", tmp_path / "branch")
+    branch = ("--set", f"checkpoint.dir={tmp_path}/branch", "--set", "env.STEPS=4")
+    runs.append(cli.run(job, 1, *branch))
+    boards = [EventAccumulator(str(tmp_path / "board" / run.finished["job"])) for run in runs]
+    steps = [[event.step for event in board.Reload().Scalars("train/loss")] for board in boards]
+    assert steps == [[1, 2], [1, 2], [3, 4]]
 
 
 def test_settings_that_would_lose_the_run_are_refused(tmp_path, cluster):

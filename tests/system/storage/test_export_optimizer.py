@@ -8,7 +8,7 @@ import textwrap
 
 import pytest
 import torch
-from harness import ddp_reference, scripts
+from harness import ddp_reference, probe, scripts
 from harness.cli import lockstep, refusal, run
 from harness.jobs import write_job
 from harness.programs import ROOT
@@ -99,6 +99,11 @@ def test_file_takes_one_optimizer_and_mistakes_are_refused(folder):
     assert "end its name in .pt" in refusal(*export, folder / "x.safetensors", "--optimizer")
     assert "--force" in refusal(*export, folder / "first.pt", "--optimizer")
     assert not list(folder.glob("x.*"))
+
+
+def test_cpp_program_is_refused(tmp_path):
+    run(probe.write_job(tmp_path, probe.make_data(8), epochs=1, global_batch=8), 1)
+    assert "C++ program" in refusal("export", tmp_path / "out", tmp_path / "x.pt", "--optimizer")
 
 
 def batches(data, size, epochs):

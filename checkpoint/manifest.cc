@@ -16,10 +16,40 @@ namespace {
 // The compact form with sorted keys is hashed, so reformatting a manifest does not damage it.
 std::string Checksum(const nlohmann::json& json) { return Hasher().Add(json.dump()).Hex(); }
 
+void EncodeChanges(const Manifest& manifest, nlohmann::json& json) {
+  if (const v1::Origin& origin = manifest.origin; origin.ByteSizeLong() > 0) {
+    json["format_version"] = kFormatVersion;
+    json["origin"] = {{"step", origin.step()},
+                      {"epoch", origin.epoch()},
+                      {"samples", origin.samples()},
+                      {"epoch_step", origin.epoch_step()}};
+  }
+  for (const v1::Change& change : manifest.changes) {
+    json["changes"].push_back({{"step", change.step()},
+                               {"name", change.name()},
+                               {"before", change.before()},
+                               {"after", change.after()}});
+  }
+}
+
+void DecodeChanges(const nlohmann::json& json, Manifest& manifest) {
+  if (const auto origin = json.find("origin"); origin != json.end()) {
+    manifest.origin.set_step(origin->at("step"));
+    manifest.origin.set_epoch(origin->at("epoch"));
+    manifest.origin.set_samples(origin->at("samples"));
+    manifest.origin.set_epoch_step(origin->at("epoch_step"));
+  }
+  for (const nlohmann::json& change : json.value("changes", nlohmann::json::array())) {
+    const auto text = [&](const char* key) { return change.at(key).get<std::string>(); };
+    *manifest.changes.Add() =
+        MakeChange(change.at("step"), text("name"), text("before"), text("after"));
+  }
+}
+
 }  // namespace
 
 std::string EncodeManifest(const Manifest& manifest) {
-  nlohmann::json json = {{"format_version", kFormatVersion},
+  nlohmann::json json = {{"format_version", 1},
                          {"epoch", manifest.epoch},
                          {"step", manifest.step},
                          {"closed", manifest.closed},
@@ -31,6 +61,7 @@ std::string EncodeManifest(const Manifest& manifest) {
   }
   if (!manifest.ties.empty()) json["ties"] = manifest.ties;
   if (manifest.provenance) json["provenance"] = *manifest.provenance;
+  EncodeChanges(manifest, json);
   json["xxh128"] = Checksum(json);
   return json.dump(2) + "\n";
 }
@@ -53,6 +84,7 @@ absl::StatusOr<Manifest> DecodeManifest(std::string_view text) {
                       .tags = json.value("tags", std::set<std::string>()),
                       .ties = json.value("ties", Ties())};
     if (json.contains("provenance")) manifest.provenance = json.at("provenance").get<Provenance>();
+    DecodeChanges(json, manifest);
     for (const auto& [name, file] : json.at("files").items()) {
       manifest.files[name] = {.size = file.at("size"), .xxh128 = file.at("xxh128")};
     }

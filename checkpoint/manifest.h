@@ -10,12 +10,15 @@
 #include <absl/status/statusor.h>
 
 #include "common/base/text.h"
+#include "common/job/changes.h"
 #include "common/job/fingerprint.h"
+#include "lockstep/v1/trainer.pb.h"
 
 namespace lockstep::checkpoint {
 
 // Raise this when an older reader would misread a checkpoint, and keep reading every older version.
-inline constexpr int kFormatVersion = 1;
+// Version 2 has added `origin`, and a checkpoint without one is still written as version 1.
+inline constexpr int kFormatVersion = 2;
 
 // Ties maps the name of a model's tensor to that of an earlier tensor whose memory it shares.
 using Ties = std::map<std::string, std::string>;
@@ -47,6 +50,9 @@ struct Manifest {
   // The first release recorded neither of these.
   Ties ties;
   std::optional<Provenance> provenance;
+  // These are empty unless the run has resumed with other settings.
+  v1::Origin origin;
+  Changes changes;
 };
 
 std::string EncodeManifest(const Manifest& manifest);

@@ -5,6 +5,7 @@ add_library(lockstep_common STATIC
   base/text.cc
   job/assignment.cc
   job/batch_sizes.cc
+  job/changes.cc
   job/code.cc
   job/event_text.cc
   job/figures.cc

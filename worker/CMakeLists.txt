@@ -38,9 +38,11 @@ add_library(lockstep SHARED
   loop/loop.cc
   loop/run.cc
   replica/byte_stream.cc
+  replica/changed_settings.cc
   replica/checkpoint_writer.cc
   replica/connect.cc
   replica/group_manager.cc
+  replica/initial_weights.cc
   replica/replica.cc
   replica/restore.cc
   replica/transfer.cc

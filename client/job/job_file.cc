@@ -42,8 +42,8 @@ void ResolvePaths(v1::JobSpec& spec, const fs::path& folder) {
   }
   MakeAbsolute(*spec.mutable_working_dir(), folder);
   if (spec.has_logs()) MakeAbsolute(*spec.mutable_logs()->mutable_dir(), folder);
-  for (std::string* location :
-       {spec.mutable_checkpoint()->mutable_dir(), spec.mutable_init_from()}) {
+  for (std::string* location : {spec.mutable_checkpoint()->mutable_dir(), spec.mutable_init_from(),
+                                spec.mutable_resume_from()}) {
     // A URL stays as it is, so that an unknown scheme is refused and does not become a folder
     // called "gs:".
     if (location->find("://") == std::string::npos) MakeAbsolute(*location, folder);

@@ -1,10 +1,51 @@
 #include "client/job/job_flags.h"
 
+#include <filesystem>
 #include <utility>
 
+#include <absl/strings/match.h>
+#include <absl/strings/str_cat.h>
+#include <nlohmann/json.hpp>
+
 #include "client/job/torchrun_flags.h"
+#include "client/output/json.h"
 
 namespace lockstep::client {
+namespace {
+
+// Adds a flag for the job key that holds a path or a URL. Unlike the key's, the flag's path starts
+// at the current folder.
+void AddLocationFlag(CLI::App& app, const std::string& flag, const std::string& key,
+                     std::vector<std::string>& overrides, const std::string& description) {
+  const auto set = [&overrides, key](const std::string& location) {
+    std::error_code ignored;
+    const bool stays =
+        location.empty() || location.starts_with("~/") || absl::StrContains(location, "://");
+    overrides.push_back(absl::StrCat(
+        key, "=", stays ? location : std::filesystem::absolute(location, ignored).string()));
+  };
+  app.add_option_function<std::string>(flag, set, description)->type_name("PATH");
+}
+
+void AddFirstStateFlags(CLI::App& app, std::vector<std::string>& overrides) {
+  app.add_flag_callback(
+      "--allow-changes", [&overrides] { overrides.emplace_back("allow_changes=true"); },
+      "Resume although the rate, the batch size, the data or other settings have changed");
+  AddLocationFlag(app, "--resume-from", "resume_from", overrides,
+                  "Go on from this checkpoint, with its optimizer and position");
+  AddLocationFlag(app, "--init-from", "init_from", overrides,
+                  "Take the first weights from a checkpoint, or a .safetensors or .pt file");
+  app.add_option_function<std::string>(
+         "--init-skip",
+         [&overrides, patterns = std::vector<std::string>()](const std::string& pattern) mutable {
+           patterns.push_back(pattern);
+           overrides.push_back("init_skip=" + DumpJson(patterns));
+         },
+         "Leave this module or tensor out of --init-from, such as a new head; may be repeated")
+      ->trigger_on_parse();
+}
+
+}  // namespace
 
 void AddJobFlags(CLI::App& app, JobOptions& job, bool& fresh) {
   app.add_option("file", job.target,
@@ -18,6 +59,7 @@ void AddJobFlags(CLI::App& app, JobOptions& job, bool& fresh) {
       "Keep snapshots of an unchanged torchrun script, and resume from them");
   app.add_flag("--fresh", fresh,
                "Start over; existing checkpoints stay, and snapshots are replaced");
+  AddFirstStateFlags(app, job.overrides);
 }
 
 void AddSetFlag(CLI::App& app, std::vector<std::string>& overrides) {

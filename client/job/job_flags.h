@@ -10,8 +10,8 @@
 // The part of a command line that describes a job. Each target must outlive `app`.
 namespace lockstep::client {
 
-// Adds what `run` and `submit` share: the job file or script, --set, torchrun's flags, --snapshots
-// and --fresh.
+// Adds what `run` and `submit` share: the job file or script, --set, torchrun's flags, --snapshots,
+// and the flags that say where the job starts from, such as --fresh.
 void AddJobFlags(CLI::App& app, JobOptions& job, bool& fresh);
 
 // Adds --set, each use of which appends to `overrides`.

@@ -19,6 +19,7 @@ v1::Assignment AssignmentFromSpec(const v1::JobSpec& spec) {
   auto& environment = *assignment.mutable_environment();
   environment = spec.env();
   environment[kCheckpointVariable] = spec.checkpoint().dir();
+  if (!spec.resume_from().empty()) environment[kResumeFromVariable] = spec.resume_from();
   if (spec.command().empty()) {
     assignment.add_command(kBuiltinTrainer);
     assignment.add_command("train");

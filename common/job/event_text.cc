@@ -10,6 +10,7 @@
 #include <absl/strings/str_join.h>
 
 #include "common/base/text.h"
+#include "common/job/changes.h"
 
 namespace lockstep {
 namespace {
@@ -102,6 +103,9 @@ std::optional<std::string> DescribeEvent(const v1::Event& event) {
                           absl::StrJoin(Sorted(event.metrics()), ", ", absl::PairFormatter(" ")));
     case v1::Event::kResumed:
       return FormatResumed(event.resumed());
+    case v1::Event::kChanged:
+      return absl::StrCat("changed after step ", event.changed().step(), ": ",
+                          DescribeChanges(event.changed().changes()));
     case v1::Event::kSnapshot:
       return FormatSnapshot(event.snapshot());
     case v1::Event::kRollback:

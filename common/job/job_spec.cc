@@ -241,11 +241,11 @@ void CheckText(std::string_view key, const std::string& text, Checks& check) {
 }
 
 void CheckCommand(const v1::JobSpec& spec, Checks& check) {
-  check.Only(
-      spec, "",
-      {"name", "command", "working_dir", "workers", "checkpoint", "recovery", "restart_args",
-       "torchrun", "code", "priority", "device", "labels", "env", "init_from", "snapshots", "logs"},
-      "a job with a command, whose program decides that");
+  check.Only(spec, "",
+             {"name", "command", "working_dir", "workers", "checkpoint", "recovery", "restart_args",
+              "torchrun", "code", "priority", "device", "labels", "env", "init_from", "init_skip",
+              "resume_from", "allow_changes", "snapshots", "logs"},
+             "a job with a command, whose program decides that");
   check.That(!spec.command(0).empty(), "command", "must begin with a program");
   for (const std::string& word : spec.command()) CheckText("command", word, check);
   for (const std::string& word : spec.restart_args()) CheckText("restart_args", word, check);
@@ -342,6 +342,22 @@ void CheckLogs(const v1::LogsSpec& logs, Checks& check) {
              " bytes");
 }
 
+void CheckFirstState(const v1::JobSpec& spec, Checks& check) {
+  const bool inits = !spec.init_from().empty();
+  const bool resumes = !spec.resume_from().empty();
+  if (inits) check.Location("init_from", spec.init_from());
+  if (resumes) check.Location("resume_from", spec.resume_from());
+  check.That(!inits || !resumes, "resume_from", "gives the weights too; remove it or init_from");
+  check.That(inits || spec.init_skip().empty(), "init_skip", "needs an init_from");
+  for (const std::string& pattern : spec.init_skip()) CheckText("init_skip", pattern, check);
+  if (spec.recovery() != "restart") return;
+  constexpr char kComplaint[] =
+      "does not apply to a group that restarts, which loads its own weights; remove it";
+  check.That(!inits, "init_from", kComplaint);
+  check.That(!resumes, "resume_from", kComplaint);
+  check.That(!spec.allow_changes(), "allow_changes", kComplaint);
+}
+
 void CompleteCheckpoint(v1::CheckpointSpec& checkpoint, Checks& check) {
   if (!checkpoint.has_every_steps()) checkpoint.set_every_steps(1000);
   if (!checkpoint.has_keep()) checkpoint.set_keep(3);
@@ -396,9 +412,7 @@ std::optional<SpecFault> CompleteJobSpec(v1::JobSpec& spec) {
   CompleteCheckpoint(*spec.mutable_checkpoint(), check);
   CheckPlacement(spec, check);
   CheckLogs(spec.logs(), check);
-  if (!spec.init_from().empty()) check.Location("init_from", spec.init_from());
-  check.That(spec.init_from().empty() || spec.recovery() != "restart", "init_from",
-             "does not apply to a group that restarts, which loads its own weights; remove it");
+  CheckFirstState(spec, check);
   check.That(spec.ByteSizeLong() <= kMaxSpecBytes, "the job", "has over ", kMaxSpecBytes >> 10U,
              " KiB; put long arguments into a file");
   return check.fault();

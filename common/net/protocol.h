@@ -43,6 +43,9 @@ inline constexpr char kCheckpointVariable[] = "LOCKSTEP_CHECKPOINT_DIR";
 inline constexpr char kMaxTrainersVariable[] = "LOCKSTEP_MAX_TRAINERS";
 // This is 1 if the job begins a new run, whatever checkpoints its folder has.
 inline constexpr char kFreshVariable[] = "LOCKSTEP_FRESH";
+// This holds the job's resume_from. The user sets it, and the next, for a program without a worker.
+inline constexpr char kResumeFromVariable[] = "LOCKSTEP_RESUME_FROM";
+inline constexpr char kAllowChangesVariable[] = "LOCKSTEP_ALLOW_CHANGES";
 // A torchrun script reaches its worker's keeper of snapshots at this abstract socket.
 inline constexpr char kSnapshotSocketVariable[] = "LOCKSTEP_SNAPSHOT_SOCKET";
 

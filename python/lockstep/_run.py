@@ -198,6 +198,7 @@ class Run:
         self._evaluations = Evaluations(model, status, self._checks.warnings.append)
         settings = tracking.carried_by(self._checks.record)
         loop.register("model_settings", Part("model_settings", settings, device))
+        loop.set_apply_changes(self._checks.record.apply_changes)
         for name, thing in (state or {}).items():
             self.register(name, thing)
 
@@ -219,6 +220,14 @@ class Run:
     def steps_per_epoch(self) -> int:
         """The number of steps in an epoch, for a scheduler that needs the job's length."""
         return self._engine.loop.steps_per_epoch()
+
+    @property
+    def total_steps(self) -> int | None:
+        """The step at which the job ends, or None if only its stream can tell.
+
+        It is known within the loop, since a resume with another batch size or data set moves it.
+        """
+        return self._engine.loop.total_steps()
 
     @property
     def is_leader(self) -> bool:

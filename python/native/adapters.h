@@ -10,9 +10,11 @@
 #include <memory>
 #include <tuple>
 #include <utility>
+#include <variant>
 
 #include <torch/csrc/utils/pybind.h>
 
+#include "common/base/status.h"
 #include "worker/data/source.h"
 #include "worker/runtime/undo.h"
 #include "worker/state/model.h"
@@ -92,6 +94,13 @@ class Model final : public WithState<engine::Model> {
     return [undo = object().Call<SharedObject>("enter_eval_mode")] { undo.Call<void>("__call__"); };
   }
   bool compiles() const override { return object().Call<bool>("compiles"); }
+  absl::StatusOr<StateDict> Unpickle(std::string_view file) const override {
+    const py::gil_scoped_acquire gil;
+    auto read = object().Call<std::variant<StateDict, std::string>>(
+        "unpickle", py::memoryview::from_memory(file.empty() ? "" : file.data(), std::ssize(file)));
+    if (const auto* error = std::get_if<std::string>(&read)) return BadInput(*error);
+    return std::get<StateDict>(std::move(read));
+  }
 };
 
 class BatchIterator final : public engine::BatchIterator {

@@ -162,6 +162,15 @@ void BindLoop(py::module_& module) {
       .def("closed", &Loop::closed)
       .def("register", &Loop::Register)
       .def("steps_per_epoch", [](Loop& self) { return self.engine().steps_per_epoch(); })
+      .def("total_steps", [](Loop& self) { return self.engine().total_steps(); })
+      .def("set_apply_changes",
+           [](Loop& self, py::object function) {
+             self.engine().SetApplyChanges(
+                 [apply = SharedObject(std::move(function))](const engine::Resumption& at) {
+                   return apply.Call<engine::ApplyChanges::result_type>(
+                       "__call__", at.earlier_values, at.epoch, at.stretch);
+                 });
+           })
       .def("step_ends_epoch", [](Loop& self) { return self.engine().StepEndsEpoch(); })
       .def("holds_state", [](Loop& self) { return self.engine().holds_state(); })
       .def("is_leader", [](Loop& self) { return self.engine().IsLeader(); })

@@ -27,7 +27,7 @@ std::unique_ptr<Optimizer> MakeOptimizer(const v1::OptimizerSpec& spec, const Ne
 }
 
 RunOptions MakeRunOptions(const v1::JobSpec& spec, JobFingerprint data) {
-  // The engine records its own options. These are the other keys that a resumed job must keep.
+  // The engine records its own options. These are the other keys that a resume compares.
   v1::JobSpec fixed;
   *fixed.mutable_model() = spec.model();
   if (VocabSize(spec.model()) == kByteValues) fixed.mutable_model()->clear_vocab_size();
@@ -118,13 +118,11 @@ absl::Status Train(const v1::JobSpec& spec) {
   };
 
   Run run(*network, *optimizer, *train.dataset, MakeRunOptions(spec, train.fingerprint));
-  const int64_t per_epoch = run.steps_per_epoch();
-  const int64_t epochs =
-      spec.has_epochs() ? spec.epochs() : (spec.max_steps() + per_epoch - 1) / per_epoch;
+  const int64_t epochs = spec.has_epochs() ? spec.epochs() : INT64_MAX;
   const int64_t max_steps = spec.has_max_steps() ? spec.max_steps() : INT64_MAX;
-  const Schedule schedule = MakeSchedule(spec, std::min(epochs * per_epoch, max_steps));
 
   for (const Epoch& epoch : run.epochs(epochs, max_steps)) {
+    const Schedule schedule = MakeSchedule(spec, run.total_steps());
     for (const Step& step : epoch.steps(loss)) {
       if (spec.has_clip_grad_norm()) optimizer->clip_grad_norm(spec.clip_grad_norm());
       optimizer->step(schedule.at(step.number));

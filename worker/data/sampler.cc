@@ -49,6 +49,49 @@ StepCut Batching::CutOf(int64_t offset, int trainers) const {
           .interleave = count != given && count % trainers == 0 ? trainers : 1};
 }
 
+Batching Batching::OfEpoch(int64_t epoch) const {
+  Batching rest = *this;
+  if (epoch == origin.epoch()) {
+    rest.first_position = std::min(origin.samples(), samples);
+    rest.earlier_steps = origin.step() - origin.epoch_step();
+  }
+  return rest;
+}
+
+int64_t Batching::StepsBefore(int64_t epoch) const {
+  if (epoch <= origin.epoch()) return origin.step();
+  const int64_t after_rest = origin.step() + OfEpoch(origin.epoch()).steps_per_epoch();
+  int64_t steps = 0;
+  const bool overflows =
+      __builtin_mul_overflow(epoch - origin.epoch() - 1, steps_per_epoch(), &steps) ||
+      __builtin_add_overflow(steps, after_rest, &steps);
+  return overflows ? INT64_MAX : steps;
+}
+
+int64_t Batching::EpochOf(int64_t step) const {
+  const int64_t beyond = step - StepsBefore(origin.epoch() + 1);
+  return beyond <= 0 ? origin.epoch() : origin.epoch() + 1 + ((beyond - 1) / steps_per_epoch());
+}
+
+v1::Origin Batching::OriginAfter(const Batching& earlier, int64_t epoch, int64_t step) const {
+  if (earlier.samples == samples && earlier.global_batch == global_batch &&
+      earlier.drop_last == drop_last) {
+    return earlier.origin;
+  }
+  const Batching then = earlier.OfEpoch(epoch);
+  const int64_t done = step - earlier.StepsBefore(epoch);
+  Batching now = *this;
+  now.origin.set_step(step);
+  now.origin.set_epoch(epoch);
+  now.origin.set_samples(then.SamplesIn(done));
+  now.origin.set_epoch_step(step - done - then.earlier_steps);
+  // An epoch that has had all its steps stays over, though there may be samples for more now.
+  if (done == then.steps_per_epoch() && now.OfEpoch(epoch).steps_per_epoch() > 0) {
+    now.origin.set_samples(samples);
+  }
+  return now.origin;
+}
+
 EpochOrder::EpochOrder(Batching batching, int64_t epoch)
     : batching_(std::move(batching)), epoch_(epoch) {
   if (batching_.order || !batching_.shuffle || batching_.shuffle_version == kComputedShuffle)
@@ -78,7 +121,8 @@ void EpochOrder::ApplyUserOrder(int64_t offset) {
   std::iota(positions.begin(), positions.end(), first);
   // The seeds of successive steps are consecutive. torch's generator takes only 32 bits of a seed,
   // so random seeds would collide and repeat whole steps of a long job.
-  const uint64_t seed = SeedFor(batching_.seed, RandomUse::kOrder, epoch_) + offset;
+  const uint64_t seed =
+      SeedFor(batching_.seed, RandomUse::kOrder, epoch_) + batching_.earlier_steps + offset;
   std::vector<int64_t> samples = batching_.order(epoch_, positions, seed);
   if (samples.size() != positions.size()) {
     FailJob(absl::StrCat("the order gave ", samples.size(), " indices for ", positions.size(),

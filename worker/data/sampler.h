@@ -1,11 +1,13 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <vector>
 
 #include "common/job/batch_sizes.h"
 #include "lockstep/data.h"
+#include "lockstep/v1/trainer.pb.h"
 #include "worker/data/source.h"
 
 // Decides which samples form each step and each micro-batch.
@@ -41,16 +43,18 @@ struct StepCut {
 //   epoch, from 0. Nothing is padded, so an epoch's last step may be *short*. Any other is *whole*.
 // - Micro-batch j of K takes the step's positions j, j + K, ..., as rank j would under DDP at world
 //   size K.
+// - If a resume has changed the batch size or the data, the steps are cut anew from the *origin*.
+//   The rest of that epoch has a Batching of its own, whose offsets count from there.
 //
 // Ranks play no part in this. The number of trainers does only if the job is *recut*, which means
 // that it lets K grow until the trainers can share a step evenly.
 struct Batching {
   int64_t steps_per_epoch() const {
-    return (samples + (drop_last ? 0 : global_batch - 1)) / global_batch;
+    return (samples - first_position + (drop_last ? 0 : global_batch - 1)) / global_batch;
   }
   // Returns the number of samples in an epoch's first `steps` steps.
   int64_t SamplesIn(int64_t steps) const {
-    return steps * global_batch < samples ? steps * global_batch : samples;
+    return std::min(first_position + (steps * global_batch), samples);
   }
   // Returns the number of samples in the step at `offset`.
   int64_t StepSize(int64_t offset) const { return SamplesIn(offset + 1) - SamplesIn(offset); }
@@ -61,6 +65,15 @@ struct Batching {
   int ShuffleVersionOfNewRun() const {
     return shuffle && !order && samples > kLargestStoredShuffle ? kComputedShuffle : kStoredShuffle;
   }
+
+  // These take the origin's epoch or a later one. OfEpoch() returns the Batching for that epoch's
+  // steps, and StepsBefore() counts the steps before its offset 0, up to INT64_MAX.
+  Batching OfEpoch(int64_t epoch) const;
+  int64_t StepsBefore(int64_t epoch) const;
+  // Returns the epoch that a step lies in, or the origin's if the step lies before that.
+  int64_t EpochOf(int64_t step) const;
+  // Returns the origin from which to go on with a state that `earlier` has brought to `step`.
+  v1::Origin OriginAfter(const Batching& earlier, int64_t epoch, int64_t step) const;
 
   // The number of positions in an epoch. It is 0 for a stream, which has no positions.
   int64_t samples = 0;
@@ -74,6 +87,10 @@ struct Batching {
   SampleOrder order;
   int64_t data_size = 0;
   int shuffle_version = kStoredShuffle;
+  v1::Origin origin;
+  // OfEpoch() sets these to the positions and the steps of the epoch that lie before the origin.
+  int64_t first_position = 0;
+  int64_t earlier_steps = 0;
 };
 
 // One epoch's order of samples. It is not thread-safe, but is cheap to copy for each thread.

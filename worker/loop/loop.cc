@@ -84,6 +84,13 @@ int64_t Loop::steps_per_epoch() const {
   return *steps;
 }
 
+std::optional<int64_t> Loop::total_steps() const {
+  if (here_.section() == v1::SECTION_UNSPECIFIED) {
+    FailJob("total_steps depends on the checkpoint that the job resumes; ask within the loop");
+  }
+  return plan_.total_steps < INT64_MAX ? std::optional(plan_.total_steps) : std::nullopt;
+}
+
 void Loop::Register(const std::string& name, Stateful& thing) {
   if (replica_ != nullptr) {
     FailJob(absl::StrCat("the state '", name, "' must be registered before the loop"));
@@ -100,9 +107,9 @@ void Loop::Open(int64_t epochs, std::optional<int64_t> max_steps) {
   if (epochs < 1 || max_steps.value_or(1) < 1) {
     FailJob("a job needs at least one epoch and one step");
   }
-  plan_ = feed_->Plan(epochs, max_steps);
-  plan_.has_epochs = epochs != INT64_MAX;
-  fruitless_steps_ = FruitlessSteps(plan_.total_steps, feed_->steps_per_epoch());
+  epochs_ = epochs;
+  max_steps_ = max_steps;
+  MakePlan();
   const v1::Definition definition = Definition();
   replica_ = std::make_unique<Replica>(
       state_, ConnectProcess(definition, program_),
@@ -111,7 +118,14 @@ void Loop::Open(int64_t epochs, std::optional<int64_t> max_steps) {
                        .uses_all_to_all = numerics_.reproducible,
                        .on_joined = [this](const collective::Group& group) { OnJoined(group); },
                        // The run that wrote the checkpoint has made these calls already.
-                       .on_loaded = [this] { held_logs_.clear(); }});
+                       .on_loaded = [this] { held_logs_.clear(); },
+                       .apply_changes = apply_changes_});
+}
+
+void Loop::MakePlan() {
+  plan_ = feed_->Plan(epochs_, max_steps_);
+  plan_.has_epochs = epochs_ != INT64_MAX;
+  fruitless_steps_ = FruitlessSteps(plan_.total_steps, feed_->steps_per_epoch());
 }
 
 v1::Definition Loop::Definition() const {
@@ -136,6 +150,8 @@ std::optional<int64_t> Loop::NextEpoch() {
   if (here_.section() == v1::SECTION_UNSPECIFIED) {
     const Replica::StartingPoint start = replica_->Start(plan_);
     batching_.shuffle_version = start.shuffle_version;
+    batching_.origin = start.origin;
+    MakePlan();
     next = start.epoch;
   } else if (here_.section() != v1::SECTION_AFTER_STEPS) {
     FailJob("every epoch must run its steps()");

@@ -37,6 +37,12 @@ class Loop {
   void Register(const std::string& name, Stateful& thing);
   // Fails the job if it reads a stream.
   int64_t steps_per_epoch() const;
+  // Returns the step at which the job ends, or nothing if only its stream can tell. Fails the job
+  // before the loop.
+  std::optional<int64_t> total_steps() const;
+  // Says how the program's settings come to hold if the job allows changes. It must come before
+  // Open().
+  void SetApplyChanges(ApplyChanges apply) { apply_changes_ = std::move(apply); }
 
   // Sets the job's length, and connects to the coordinator. Call it once, before NextEpoch(). A
   // program that counts only steps gives INT64_MAX epochs.
@@ -70,6 +76,7 @@ class Loop {
   CoordinatorClient& coordinator() { return replica_->coordinator(); }
 
  private:
+  void MakePlan();
   v1::Definition Definition() const;
   void OnJoined(const collective::Group& group);
   // Returns false if the epoch ends before another step is ready for its body.
@@ -90,7 +97,7 @@ class Loop {
 
   Model& model_;
   const Program program_;
-  // Its shuffle_version is known from the first epoch on.
+  // Its shuffle_version and its origin are known from the first epoch on.
   Batching batching_;
   const collective::BackendKind backend_;
   const Numerics numerics_;
@@ -101,7 +108,11 @@ class Loop {
   EarlierPasses earlier_passes_;
   State state_;
   std::unique_ptr<Feed> feed_;
+  // These are the arguments of Open(), and what follows from them.
+  int64_t epochs_ = 0;
+  std::optional<int64_t> max_steps_;
   JobPlan plan_;
+  ApplyChanges apply_changes_;
 
   std::unique_ptr<Replica> replica_;
   std::unique_ptr<StepRunner> step_runner_;

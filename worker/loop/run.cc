@@ -5,6 +5,7 @@
 #include <cerrno>
 
 #include <ATen/ops/scalar_tensor.h>
+#include <absl/strings/str_cat.h>
 
 #include "lockstep/process.h"
 #include "worker/collective/errors.h"
@@ -34,6 +35,22 @@ auto ReportingErrors(Code code) {
 engine::AnyLossFunction OnBatches(LossFunction loss) {
   return [loss = std::move(loss)](const std::any& batch) {
     return engine::LossResult{loss(std::any_cast<const Batch&>(batch))};
+  };
+}
+
+// libtorch's optimizer does not know its first rate, so a changed one looks like a decayed one.
+engine::ApplyChanges WarnOfOtherRates(const Stateful& optimizer, engine::Loop& loop) {
+  StateDict rates = optimizer.state_dict();
+  std::erase_if(rates, [](const auto& named) { return !named.first.ends_with(".lr"); });
+  return [&optimizer, &loop, rates](const engine::Resumption& /*resumption*/) {
+    const StateDict loaded = optimizer.state_dict();
+    for (const auto& [name, own] : rates) {
+      if (loaded.at(name).equal(own)) continue;
+      loop.Warn(absl::StrCat("the optimizer's ", name, " is the checkpoint's ",
+                             loaded.at(name).item<double>(), ", not the program's ",
+                             own.item<double>(), "; to change it, set it in the step's body"));
+    }
+    return engine::ApplyChanges::result_type();
   };
 }
 
@@ -80,6 +97,7 @@ Run::Run(torch::nn::Module& model, torch::optim::Optimizer& optimizer, const Dat
          const RunOptions& options) {
   std::unique_ptr<Stateful> adapter = engine::StateOf(optimizer);
   parts_ = std::make_unique<Parts>(model, *adapter, train, options);
+  parts_->loop.SetApplyChanges(WarnOfOtherRates(*adapter, parts_->loop));
   parts_->optimizer_adapter = std::move(adapter);
 }
 
@@ -92,6 +110,8 @@ void Run::register_state(const std::string& name, Stateful& thing) {
 std::map<std::string, double>& Run::values() { return parts_->values.numbers; }
 
 int64_t Run::steps_per_epoch() const { return parts_->loop.steps_per_epoch(); }
+
+int64_t Run::total_steps() const { return parts_->loop.total_steps().value_or(INT64_MAX); }
 
 Range<Epoch> Run::epochs(int64_t count, std::optional<int64_t> max_steps) {
   engine::Loop* loop = &parts_->loop;

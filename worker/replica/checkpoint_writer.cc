@@ -132,7 +132,7 @@ void CheckpointWriter::Run() {
 }
 
 absl::Status CheckpointWriter::CheckForRival(const v1::CheckpointOrders& orders) {
-  // Programs without a worker never resume, so several may share a folder.
+  // Programs without a worker each begin a run of their own, so several may share a folder.
   if (!HasWorker() || !orders.has_provenance()) return absl::OkStatus();
   if (!rivals_) {
     ASSIGN_OR_RETURN(rivals_, RunWatched(chores_, orders, "listing the checkpoints",
@@ -161,7 +161,9 @@ void CheckpointWriter::Perform(PendingWrite write) {
       .definition = CheckpointFingerprint(fingerprint_, orders.facts(), orders.shuffle_version()),
       .tags = write.snapshot.tags,
       .ties = write.snapshot.ties,
-      .provenance = ProvenanceOf(orders)};
+      .provenance = ProvenanceOf(orders),
+      .origin = orders.origin(),
+      .changes = orders.changes()};
   auto save = [name, manifest, snapshot = std::move(write.snapshot)](
                   const checkpoint::Store& store) -> absl::StatusOr<std::string> {
     RETURN_IF_ERROR(AwaitCopy(snapshot));

@@ -9,6 +9,7 @@
 
 #include "common/base/status.h"
 #include "common/base/text.h"
+#include "common/job/changes.h"
 #include "common/net/protocol.h"
 #include "worker/collective/errors.h"
 #include "worker/replica/transfer.h"
@@ -58,7 +59,8 @@ Replica::StartingPoint Replica::Start(const JobPlan& plan) {
     BeginActivity(v1::ACTIVITY_WAITING);
     const auto [action, orders] = coordinator_->AwaitAction(
         [&](const v1::TrainerOrders& newest) { return protocol_.Start(newest); });
-    if (action == Action::kProceed) return {orders->epoch(), orders->shuffle_version()};
+    if (action == Action::kProceed)
+      return {orders->epoch(), orders->shuffle_version(), orders->origin()};
     ABSL_CHECK(action == Action::kRestore);
     absl::StatusOr<Restoration> found = finder.Find(orders->restore(), options_.fingerprint, plan);
     if (found.ok() && !found->lacking) return Adopt(*std::move(found), orders->restore(), plan);
@@ -79,17 +81,18 @@ Replica::StartingPoint Replica::Adopt(Restoration found, const v1::Restore& orde
                                       const JobPlan& plan) {
   restoration_ = std::move(found);
   v1::Restored& report = restoration_.report;
-  v1::Position position;
-  if (restoration_.checkpoint) position = report.checkpoints().rbegin()->position();
+  v1::Position position = report.checkpoints().empty() ? report.source().position()
+                                                       : report.checkpoints().rbegin()->position();
+  if (restoration_.init_from) LoadInitialWeights(order);
   ABSL_VLOG(1) << LogPrefix() << "restores run " << report.run() << " at step " << position.step();
 
   if (restoration_.at_end) {
     LoadCheckpoint();
     report.set_epoch(position.epoch());
     protocol_.OnRestored(report, position);
-    return {std::nullopt, report.shuffle_version()};
+    return {std::nullopt, report.shuffle_version(), report.origin()};
   }
-  if (position.closed() && plan.ends_epoch(*restoration_.checkpoint)) {
+  if (position.closed() && restoration_.ends_epoch) {
     // The code before the next epoch's steps has never run, so it has to see this state.
     LoadCheckpoint();
     position.set_epoch(position.epoch() + 1);
@@ -102,20 +105,29 @@ Replica::StartingPoint Replica::Adopt(Restoration found, const v1::Restore& orde
   protocol_.OnRestored(report, std::nullopt);
   position.set_closed(false);
   restored_at_ = position;
-  return {position.epoch(), report.shuffle_version()};
+  return {position.epoch(), report.shuffle_version(), report.origin()};
 }
 
 void Replica::LoadRestoredState() {
   if (!restored_at_) return;
   LoadCheckpoint();
+  // The program may have added to the changes.
+  if (restoration_.resumption) protocol_.OnRestored(restoration_.report, std::nullopt);
   protocol_.OnRestoreLoaded(*restored_at_);
   restored_at_.reset();
 }
 
+// The code before the first epoch's steps has never run, so it has to see these weights.
+void Replica::LoadInitialWeights(const v1::Restore& order) {
+  BeginActivity(v1::ACTIVITY_COPYING);
+  const absl::Status loaded =
+      LoadWeights(*restoration_.init_from, {order.init_skip().begin(), order.init_skip().end()},
+                  state_.model());
+  if (!loaded.ok()) FailJob(absl::StrCat("init_from: ", loaded.message()));
+  restoration_.init_from.reset();
+}
+
 void Replica::LoadCheckpoint() {
-  if (const auto initial = std::exchange(restoration_.init_from, std::nullopt)) {
-    state_.LoadModel(ViewTensors(initial->parts).at(checkpoint::kModelPart));
-  }
   std::optional<checkpoint::Checkpoint>& checkpoint = restoration_.checkpoint;
   if (!checkpoint) return;
   try {
@@ -123,8 +135,24 @@ void Replica::LoadCheckpoint() {
   } catch (const std::exception& error) {
     FailJob(absl::StrCat("cannot load ", checkpoint->path, ": ", collective::Summary(error)));
   }
+  const int64_t step = checkpoint->manifest.step;
   checkpoint.reset();
   options_.on_loaded();
+  if (restoration_.resumption) ChangeSettings(step);
+}
+
+void Replica::ChangeSettings(int64_t step) {
+  Changes& changes = *restoration_.report.mutable_changes();
+  if (options_.apply_changes) {
+    BeginActivity(v1::ACTIVITY_USER_CODE);
+    for (const auto& [name, before, after] : options_.apply_changes(*restoration_.resumption)) {
+      *changes.Add() = MakeChange(step, name, before, after);
+    }
+  }
+  if (const int more = changes.size() - kMostChangesAtOnce; more > 0) {
+    changes.DeleteSubrange(kMostChangesAtOnce, more);
+    *changes.Add() = MakeChange(step, absl::StrCat(more, " more"), "their old values", "new ones");
+  }
 }
 
 std::optional<StepRequests> Replica::BeginStep(absl::FunctionRef<int64_t()> last_step) {

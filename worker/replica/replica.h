@@ -1,10 +1,12 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <functional>
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include <absl/functional/function_ref.h>
 #include <absl/status/statusor.h>
@@ -19,6 +21,10 @@
 #include "worker/state/state.h"
 
 namespace lockstep::engine {
+
+// Makes a program's own settings hold over those that a checkpoint has just brought. It returns the
+// name, the old value and the new value of each change that the fingerprint does not show.
+using ApplyChanges = std::function<std::vector<std::array<std::string, 3>>(const Resumption&)>;
 
 // One trainer's copy of a job's state, which it keeps equal to its peers' while they come and go.
 // It joins each generation, sends or receives the state, compares it, and restores and writes
@@ -55,12 +61,15 @@ class Replica {
     std::function<void(const collective::Group&)> on_joined = [](const collective::Group&) {};
     // This is called when a checkpoint has replaced the state.
     std::function<void()> on_loaded = [] {};
+    // If the job allows changes, this is called next. See ApplyChanges.
+    ApplyChanges apply_changes;
   };
 
   struct StartingPoint {
     // It is absent if the restored checkpoint leaves nothing to train.
     std::optional<int64_t> epoch;
     int shuffle_version = 0;
+    v1::Origin origin;
   };
 
   // `state` must outlive the replica.
@@ -117,7 +126,9 @@ class Replica {
   // Carries out the actions that `decide` gives, and returns the first that is for the driver.
   Action RunProtocol(absl::FunctionRef<Action(const v1::TrainerOrders&)> decide);
   StartingPoint Adopt(Restoration found, const v1::Restore& order, const JobPlan& plan);
+  void LoadInitialWeights(const v1::Restore& order);
   void LoadCheckpoint();
+  void ChangeSettings(int64_t step);
   void Join();
   absl::StatusOr<TrainerProtocol::JoinReport> FormGroupAndTransfer(std::vector<int>& unreachable);
   void LeaveGroup(const absl::Status& cause, std::vector<int> unreachable = {});

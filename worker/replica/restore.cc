@@ -12,7 +12,10 @@
 #include "common/job/fingerprint.h"
 #include "common/net/protocol.h"
 #include "worker/data/sampler.h"
+#include "worker/replica/changed_settings.h"
 #include "worker/replica/checkpoint_identity.h"
+#include "worker/rpc/coordinator_client.h"
+#include "worker/state/lanes.h"
 
 namespace lockstep::engine {
 namespace {
@@ -27,6 +30,8 @@ constexpr absl::Duration kClaimRetryDelay = absl::Milliseconds(50);
 constexpr absl::Duration kCredentialsPatience = absl::Seconds(30);
 // A trainer inspects the folder before it has any orders that could give a limit.
 constexpr absl::Duration kInspectionTimeout = absl::Seconds(10);
+// A job with more steps has no end in sight, and the coordinator would refuse a number far above.
+constexpr int64_t kLongestJob = int64_t{1} << 59;
 
 // Waits until no other job on this machine has the folder. A job that has had the folder before
 // goes on regardless: it is the earlier one, and the other stops at its next save.
@@ -93,20 +98,6 @@ absl::StatusOr<int64_t> ChooseRun(const checkpoint::Store& store, const v1::Rest
                        : std::max<int64_t>(newest, 1);
 }
 
-absl::Status CheckSameJob(JobFingerprint job, JobFingerprint saved, const std::string& dir) {
-  // A script's arguments may differ, as they also give its length and where its data is.
-  if (job.contains("command") && saved.contains("command")) saved["command"] = job["command"];
-  // Cutting a step differently changes the result only in what reproducible mode pins down.
-  const auto is_free = [](const JobFingerprint& fingerprint) {
-    return fingerprint.contains("reproducible") && fingerprint.at("reproducible") == "false";
-  };
-  if (is_free(job) && is_free(saved)) saved["micro_batch"] = job["micro_batch"];
-  std::erase_if(job, [&](const auto& entry) { return IsUnrecorded(entry.first, saved); });
-  const std::string differences = DescribeDifferences(job, saved);
-  if (differences.empty()) return absl::OkStatus();
-  return BadInput(dir, " holds a checkpoint of a different job (here ", differences, ")", kWayOut);
-}
-
 // `command` is a list such as "[python, train.py]". Each environment has its own path to Python.
 std::string_view WithoutInterpreter(std::string_view command) {
   const std::pair<std::string_view, std::string_view> words =
@@ -115,119 +106,227 @@ std::string_view WithoutInterpreter(std::string_view command) {
   return program.starts_with("python") ? words.second : command;
 }
 
-// Says how the job that wrote `saved` was started otherwise than this one, or returns nothing.
-std::string DescribeOtherStart(const v1::Restore& order, const checkpoint::Manifest& saved) {
+// The folder of two jobs may have been moved, so their sources are compared by this.
+std::string LastPartOf(const std::string& path) { return path.substr(path.rfind('/') + 1); }
+
+// Returns how this job's command and env differ from those of the job that wrote `saved`.
+Changes CompareCommands(const v1::Restore& order, const checkpoint::Manifest& saved) {
+  Changes changes;
   const auto now = order.facts().find("command");
   const auto then = saved.definition.find("command");
-  if (now != order.facts().end() && then != saved.definition.end() &&
-      WithoutInterpreter(now->second) != WithoutInterpreter(then->second)) {
-    return "another command, " + then->second;
+  if (now == order.facts().end() || then == saved.definition.end()) return changes;
+  if (WithoutInterpreter(now->second) != WithoutInterpreter(then->second)) {
+    *changes.Add() = MakeChange(saved.step, "command", then->second, now->second);
   }
-  if (!order.has_provenance() || !saved.provenance) return "";
-  if (now != order.facts().end() && saved.provenance->env_hash != order.provenance().env_hash()) {
-    return "a job with another env";
+  const std::string& env_hash = order.provenance().env_hash();
+  if (order.has_provenance() && saved.provenance && saved.provenance->env_hash != env_hash) {
+    *changes.Add() =
+        MakeChange(saved.step, "the hash of env", saved.provenance->env_hash, env_hash);
   }
-  // The folder of both jobs may have been moved since.
-  const auto name_of = [](const std::string& path) { return path.substr(path.rfind('/') + 1); };
-  if (!order.provenance().init_from().empty() &&
-      name_of(saved.provenance->init_from) != name_of(order.provenance().init_from())) {
+  return changes;
+}
+
+// Says how the job that wrote `saved` was started otherwise than this one, or returns nothing. It
+// leaves out what the job records as changes.
+std::string DescribeOtherStart(const v1::Restore& order, const checkpoint::Manifest& saved) {
+  if (const Changes changes = CompareCommands(order, saved);
+      !changes.empty() && !order.allow_changes()) {
+    return changes[0].name() == "command" ? "another command, " + changes[0].before()
+                                          : "a job with another env";
+  }
+  if (!order.provenance().init_from().empty() && saved.provenance &&
+      LastPartOf(saved.provenance->init_from) != LastPartOf(order.provenance().init_from())) {
     return "a job with another init_from";
   }
   return "";
 }
 
-// Returns whether `saved` leaves nothing to train, which is an error unless it is this job's
-// result.
+// Returns whether the restored checkpoint leaves nothing to train, which is an error unless it is
+// this job's result. `place` is where the user would look for it.
 absl::StatusOr<bool> CheckEnd(const v1::Restore& order, const JobPlan& plan,
-                              const checkpoint::Checkpoint& checkpoint, v1::Restored& report) {
-  const checkpoint::Manifest& saved = checkpoint.manifest;
-  if (report.checkpoints().rbegin()->lease() == order.final_lease()) return true;
+                              const std::string& place, Restoration& restoration) {
+  v1::Restored& report = restoration.report;
+  const checkpoint::Manifest& saved = restoration.checkpoint->manifest;
+  if (!report.has_source() && report.checkpoints().rbegin()->lease() == order.final_lease())
+    return true;
   // A program that left its loop early would have stopped there with any length up to that one.
-  const bool stopped_early = saved.closed && saved.provenance &&
+  const bool stopped_early = saved.closed && saved.provenance && report.changes().empty() &&
                              saved.step < saved.provenance->total_steps &&
                              plan.total_steps <= saved.provenance->total_steps;
-  const bool has_last_step = saved.step == plan.total_steps ||
-                             (saved.epoch == plan.last_epoch && plan.ends_epoch(checkpoint));
+  const bool has_last_step =
+      saved.step == plan.total_steps || (saved.epoch == plan.last_epoch && restoration.ends_epoch);
   const bool at_end = stopped_early || saved.step > plan.total_steps ||
                       saved.epoch > plan.last_epoch || (has_last_step && saved.closed);
   // A job that has restored before has had the warnings and errors below.
   if (order.run() != 0) return at_end;
-  const std::string other = DescribeOtherStart(order, saved);
+  const std::string other = report.has_source() ? "" : DescribeOtherStart(order, saved);
   if (!at_end && saved.step < plan.total_steps) {
     if (!other.empty())
       report.add_warnings(absl::StrCat("the checkpoint was written by ", other, kWayOut));
     return false;
   }
+  if (!report.changes().empty() && HasWorker()) {
+    return BadInput(place, " holds a checkpoint of step ", saved.step,
+                    ", and leaves no step for the changed settings; make the job longer, or pass "
+                    "--fresh to start over beside it");
+  }
   if (!other.empty()) {
-    return BadInput(order.dir(), " holds the result of ", other,
+    return BadInput(place, " holds the result of ", other,
                     ", so nothing would be trained; pass --fresh to start over beside it, or give "
                     "this job another name or checkpoint.dir");
   }
   if (saved.step > plan.total_steps) {
-    return BadInput(order.dir(), " holds a checkpoint of step ", saved.step,
-                    ", but this job ends at step ", plan.total_steps, kWayOut);
+    // The steps of the epochs before an origin are no longer known.
+    const std::string end = plan.last_epoch < plan.origin.epoch()
+                                ? absl::StrCat("with epoch ", plan.last_epoch)
+                                : absl::StrCat("at step ", plan.total_steps);
+    return BadInput(place, " holds a checkpoint of step ", saved.step, ", but this job ends ", end,
+                    report.has_source() ? "; make it longer" : kWayOut);
   }
   if (!at_end) return false;  // The code after the last steps has yet to run.
-  report.add_warnings(absl::StrCat(
-      "the job had ended at step ", saved.step,
-      ", so nothing is trained; raise its length to go on, or pass --fresh to start over"));
+  report.add_warnings(absl::StrCat("the job had ended at step ", saved.step,
+                                   ", so nothing is trained; raise its length to go on",
+                                   report.has_source() ? "" : ", or pass --fresh to start over"));
   return true;
+}
+
+v1::Position PositionOf(const checkpoint::Manifest& manifest) {
+  v1::Position position;
+  position.set_epoch(manifest.epoch);
+  position.set_step(manifest.step);
+  position.set_closed(manifest.closed);
+  return position;
 }
 
 v1::CheckpointRef Reference(const checkpoint::Store::Entry& entry) {
   v1::CheckpointRef reference;
   reference.set_lease(entry.name.lease);
   reference.set_folder(entry.name.ToString());
-  reference.mutable_position()->set_epoch(entry.manifest->epoch);
-  reference.mutable_position()->set_step(entry.manifest->step);
-  reference.mutable_position()->set_closed(entry.manifest->closed);
+  *reference.mutable_position() = PositionOf(*entry.manifest);
   reference.set_weights_hash(checkpoint::WeightsHash(*entry.manifest));
   reference.mutable_tags()->Assign(entry.manifest->tags.begin(), entry.manifest->tags.end());
   return reference;
 }
 
-absl::StatusOr<checkpoint::Checkpoint> ReadInitFrom(const std::string& source,
-                                                    JobFingerprint fingerprint,
-                                                    const checkpoint::Progress& progress) {
-  ASSIGN_OR_RETURN(const bool is_checkpoint, checkpoint::IsMarked(source));
-  std::string path = source;
-  if (!is_checkpoint) {
-    const checkpoint::Store store(source, progress);
-    ASSIGN_OR_RETURN(const auto entries, store.List());
-    if (entries.empty()) return absl::NotFoundError(source + " holds no checkpoint");
-    path = store.PathOf(entries.back().name);
+// Returns the settings that this job changes in going on from `saved`.
+absl::StatusOr<Changes> FindChanges(const v1::Restore& order, const JobFingerprint& fingerprint,
+                                    const checkpoint::Manifest& saved, const v1::Restored& report,
+                                    bool allowed, const std::string& place) {
+  JobFingerprint own = CheckpointFingerprint(fingerprint, order.facts(), report.shuffle_version());
+  JobFingerprint theirs = saved.definition;
+  // A job may take up the checkpoint of any other that it names.
+  if (report.has_source()) {
+    for (JobFingerprint* entries : {&own, &theirs}) {
+      entries->erase("name");
+      entries->erase("command");
+    }
   }
-  ASSIGN_OR_RETURN(checkpoint::Checkpoint initial, checkpoint::Read(path, progress));
-  JobFingerprint offered = initial.manifest.definition;
-  for (JobFingerprint* entries : {&fingerprint, &offered}) {
-    std::erase_if(*entries, [](const auto& entry) { return !entry.first.starts_with("tensor "); });
+  ASSIGN_OR_RETURN(Changes changes, CompareSettings(own, theirs, allowed, saved.step, place));
+  // A program without a worker does not know its command.
+  if (allowed && HasWorker()) changes.MergeFrom(CompareCommands(order, saved));
+  return changes;
+}
+
+// Completes `restoration`, which has a checkpoint and says where that comes from.
+absl::Status Accept(const v1::Restore& order, const JobFingerprint& fingerprint,
+                    const JobPlan& given_plan, Restoration& restoration) {
+  v1::Restored& report = restoration.report;
+  checkpoint::Checkpoint& checkpoint = *restoration.checkpoint;
+  const checkpoint::Manifest& saved = checkpoint.manifest;
+  const std::string& place = report.has_source() ? checkpoint.path : order.dir();
+  const bool computed = saved.definition.contains(kShuffleEntry);
+  if (computed && !order.has_provenance()) {
+    return BadInput(place, " holds a run whose shuffle this coordinator does not know; upgrade it");
   }
-  const std::string differences = DescribeDifferences(fingerprint, offered);
-  if (!differences.empty()) return BadInput(path, " holds another model (here ", differences, ")");
-  return initial;
+  if (saved.origin.ByteSizeLong() > 0 && !order.has_allow_changes()) {
+    return BadInput(place,
+                    " holds a run whose batch size or data has changed, which this "
+                    "coordinator cannot follow; upgrade it");
+  }
+  report.set_shuffle_version(computed ? kComputedShuffle : kStoredShuffle);
+  // The job's own checkpoints have its settings already, and a rollback must leave them as they
+  // are.
+  const bool is_own = !report.has_source() && report.checkpoints().rbegin()->lease().starts_with(
+                                                  order.provenance().job() + ".");
+  const bool allowed = order.allow_changes() && !is_own;
+  ASSIGN_OR_RETURN(*report.mutable_changes(),
+                   FindChanges(order, fingerprint, saved, report, allowed, place));
+  *report.mutable_earlier_changes() = saved.changes;
+
+  const JobPlan plan = given_plan.going_on_from ? given_plan.going_on_from(saved) : given_plan;
+  if (plan.origin.ByteSizeLong() > 0) *report.mutable_origin() = plan.origin;
+  restoration.ends_epoch = plan.ends_epoch(checkpoint);
+  ASSIGN_OR_RETURN(restoration.at_end, CheckEnd(order, plan, place, restoration));
+  if (report.has_origin() && plan.total_steps <= kLongestJob)
+    report.set_total_steps(plan.total_steps);
+  if (!allowed) return absl::OkStatus();
+
+  Resumption& resumption =
+      restoration.resumption.emplace(Resumption{.epoch = saved.epoch, .stretch = plan.stretch});
+  for (const v1::Change& change : report.changes()) {
+    resumption.earlier_values[change.name()] = change.before();
+  }
+  if (ChangesOrder(report.changes())) {
+    report.set_shuffle_version(plan.shuffle_version);
+    // A stream's cursors mean nothing in another order, so the epoch begins again unless it is
+    // over.
+    if (!restoration.ends_epoch) checkpoint.parts.erase(kLanesPart);
+  }
+  return absl::OkStatus();
 }
 
 absl::Status AcceptNewest(checkpoint::Store::Newest newest, const v1::Restore& order,
                           const JobFingerprint& fingerprint, const JobPlan& plan,
                           Restoration& restoration) {
-  v1::Restored& report = restoration.report;
-  const checkpoint::Manifest& manifest = newest.checkpoint.manifest;
-  const bool computed = manifest.definition.contains(kShuffleEntry);
-  if (computed && !order.has_provenance()) {
-    return BadInput(order.dir(),
-                    " holds a run whose shuffle this coordinator does not know; upgrade it");
+  const auto& provenance = newest.checkpoint.manifest.provenance;
+  if (order.run() == 0 && !order.resume_from().empty() &&
+      (!provenance || LastPartOf(provenance->init_from) != LastPartOf(order.resume_from()))) {
+    return BadInput(order.dir(), " has a checkpoint of step ", newest.checkpoint.manifest.step,
+                    " already, which the job would take in place of resume_from; pass --fresh to "
+                    "begin a new run there, or remove resume_from");
   }
-  report.set_shuffle_version(computed ? kComputedShuffle : kStoredShuffle);
-  RETURN_IF_ERROR(
-      CheckSameJob(CheckpointFingerprint(fingerprint, order.facts(), report.shuffle_version()),
-                   manifest.definition, order.dir()));
-  for (const auto& entry : newest.history) *report.add_checkpoints() = Reference(entry);
-  ASSIGN_OR_RETURN(restoration.at_end, CheckEnd(order, plan, newest.checkpoint, report));
+  for (const auto& entry : newest.history) *restoration.report.add_checkpoints() = Reference(entry);
+  restoration.checkpoint = std::move(newest.checkpoint);
+  RETURN_IF_ERROR(Accept(order, fingerprint, plan, restoration));
   for (const std::string& warning : newest.warnings) {
+    restoration.report.add_warnings(ValidUtf8(warning) + "; using an older one");
+  }
+  return absl::OkStatus();
+}
+
+// Reads the checkpoint that `resume_from` names, without a change to its folder.
+absl::StatusOr<checkpoint::Store::Newest> ReadSource(const std::string& source,
+                                                     const checkpoint::Progress& progress) {
+  ASSIGN_OR_RETURN(const bool is_checkpoint, checkpoint::IsMarked(source));
+  if (is_checkpoint) {
+    absl::StatusOr<checkpoint::Checkpoint> read = checkpoint::Read(source, progress);
+    RETURN_IF_ERROR(WithContext(read.status(), source));
+    return checkpoint::Store::Newest{.checkpoint = *std::move(read)};
+  }
+  const checkpoint::Store store(source, progress);
+  ASSIGN_OR_RETURN(const auto entries, store.List());
+  if (entries.empty()) return absl::NotFoundError(source + " holds no checkpoint");
+  // A job reads its source again if it loses its state early, when the folder may have a newer one.
+  if (HasWorker()) {
+    return BadInput(source, " is a checkpoint folder; give one of its checkpoints, such as ",
+                    store.PathOf(entries.back().name));
+  }
+  return store.ReadNewest(entries.back().name.run);
+}
+
+absl::Status AcceptSource(const v1::Restore& order, const JobFingerprint& fingerprint,
+                          const JobPlan& plan, const checkpoint::Progress& progress,
+                          Restoration& restoration) {
+  absl::StatusOr<checkpoint::Store::Newest> read = ReadSource(order.resume_from(), progress);
+  RETURN_IF_ERROR(WithContext(read.status(), HasWorker() ? "resume_from" : kResumeFromVariable));
+  v1::Restored& report = restoration.report;
+  report.mutable_source()->set_folder(ValidUtf8(read->checkpoint.path));
+  *report.mutable_source()->mutable_position() = PositionOf(read->checkpoint.manifest);
+  for (const std::string& warning : read->warnings) {
     report.add_warnings(ValidUtf8(warning) + "; using an older one");
   }
-  restoration.checkpoint = std::move(newest.checkpoint);
-  return absl::OkStatus();
+  restoration.checkpoint = std::move(read->checkpoint);
+  return Accept(order, fingerprint, plan, restoration);
 }
 
 absl::StatusOr<Restoration> Search(const v1::Restore& order, const JobFingerprint& fingerprint,
@@ -261,9 +360,10 @@ absl::StatusOr<Restoration> Search(const v1::Restore& order, const JobFingerprin
     return newest.status();
   } else if (!order.committed().empty()) {
     return absl::NotFoundError("the job's checkpoints are no longer in " + order.dir());
+  } else if (!order.resume_from().empty()) {
+    RETURN_IF_ERROR(AcceptSource(order, fingerprint, plan, progress, restoration));
   } else if (!order.init_from().empty()) {
-    absl::StatusOr<checkpoint::Checkpoint> initial =
-        ReadInitFrom(order.init_from(), fingerprint, progress);
+    absl::StatusOr<WeightsFile> initial = ReadWeights(order.init_from(), progress);
     RETURN_IF_ERROR(WithContext(initial.status(), "init_from"));
     restoration.init_from = *std::move(initial);
   }
@@ -317,15 +417,26 @@ v1::Sighting InspectCheckpointFolder() {
 }
 
 JobFingerprint PeekAtStoredFingerprint() {
+  // The job's own folder comes last, as its checkpoints take precedence.
+  std::vector<std::string> places;
+  const char* source = std::getenv(kResumeFromVariable);
+  if (source != nullptr && *source != '\0') places.emplace_back(source);
   const char* dir = std::getenv(kCheckpointVariable);
   const char* fresh = std::getenv(kFreshVariable);
-  if (dir == nullptr || (fresh != nullptr && fresh == std::string_view("1"))) return {};
-  const auto look = [dir = std::string(dir)](
-                        const checkpoint::Progress& progress) -> absl::StatusOr<JobFingerprint> {
-    ASSIGN_OR_RETURN(const auto entries, checkpoint::Store(dir, progress).List());
+  if (dir != nullptr && (fresh == nullptr || fresh != std::string_view("1")))
+    places.emplace_back(dir);
+  const auto look =
+      [places](const checkpoint::Progress& progress) -> absl::StatusOr<JobFingerprint> {
     JobFingerprint newest;
-    for (const checkpoint::Store::Entry& entry : entries) {
-      if (entry.manifest.ok()) newest = entry.manifest->definition;
+    for (const std::string& place : places) {
+      if (const auto manifest = checkpoint::ReadManifest(place); manifest.ok()) {
+        newest = manifest->definition;
+        continue;
+      }
+      ASSIGN_OR_RETURN(const auto entries, checkpoint::Store(place, progress).List());
+      for (const checkpoint::Store::Entry& entry : entries) {
+        if (entry.manifest.ok()) newest = entry.manifest->definition;
+      }
     }
     return newest;
   };

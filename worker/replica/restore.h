@@ -10,6 +10,7 @@
 #include "checkpoint/store.h"
 #include "common/job/fingerprint.h"
 #include "lockstep/v1/trainer.pb.h"
+#include "worker/replica/initial_weights.h"
 
 namespace lockstep::engine {
 
@@ -24,6 +25,22 @@ struct JobPlan {
   std::function<bool(const checkpoint::Checkpoint&)> ends_epoch = [](const auto&) { return false; };
   // The program has code of its own between the epochs, and does not just count steps.
   bool has_epochs = true;
+  // The fields above hold if the steps are cut from this origin.
+  v1::Origin origin;
+  // If this is set, it returns the plan for a job that resumes from the checkpoint.
+  std::function<JobPlan(const checkpoint::Manifest&)> going_on_from;
+  // With its present batch size and data, the run would have needed this many times as many steps
+  // to come as far as the checkpoint. It is 1 if the job's length is given in steps.
+  double stretch = 1;
+};
+
+// What a program needs to know to make its own settings hold over those of a checkpoint.
+struct Resumption {
+  // These are the checkpoint's values of the fingerprint's entries that have changed.
+  JobFingerprint earlier_values;
+  int64_t epoch = 0;
+  // This is JobPlan::stretch.
+  double stretch = 1;
 };
 
 // What a job continues from.
@@ -32,8 +49,12 @@ struct Restoration {
   v1::Restored report;
   // There is no checkpoint if the job starts from its initial state.
   std::optional<checkpoint::Checkpoint> checkpoint;
-  // That state takes its weights from this checkpoint, if the job names one.
-  std::optional<checkpoint::Checkpoint> init_from;
+  // That state takes its weights from this file, if the job names one.
+  std::optional<WeightsFile> init_from;
+  // This is present if the job may change the checkpoint's settings.
+  std::optional<Resumption> resumption;
+  // The checkpoint has all the steps of its epoch.
+  bool ends_epoch = false;
   // This node does not have Restore.expected, so nothing was read.
   bool lacking = false;
   // The checkpoint leaves nothing to train.
@@ -58,9 +79,9 @@ class CheckpointFinder {
 // tells whether the nodes share that folder. It also claims the folder for the job, if it is free.
 v1::Sighting InspectCheckpointFolder();
 
-// Returns the fingerprint of the newest checkpoint in the job's folder, so that a program can take
-// over a default that it chose when the run began. The result is empty if the job is fresh, or if
-// this node can read no checkpoint. A wrong guess does no harm, as the restore compares
+// Returns the fingerprint of the checkpoint that the job is likely to resume from, so that a
+// program can take over a default that it chose when the run began. The result is empty if this
+// node can read no such checkpoint. A wrong guess does no harm, as the restore compares
 // fingerprints.
 JobFingerprint PeekAtStoredFingerprint();
 

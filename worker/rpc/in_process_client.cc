@@ -2,10 +2,13 @@
 // holds a real coordinator::Job with one trainer, so such a run takes the same paths as any other.
 
 #include <algorithm>
+#include <cstdlib>
 #include <deque>
 #include <filesystem>
 #include <iostream>
 
+#include <absl/strings/match.h>
+#include <absl/strings/numbers.h>
 #include <absl/synchronization/mutex.h>
 #include <absl/time/clock.h>
 
@@ -167,13 +170,32 @@ class InProcessClient final : public CoordinatorClient {
   Orders orders_ ABSL_GUARDED_BY(mutex_) = std::make_shared<const v1::TrainerOrders>();
 };
 
+// The checkpoint is only read. What the program saves goes into its own folder.
+absl::Status ResumeAsEnvironmentSays(v1::JobSpec& spec) {
+  const char* source = std::getenv(kResumeFromVariable);
+  if (source == nullptr || *source == '\0') return absl::OkStatus();
+  std::error_code error;
+  const std::string location =
+      absl::StrContains(source, "://") ? source : std::filesystem::absolute(source, error).string();
+  if (location != ValidUtf8(location)) return BadInput(kResumeFromVariable, " is not UTF-8");
+  spec.set_resume_from(location);
+  bool allows = false;
+  if (const char* text = std::getenv(kAllowChangesVariable);
+      text != nullptr && *text != '\0' && !absl::SimpleAtob(text, &allows)) {
+    return BadInput(kAllowChangesVariable, " is '", ValidUtf8(text), "'; give 1 or 0");
+  }
+  spec.set_allow_changes(allows);
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<CoordinatorClient>> CoordinateAlone(const v1::Definition& definition,
                                                                    Program program) {
   coordinator::JobRecord record;
   record.set_id(RandomToken());
-  // Whoever debugs a script wants it to run from the top each time, and apart from the real job.
+  // Whoever debugs a script wants it to run from the same place each time, and apart from the real
+  // job.
   record.set_fresh(true);
   v1::JobSpec& spec = *record.mutable_spec();
   spec.set_name(ValidUtf8(program.name));
@@ -187,6 +209,7 @@ absl::StatusOr<std::unique_ptr<CoordinatorClient>> CoordinateAlone(const v1::Def
   spec.mutable_checkpoint()->set_dir(dir);
   spec.mutable_checkpoint()->set_every_steps(0);
   spec.mutable_workers()->set_hang_timeout(0);
+  RETURN_IF_ERROR(ResumeAsEnvironmentSays(spec));
   if (const auto fault = CompleteJobSpec(spec)) return BadInput(fault->message);
   return std::make_unique<InProcessClient>(std::move(record), definition,
                                            std::move(program.on_idle));

@@ -2,8 +2,11 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
+
+#include <absl/status/statusor.h>
 
 #include "lockstep/stateful.h"
 #include "worker/runtime/undo.h"
@@ -53,6 +56,9 @@ class Model : public Stateful {
   [[nodiscard]] virtual Undo EnterEvalMode() = 0;
   // Returns whether the model uses torch.compile, which makes its first pass in each mode slow.
   virtual bool compiles() const = 0;
+  // Returns the state_dict in a file of torch.save, as far as the model's language can read it
+  // without running code from the file.
+  virtual absl::StatusOr<StateDict> Unpickle(std::string_view file) const = 0;
 
  protected:
   // Sets tensors(). The lists may be in any order.

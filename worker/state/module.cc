@@ -5,8 +5,10 @@
 #include <set>
 
 #include <ATen/ops/empty.h>
+#include <torch/csrc/jit/serialization/pickle.h>
 #include <torch/nn/module.h>
 
+#include "common/base/status.h"
 #include "worker/runtime/failure.h"
 #include "worker/state/tensors.h"
 
@@ -61,6 +63,23 @@ std::vector<std::string> ModuleModel::names() const {
   std::vector<std::string> names = module_.named_parameters().keys();
   for (const auto& buffer : module_.named_buffers()) names.push_back(buffer.key());
   return names;
+}
+
+// libtorch's unpickler can only build tensors and plain values, as it is given no way to find a
+// class.
+absl::StatusOr<StateDict> ModuleModel::Unpickle(std::string_view file) const {
+  try {
+    const c10::IValue loaded = torch::jit::pickle_load({file.begin(), file.end()});
+    StateDict tensors;
+    for (const auto& entry : loaded.toGenericDict()) {
+      tensors[entry.key().toStringRef()] = entry.value().toTensor().detach().cpu();
+    }
+    return tensors;
+  } catch (const std::exception&) {
+    return BadInput(
+        "it is damaged, or is no plain dict of tensors, which is all that a C++ trainer reads; "
+        "write it with torch.save(dict(model.state_dict()), ...), or as a .safetensors file");
+  }
 }
 
 StateDict ModuleModel::state_dict() const {

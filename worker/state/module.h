@@ -26,6 +26,7 @@ class ModuleModel final : public Model {
   void SetBuffer(const std::string& name, const at::Tensor& tensor) override;
   Undo EnterEvalMode() override;
   bool compiles() const override { return false; }
+  absl::StatusOr<StateDict> Unpickle(std::string_view file) const override;
 
   StateDict state_dict() const override;
   void load_state_dict(const StateDict& state) override;

@@ -12,6 +12,7 @@
 #include "lockstep/stateful.h"
 #include "worker/state/digest.h"
 #include "worker/state/layout.h"
+#include "worker/state/model.h"
 #include "worker/state/save_request.h"
 #include "worker/state/snapshot.h"
 
@@ -52,9 +53,7 @@ class State {
   // Returns the live tensors by part, with the request and the layout. Load() takes the same.
   Tensors Collect() const;
   void Load(const Tensors& tensors);
-  void LoadModel(const StateDict& tensors) {
-    parts_.at(checkpoint::kModelPart)->load_state_dict(tensors);
-  }
+  Model& model() const { return dynamic_cast<Model&>(*parts_.at(checkpoint::kModelPart)); }
 
   // Returns the parts' names, and the type and shape of each of the model's tensors.
   JobFingerprint Describe() const;

@@ -3,25 +3,74 @@
 #include <algorithm>
 #include <utility>
 
+#include <absl/strings/numbers.h>
+
 #include "worker/runtime/activity.h"
 
 namespace lockstep::engine {
+namespace {
+
+// Returns how the job that wrote the checkpoint has cut its epochs into steps. A fingerprint that
+// lacks an entry is refused, so `own` only has to give some valid value then.
+Batching BatchingOf(const checkpoint::Manifest& saved, const Batching& own) {
+  const auto number = [&](const char* name, int64_t otherwise) {
+    const auto found = saved.definition.find(name);
+    int64_t value = 0;
+    return found != saved.definition.end() && absl::SimpleAtoi(found->second, &value) && value > 0
+               ? value
+               : otherwise;
+  };
+  const auto drop_last = saved.definition.find("drop_last");
+  return {.samples = number("epoch_size", number("samples", own.samples)),
+          .global_batch = number("global_batch", own.global_batch),
+          .drop_last = drop_last != saved.definition.end() && drop_last->second == "true",
+          .origin = saved.origin};
+}
+
+// Returns the step that would leave as much of the epoch, had the run always been cut as it is now.
+int64_t EquivalentStep(const Batching& batching, int64_t epoch, int64_t step) {
+  return ((epoch + 1) * batching.steps_per_epoch()) - (batching.StepsBefore(epoch + 1) - step);
+}
+
+JobPlan PlanOf(const Batching& batching, int64_t epochs, std::optional<int64_t> max_steps) {
+  const v1::Origin& origin = batching.origin;
+  const int64_t by_epochs =
+      epochs > origin.epoch() ? batching.StepsBefore(epochs) : origin.epoch_step();
+  const int64_t steps = std::min(by_epochs, max_steps.value_or(by_epochs));
+  return {.total_steps = steps,
+          .last_epoch = std::min(epochs - 1, batching.EpochOf(steps)),
+          .shuffle_version = batching.ShuffleVersionOfNewRun(),
+          .ends_epoch =
+              [batching](const checkpoint::Checkpoint& saved) {
+                return saved.manifest.step == batching.StepsBefore(saved.manifest.epoch + 1);
+              },
+          .origin = origin};
+}
+
+}  // namespace
 
 JobPlan IndexedFeed::Plan(int64_t epochs, std::optional<int64_t> max_steps) const {
-  const int64_t per_epoch = batching_.steps_per_epoch();
-  int64_t steps = 0;
-  if (__builtin_mul_overflow(epochs, per_epoch, &steps)) steps = INT64_MAX;
-  steps = std::min(steps, max_steps.value_or(steps));
-  return {.total_steps = steps,
-          .last_epoch = (steps - 1) / per_epoch,
-          .shuffle_version = batching_.ShuffleVersionOfNewRun(),
-          .ends_epoch = [per_epoch](const checkpoint::Checkpoint& saved) {
-            return saved.manifest.step == (saved.manifest.epoch + 1) * per_epoch;
-          }};
+  JobPlan plan = PlanOf(job_, epochs, max_steps);
+  plan.going_on_from = [job = job_, epochs, max_steps](const checkpoint::Manifest& saved) {
+    const Batching earlier = BatchingOf(saved, job);
+    Batching batching = job;
+    batching.origin = job.OriginAfter(earlier, saved.epoch, saved.step);
+    JobPlan moved = PlanOf(batching, epochs, max_steps);
+    const int64_t before = EquivalentStep(earlier, saved.epoch, saved.step);
+    if (before > 0 && moved.total_steps == batching.StepsBefore(epochs)) {
+      moved.stretch = static_cast<double>(EquivalentStep(batching, saved.epoch, saved.step)) /
+                      static_cast<double>(before);
+    }
+    return moved;
+  };
+  return plan;
 }
 
 void IndexedFeed::BeginEpoch(int64_t epoch) {
   epoch_ = epoch;
+  batching_ = job_.OfEpoch(epoch);
+  before_offsets_ = job_.StepsBefore(epoch);
+  ShareLastStep();
   batches_.reset();
   order_.reset();
 }
@@ -32,15 +81,15 @@ EpochOrder& IndexedFeed::Order() {
 }
 
 std::optional<LoadedBatch> IndexedFeed::LoadTinyForWarmUp() {
-  if (!batching_.recut || batching_.micro_batch <= 2 || !batching_.IsWhole(0)) return std::nullopt;
-  return LoadFirst({.micro_batches = batching_.global_batch / 2});
+  if (!job_.recut || job_.micro_batch <= 2 || !job_.IsWhole(0)) return std::nullopt;
+  return LoadFirst({.micro_batches = job_.global_batch / 2});
 }
 
-// Loads the smallest micro-batch of the epoch's first step.
+// Loads the smallest micro-batch of the epoch's first step, also if that lies before the origin.
 LoadedBatch IndexedFeed::LoadFirst(StepCut cut) {
   batches_.reset();
-  std::optional selection(
-      Order().MicroBatch(0, cut, batching_.IsWhole(0) ? cut.micro_batches - 1 : 0));
+  EpochOrder order = batching_.first_position == 0 ? Order() : EpochOrder(job_, epoch_);
+  std::optional selection(order.MicroBatch(0, cut, job_.IsWhole(0) ? cut.micro_batches - 1 : 0));
   return data_
       .Open([selection = std::move(selection)]() mutable {
         return std::exchange(selection, std::nullopt);
@@ -51,9 +100,14 @@ LoadedBatch IndexedFeed::LoadFirst(StepCut cut) {
 void IndexedFeed::JoinGeneration(int rank, int trainers) {
   rank_ = rank;
   balancer_ = MicroBatchBalancer(batching_.sizes().CutFor(trainers), trainers);
+  ShareLastStep();
+  NoteShare(balancer_.assignment().ShareOf(rank_).size(), 0);
+}
+
+void IndexedFeed::ShareLastStep() {
+  const int trainers = balancer_.assignment().trainers();
   short_step_assignment_ = Assignment::Even(
       batching_.CutOf(batching_.steps_per_epoch() - 1, trainers).micro_batches, trainers);
-  NoteShare(balancer_.assignment().ShareOf(rank_).size(), 0);
 }
 
 IndexedFeed::Work IndexedFeed::WorkOf(int64_t offset) const {

@@ -14,21 +14,21 @@ namespace lockstep::engine {
 class IndexedFeed final : public Feed {
  public:
   // `data` and `batching` must outlive the feed.
-  IndexedFeed(DataSource& data, const Batching& batching) : data_(data), batching_(batching) {}
+  IndexedFeed(DataSource& data, const Batching& batching) : data_(data), job_(batching) {}
 
   JobPlan Plan(int64_t epochs, std::optional<int64_t> max_steps) const override;
-  std::optional<int64_t> steps_per_epoch() const override { return batching_.steps_per_epoch(); }
+  std::optional<int64_t> steps_per_epoch() const override { return job_.steps_per_epoch(); }
 
   void BeginEpoch(int64_t epoch) override;
-  int64_t StepsBeforeEpoch() const override { return epoch_ * batching_.steps_per_epoch(); }
+  int64_t StepsBeforeEpoch() const override { return before_offsets_ - batching_.earlier_steps; }
   std::optional<int64_t> LastStepOfEpoch() const override {
-    return StepsBeforeEpoch() + batching_.steps_per_epoch();
+    return before_offsets_ + batching_.steps_per_epoch();
   }
   int64_t SamplesOfEpochUpTo(int64_t step) const override {
-    return batching_.SamplesIn(step - StepsBeforeEpoch());
+    return batching_.SamplesIn(step - before_offsets_);
   }
 
-  LoadedBatch LoadForWarmUp() override { return LoadFirst(batching_.CutOf(0, 1)); }
+  LoadedBatch LoadForWarmUp() override { return LoadFirst(job_.CutOf(0, 1)); }
   std::optional<LoadedBatch> LoadTinyForWarmUp() override;
 
   void JoinGeneration(int rank, int trainers) override;
@@ -57,19 +57,24 @@ class IndexedFeed final : public Feed {
     Work last_step;
   };
 
-  int64_t OffsetOf(int64_t step) const { return step - 1 - StepsBeforeEpoch(); }
+  int64_t OffsetOf(int64_t step) const { return step - 1 - before_offsets_; }
   const Assignment& AssignmentOf(int64_t offset) const {
     return batching_.IsWhole(offset) ? balancer_.assignment() : short_step_assignment_;
   }
   Work WorkOf(int64_t offset) const;
+  void ShareLastStep();
   EpochOrder& Order();
   LoadedBatch LoadFirst(StepCut cut);
   bool IsAtStartOf(int64_t offset) const;
   void Open(int64_t offset);
 
   DataSource& data_;
-  const Batching& batching_;
+  const Batching& job_;
+
+  // These belong to the present epoch, whose offset 0 is the step after `before_offsets_`.
   int64_t epoch_ = 0;
+  Batching batching_ = job_;
+  int64_t before_offsets_ = 0;
   // This is made when it is first needed, since a late trainer skips epochs.
   std::optional<EpochOrder> order_;
 

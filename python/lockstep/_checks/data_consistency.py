@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -75,8 +76,8 @@ def probe(
 ) -> DataSummary:
     """Summarizes the data. Call this before the loop, where all trainers have run the same code."""
     summary: DataSummary = {}
-    # A program without a worker has neither peers nor a checkpoint to differ from.
-    if reproducible or _native.has_worker():
+    # A program without a worker has no peers to differ from, and usually no checkpoint.
+    if reproducible or _native.has_worker() or os.environ.get("LOCKSTEP_RESUME_FROM"):
         summary |= _probe_samples(loader, reproducible, warn)
     if order is not None:
         summary |= _probe_order(order, global_batch, epoch_size, warn)
@@ -179,6 +180,11 @@ def _probe_order(
             f"each step, so samples will be repeated and missed. {remedy}"
         )
     return {_ORDER_KEY: [zlib.crc32(repr(answer).encode())]}
+
+
+def without_order(summary: DataSummary) -> DataSummary:
+    """Leaves out the part that depends on the batch size."""
+    return {name: part for name, part in summary.items() if name != _ORDER_KEY}
 
 
 def describe_difference(own: DataSummary, other: Mapping[str, list[float]]) -> str | None:

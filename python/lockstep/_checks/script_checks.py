@@ -1,6 +1,5 @@
 """Runs each check at its moment of the loop, and collects the warnings."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,7 +9,6 @@ from .._loss import LossFunction
 from .._state.model import Model
 from .._state.model_settings import ModelSettings
 from .._state.parts import Stateful
-from . import overridden_settings
 from .data_consistency import DataSummary
 from .metric_objects import MetricObjectCheck
 from .script_record import ScriptRecord
@@ -53,7 +51,8 @@ class ScriptChecks:
         self._metric_objects = MetricObjectCheck(model.module, warn, reported)
         self.record = ScriptRecord(
             ModelSettings(model),
-            functools.partial(overridden_settings.read, model.module, registered),
+            model.module,
+            registered,
             is_joining,
             warn,
         )

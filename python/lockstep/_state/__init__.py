@@ -10,4 +10,5 @@ model_settings     all else about the model that a loop may change, which includ
 model_structure      tensors that were added, removed, reshaped or tied
 model_attributes     plain attributes, such as a dropout's p
 module_names       the names of modules and tensors, which torch.compile must not change
+pickled_weights    the state_dict in a .pt file, for `init_from`
 """

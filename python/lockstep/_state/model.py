@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .. import _native, _torch_compile
+from . import pickled_weights
 from .module_names import modules_by_name, plain_name, qualified_name
 
 _NO_WRAPPER = "Lockstep reduces the gradients itself; give the Run the plain model"
@@ -117,6 +118,9 @@ class Model:
 
     def compiles(self) -> bool:
         return _torch_compile.has_compiled()
+
+    def unpickle(self, contents: memoryview) -> dict[str, Tensor] | str:
+        return pickled_weights.read(contents)
 
     def state_dict(self) -> dict[str, Tensor]:
         return {

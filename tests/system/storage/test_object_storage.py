@@ -70,6 +70,11 @@ def test_job_resumes_and_exports_from_s3_and_another_starts_from_its_weights(tmp
     inherited = run(heir, 2, env=s3)
     assert inherited.values("step", "step") == [1, 2]
     assert inherited.finished["weights_hash"] == events.finished["weights_hash"]
+    call(*s3_request(s3, "/bucket/model.pt"), "-T", tmp_path / "a/model.pt")
+    from_file = run(heir, 1, "--fresh", "--init-from", "s3://bucket/model.pt", env=s3)
+    assert from_file.finished["weights_hash"] == events.finished["weights_hash"]
+    branch = ("--resume-from", checkpoints[0]["path"], "--set", "checkpoint.dir=branch")
+    assert run(job, 1, *branch, env=s3).finished["weights_hash"] == events.finished["weights_hash"]
     wider = ("--set", "model.hidden=[17]", "--set", "checkpoint.dir=wider", "--json")
     assert "init_from: s3://bucket/first/" in refusal("run", heir, "-w", 1, *wider, env=s3)
 

@@ -181,6 +181,9 @@ class Run {
   std::map<std::string, double>& values();
 
   int64_t steps_per_epoch() const;
+  // Returns the step at which the job ends. Ask within the loop, since it depends on the checkpoint
+  // if a resume has changed the batch size or the data.
+  int64_t total_steps() const;
 
   // Returns the job's remaining epochs, out of `count`. The job also ends after step `max_steps`.
   // The range ends once the final checkpoint is committed. A trainer that the job does not need

@@ -14,6 +14,7 @@
 #include "common/base/hash.h"
 #include "common/base/messages.h"
 #include "common/base/text.h"
+#include "common/job/changes.h"
 #include "common/net/protocol.h"
 #include "common/os/files.h"
 
@@ -120,11 +121,11 @@ v1::Provenance CheckpointLedger::Provenance() const {
   v1::Provenance provenance;
   provenance.set_job(job_.str());
   provenance.set_start_time(record_.start_time());
-  provenance.set_total_steps(definition_.total_steps());
+  provenance.set_total_steps(total_steps());
   v1::JobSpec environment;
   *environment.mutable_env() = spec_.env();
   provenance.set_env_hash(Hasher().Add(SortedBytes(environment)).Hex());
-  provenance.set_init_from(spec_.init_from());
+  provenance.set_init_from(spec_.resume_from().empty() ? spec_.init_from() : spec_.resume_from());
   return provenance;
 }
 
@@ -152,6 +153,8 @@ v1::CheckpointOrders CheckpointLedger::Orders(const std::optional<v1::Position>&
   *orders.mutable_provenance() = Provenance();
   orders.set_stall_timeout_ms(StallTimeoutMs());
   orders.set_shuffle_version(record_.shuffle_version());
+  if (record_.has_origin()) *orders.mutable_origin() = record_.origin();
+  *orders.mutable_changes() = record_.changes();
   AddToFingerprint(*orders.mutable_facts());
   return orders;
 }
@@ -172,6 +175,9 @@ v1::Restore CheckpointLedger::RestoreOrder(const std::string& node) const {
   v1::Restore restore;
   restore.set_runs_elsewhere(record_.first_seen().run());
   restore.set_init_from(spec_.init_from());
+  *restore.mutable_init_skip() = spec_.init_skip();
+  restore.set_resume_from(spec_.resume_from());
+  restore.set_allow_changes(spec_.allow_changes());
   if (!IsS3(spec_.checkpoint().dir()) && !expected().node().empty() && expected().node() != node) {
     restore.set_expected(expected().folder());
   }
@@ -196,6 +202,11 @@ void CheckpointLedger::Adopt(const v1::Restored& restored, const std::string& no
   if (record_.run() == 0) record_.set_start_time(UnixSeconds(now));
   record_.set_run(restored.run());
   record_.set_shuffle_version(restored.shuffle_version());
+  record_.clear_origin();
+  if (restored.has_origin()) *record_.mutable_origin() = restored.origin();
+  record_.set_total_steps(restored.total_steps());
+  record_.clear_changes();
+  AppendChanges(restored.earlier_changes(), *record_.mutable_changes());
   record_.clear_kept();
   record_.clear_saved();
   if (!restored.checkpoints().empty()) {
@@ -219,11 +230,29 @@ void CheckpointLedger::Adopt(const v1::Restored& restored, const std::string& no
     }
     *record_.mutable_saved() = read.position();
     if (read.lease() == record_.unmarked().lease()) Announce(read, now);
-    v1::ResumedEvent& resumed = *event_log_.Add(now).mutable_resumed();
-    resumed.set_step(read.position().step());
-    resumed.set_path(PathOf(read));
+    AnnounceResume(read.position().step(), PathOf(read), now);
+  } else if (restored.has_source()) {
+    AnnounceResume(restored.source().position().step(), restored.source().folder(), now);
   }
   record_.clear_unmarked();
+}
+
+void CheckpointLedger::AnnounceResume(int64_t step, const std::string& path, absl::Time now) {
+  v1::ResumedEvent& resumed = *event_log_.Add(now).mutable_resumed();
+  resumed.set_step(step);
+  resumed.set_path(path);
+}
+
+void CheckpointLedger::AdoptChanges(const v1::Restored& restored, absl::Time now) {
+  if (restored.changes().empty()) return;
+  Changes all;
+  AppendChanges(restored.earlier_changes(), all);
+  AppendChanges(restored.changes(), all);
+  if (std::ranges::equal(all, record_.changes(), Same)) return;
+  *record_.mutable_changes() = std::move(all);
+  v1::ChangedEvent& changed = *event_log_.Add(now).mutable_changed();
+  changed.set_step(restored.changes(0).step());
+  AppendChanges(restored.changes(), *changed.mutable_changes());
 }
 
 void CheckpointLedger::ContinueFrom(int64_t step) {

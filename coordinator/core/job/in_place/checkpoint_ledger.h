@@ -66,6 +66,9 @@ class CheckpointLedger {
   v1::Restore RestoreOrder(const std::string& node) const;
   // Takes over the checkpoints that a restore on `node` has found.
   void Adopt(const v1::Restored& restored, const std::string& node, absl::Time now);
+  // Records the settings that the restore has changed, which are all known once its state is
+  // loaded. It is safe to repeat.
+  void AdoptChanges(const v1::Restored& restored, absl::Time now);
   // Forgets what the first restore found, because there is a `newer` checkpoint on another node.
   void StartOver(const v1::CheckpointRef& newer);
   // Notes that the job goes on after `step`, so a later checkpoint is no longer of its state.
@@ -77,6 +80,11 @@ class CheckpointLedger {
   const v1::Sighting& first_seen() const { return record_.first_seen(); }
   void SetFirstSeen(const v1::Sighting& found) { *record_.mutable_first_seen() = found; }
   int shuffle_version() const { return record_.shuffle_version(); }
+  const v1::Origin& origin() const { return record_.origin(); }
+  // Returns the step at which the job ends, or 0 if that is not known.
+  int64_t total_steps() const {
+    return record_.total_steps() > 0 ? record_.total_steps() : definition_.total_steps();
+  }
 
   // Returns whether the state at `position` is safe, and the owner has nothing left to do.
   bool IsSettled(const v1::Position& position) const;
@@ -103,6 +111,7 @@ class CheckpointLedger {
   void AddToFingerprint(google::protobuf::Map<std::string, std::string>& fingerprint) const;
   int64_t StallTimeoutMs() const;
   void Announce(const v1::CheckpointRef& checkpoint, absl::Time now);
+  void AnnounceResume(int64_t step, const std::string& path, absl::Time now);
 
   const JobId job_;
   const v1::JobSpec& spec_;

@@ -395,7 +395,7 @@ void InPlaceRecovery::CarryOut(const GenerationPlan& plan, absl::Time now) {
       return wait();
     case kBegin:
       remove(plan.released);
-      membership_.Begin(plan, definition_.total_steps(), now);
+      membership_.Begin(plan, ledger_.total_steps(), now);
       for (const Trainer* member : roster_.Members()) failures_.OnRankAssigned(*member);
       return;
   }
@@ -465,6 +465,7 @@ void InPlaceRecovery::CompleteOrders(const Trainer& trainer, v1::TrainerOrders& 
   orders.set_print_stacks(trainer.hung_at.has_value());
   if (const v1::CheckpointRef* saved = ledger_.saved()) *orders.mutable_saved() = *saved;
   orders.set_shuffle_version(ledger_.shuffle_version());
+  if (ledger_.origin().ByteSizeLong() > 0) *orders.mutable_origin() = ledger_.origin();
 
   membership_.CompleteOrders(trainer, orders);
   if (trainer.record.member()) {
@@ -506,7 +507,7 @@ void InPlaceRecovery::CompleteStatus(v1::JobStatus& status, absl::Time now) cons
                                         ledger_.expected().position().step()));
   }
   status.set_generation(generation.number());
-  status.set_total_steps(definition_.total_steps());
+  status.set_total_steps(ledger_.total_steps());
   status.set_epoch(membership_.epoch().value_or(0));
   if (const std::optional<BatchSizes> batches = definition_.Size().batches;
       batches && !lifecycle_.ended() &&

@@ -72,7 +72,10 @@ bool Restore::AwaitRestorer(int exchange_version, Holdup& holdup, absl::Time now
   if (restorer == nullptr) return false;
   const v1::TrainerStatus& status = restorer->status;
   if (status.has_restored() && !membership_.epoch()) OnRestored(*restorer, now);
-  if (status.has_restored() && restorer->at_rest()) return false;
+  if (status.has_restored() && restorer->at_rest()) {
+    ledger_.AdoptChanges(status.restored(), now);
+    return false;
+  }
 
   if (lifecycle_.cancelling()) {
     lifecycle_.End(v1::JOB_STATE_CANCELLED);
@@ -99,8 +102,9 @@ void Restore::OnRestored(const Trainer& restorer, absl::Time now) {
   lacking_.clear();
   errors_.clear();
   const auto& found = restored.checkpoints();
-  membership_.ContinueFrom(found.empty() ? v1::Position() : found.rbegin()->position(),
-                           restored.epoch(), now);
+  membership_.ContinueFrom(
+      found.empty() ? restored.source().position() : found.rbegin()->position(), restored.epoch(),
+      now);
   last_call_ends_ = now + timeouts_.last_call;
 }
 

@@ -239,6 +239,11 @@ class Run:
         """False in an epoch that the job had left before this trainer could join."""
         return self._engine.loop.holds_state()
 
+    @property
+    def _end_of_epoch(self) -> int | None:
+        """The step that completes the present epoch. A stream knows it only afterwards."""
+        return self._engine.loop.end_of_epoch()
+
     def epochs(self, count: int, *, max_steps: int | None = None) -> Iterable[Epoch]:
         """Yields the job's remaining epochs, out of `count`. Step `max_steps` also ends the job.
 

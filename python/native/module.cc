@@ -172,6 +172,7 @@ void BindLoop(py::module_& module) {
                  });
            })
       .def("step_ends_epoch", [](Loop& self) { return self.engine().StepEndsEpoch(); })
+      .def("end_of_epoch", [](Loop& self) { return self.engine().EndOfEpoch(); })
       .def("holds_state", [](Loop& self) { return self.engine().holds_state(); })
       .def("is_leader", [](Loop& self) { return self.engine().IsLeader(); })
       .def("event_feed", [](Loop& self) { return EventFeed(self.engine().coordinator()); })

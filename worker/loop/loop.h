@@ -58,6 +58,8 @@ class Loop {
   std::optional<Step> NextStep();
   // Returns whether the step whose body is running is its epoch's last.
   bool StepEndsEpoch() const { return feed_->EndsEpoch(step_.number); }
+  // Returns the step that completes the present epoch if that is known, even if the job ends first.
+  std::optional<int64_t> EndOfEpoch() const { return feed_->LastStepOfEpoch(); }
   // Says that the user's code has left a step's body for good. After a `break` the step counts.
   void LeaveSteps(bool by_exception);
   // This is like a `break`, but the step that is open, if any, was not applied and does not count.

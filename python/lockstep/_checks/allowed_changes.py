@@ -20,6 +20,8 @@ from .overridden_settings import FROZEN, IN_EVAL_MODE, Settings, as_text
 
 # An optimizer has other state tensors if one of these keys of a group is turned on or off.
 _SHAPING_KEYS = ("amsgrad", "centered")
+# A scheduler reads the keys of a group that end like this, such as initial_lr and max_momentum.
+_SCHEDULED_ENDINGS = ("lr", "_momentum")
 _WAY_OUT = "and a resume cannot change that; to keep the weights, pass --fresh and --init-from"
 
 
@@ -70,9 +72,7 @@ class OwnSettings:
         for name in self._groups:
             self._refuse_other_state(name, first, now)
             applied |= self._apply_to_groups(name, changed)
-            scheduler = self._scheduler_of(name)
-            if scheduler and self._replay(name, scheduler, changed, resumption):
-                replayed.add(scheduler)
+            replayed |= self._apply_to_schedulers(name, changed, resumption)
         for name, values in self._values.items():
             if name in replayed:
                 applied |= changed.keys() & {*values, overridden_settings.class_key(name)}
@@ -130,17 +130,21 @@ class OwnSettings:
             applied |= {f"{prefix}.{key}" for key in before}
         return applied
 
-    def _scheduler_of(self, name: str) -> str | None:
-        """Returns the name of the optimizer's only scheduler, if that can be replayed."""
-        optimizer = self._registered[name]
-        found = [
-            other
-            for other in self._values
-            if getattr(self._registered[other], "optimizer", None) is optimizer
-        ]
-        has_same_groups = len(optimizer.param_groups) == len(self._groups[name])
-        is_plain = len(found) == 1 and found[0] in self._schedules and has_same_groups
-        return found[0] if is_plain else None
+    def _apply_to_schedulers(self, name: str, changed: Settings, at: Resumption) -> set[str]:
+        """Makes the optimizer's schedulers follow, and returns the name of a replayed one."""
+        groups = self._registered[name].param_groups
+        found = [each for each in self._values if schedules.drives(self._registered[each], groups)]
+        can_replay = (
+            len(found) == 1
+            and found[0] in self._schedules
+            and len(groups) == len(self._groups[name])
+        )
+        if can_replay and self._replay(name, found[0], changed, at):
+            return set(found)
+        if any(_decides_rate(key, name) for key in changed):
+            for each in found:
+                schedules.note_rates(self._registered[each])
+        return set()
 
     def _replay(self, name: str, scheduler_name: str, changed: Settings, at: Resumption) -> bool:
         """Replays the schedule if anything that decides it has changed, and returns whether so."""
@@ -149,15 +153,11 @@ class OwnSettings:
         # A scheduler that is stepped once in an epoch is where it should be, whatever the batch.
         target = round(reached * at.stretch) if reached > at.epoch + 1 else reached
         own_keys = {*self._values[scheduler_name], overridden_settings.class_key(scheduler_name)}
-        has_changed = any(
-            key in own_keys
-            or (key.startswith(f"{name}.param_groups[") and key.endswith(("lr", "_momentum")))
-            for key in changed
-        )
+        has_changed = any(key in own_keys or _decides_rate(key, name) for key in changed)
         if not (has_changed or target != reached or schedules.follows_functions(scheduler)):
             return False
         for own, group in zip(self._groups[name], scheduler.optimizer.param_groups, strict=True):
-            group.update({k: _copy(v) for k, v in own.items() if k.endswith(("lr", "_momentum"))})
+            group.update({k: _copy(v) for k, v in own.items() if k.endswith(_SCHEDULED_ENDINGS)})
         schedules.replay(scheduler_name, scheduler, _copy(self._schedules[scheduler_name]), target)
         return True
 
@@ -174,6 +174,10 @@ class OwnSettings:
                 functools.reduce(operator.getitem, outer, state)[key] = value
             thing.load_state_dict(state)
         return applied
+
+
+def _decides_rate(setting: str, optimizer: str) -> bool:
+    return setting.startswith(f"{optimizer}.param_groups[") and setting.endswith(_SCHEDULED_ENDINGS)
 
 
 def _copy(value: Any) -> Any:  # noqa: ANN401

@@ -5,12 +5,24 @@ give the new schedule: a cosine that has reached 0 would stay there. The schedul
 back to where the script had it before the loop, and stepped forward.
 """
 
+import copy
 import warnings
 from typing import Any
 
 from torch.optim import lr_scheduler
 
 from .. import _native
+
+
+def drives(scheduler: object, groups: list[dict[str, Any]]) -> bool:
+    """Returns whether the object schedules these groups, maybe through Accelerate's wrapper."""
+    return getattr(getattr(scheduler, "optimizer", None), "param_groups", None) is groups
+
+
+def note_rates(scheduler: Any) -> None:  # noqa: ANN401
+    """Makes `get_last_lr` give the rates that the groups have now."""
+    if hasattr(scheduler, "_last_lr"):
+        scheduler._last_lr = [copy.copy(group["lr"]) for group in scheduler.optimizer.param_groups]
 
 
 def can_replay(scheduler: object) -> bool:

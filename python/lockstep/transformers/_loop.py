@@ -134,9 +134,10 @@ class TrainingLoop:
 
     def train(self) -> TrainOutput:
         trainer = self._trainer
-        # A stream is read again until the last step, whatever length it claims to have.
-        epochs = sys.maxsize if self._streams else trainer.state.num_train_epochs
-        for epoch in self._run.epochs(epochs, max_steps=trainer.state.max_steps):
+        epochs, max_steps = self._length()
+        for epoch in self._run.epochs(epochs, max_steps=max_steps):
+            # A resume with another batch size or data set moves the end of a job of whole epochs.
+            trainer.state.max_steps = self._run.total_steps
             self._run_epoch(epoch)
         self._follow_leader()
         self.saver.forget_lost_best_folder()
@@ -144,6 +145,17 @@ class TrainingLoop:
             self._model.eval()
             trainer.optimizer.eval()
         return trainer._finalize_training(None, self._samples, self._start_time)
+
+    def _length(self) -> tuple[int, int | None]:
+        """Returns the job's epochs and steps, such that only what the arguments give ends it."""
+        args, state = self._trainer.args, self._trainer.state
+        if self._streams:
+            # A stream is read again until the last step, whatever length it claims to have.
+            return sys.maxsize, state.max_steps
+        if args.max_steps > 0:
+            return state.max_steps, state.max_steps
+        has_whole_epochs = state.num_train_epochs == args.num_train_epochs
+        return state.num_train_epochs, None if has_whole_epochs else state.max_steps
 
     def close(self) -> None:
         """Frees the Run. It would keep the model alive, as no collector sees into the engine."""
@@ -165,15 +177,15 @@ class TrainingLoop:
             self._end_step(epoch)
             if position.stops:
                 self._run.stop()
-            elif not self._is_epoch_complete(epoch):
+            elif not self._is_epoch_complete():
                 self._announce_step()
         # A joiner passes through the epochs that the job has left, without the job's state.
         if self._run._holds_state:
             self._end_epoch(epoch)
 
-    def _is_epoch_complete(self, epoch: Epoch) -> bool:
+    def _is_epoch_complete(self) -> bool:
         state = self._trainer.state
-        last = state.max_steps if self._streams else (epoch.number + 1) * self._steps_per_epoch
+        last = state.max_steps if self._streams else self._run._end_of_epoch
         return bool(state.global_step >= min(last, state.max_steps))
 
     def _announce_step(self) -> None:
@@ -238,6 +250,9 @@ class TrainingLoop:
     def _end_step(self, epoch: Epoch) -> None:
         state, position = self._trainer.state, self._position
         state.global_step += 1
+        if not self._streams and (end := self._run._end_of_epoch):
+            # Only the steps that are left are sure to have the present size.
+            position.epoch_began_after = end - self._steps_per_epoch
         batches = (state.global_step - position.epoch_began_after) * self._sizes.micro_batches
         state.epoch = epoch.number + min(batches / self._batches_per_epoch, 1.0)
         self._notes["seconds"] = time.time() - self._start_time
@@ -255,7 +270,7 @@ class TrainingLoop:
     def _end_epoch(self, epoch: Epoch) -> None:
         trainer, position = self._trainer, self._position
         self._follow_leader()
-        while not (self._streams or position.stops or self._is_epoch_complete(epoch)):
+        while not (self._streams or position.stops or self._is_epoch_complete()):
             self._end_skipped_step(epoch)
         self._call("on_epoch_end")
         self._log_evaluate_and_save(epoch)

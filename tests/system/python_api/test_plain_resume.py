@@ -81,6 +81,8 @@ def train(model, optimizer, steps, *schedulers, epochs=99, batch=4, metric=()):
     for epoch in run.epochs(epochs, max_steps=steps):
         for _ in epoch.steps(lambda batch: model(batch).square().mean()):
             rates.append(float(optimizer.param_groups[0]["lr"]))
+            if schedulers and hasattr(schedulers[-1], "get_last_lr"):
+                assert schedulers[-1].get_last_lr() == rates[-1:]
             optimizer.step()
             for scheduler in schedulers:
                 scheduler.step(*metric)

@@ -125,6 +125,8 @@ def test_lost_leader_rollback_and_end(tmp_path, cluster, services):
             runs and (10, "val/loss") in in_wandb(runs) and (10, "val/loss") in in_mlflow(tmp_path)
         )
     )
+    (run_in_wandb,) = runs.values()
+    rows_before = len(run_in_wandb.history)
     (tmp_path / "all-lost").touch()
     assert watch.wait() == 0
 
@@ -133,10 +135,9 @@ def test_lost_leader_rollback_and_end(tmp_path, cluster, services):
     assert_all_hold(tmp_path, runs, events)
     _, run = mlflow_run(tmp_path)
     assert (run.info.status, run.data.params) == ("FINISHED", {"lr": "0.1"})
-    (run,) = runs.values()
-    assert run.exit_code == 0
+    assert run_in_wandb.exit_code == 0
     # The last leader has gone on where the server's history ended.
-    assert [row["lockstep/step"] for row in run.rows() if "train/loss" in row].count(1) == 1
+    assert min(row["lockstep/step"] for row in run_in_wandb.rows()[rows_before:]) > 1
 
 
 def test_stopped_job_is_whole_and_the_next_continues_its_run(tmp_path, services):

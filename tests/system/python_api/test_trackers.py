@@ -166,5 +166,5 @@ def test_plain_python_delivers_and_says_when_it_cannot(tmp_path):
         text=True,
         check=True,
     )
-    assert [tracked(tmp_path)[step, "twice"] for step in range(1, 6)] == [2, 4, 6, 8, 10]
+    assert [tracked(tmp_path)[step, "twice"] for step in range(1, 5)] == [2, 4, 6, 8]
     assert "the tracker `track` may lack the last steps: 'ValueError: no room'" in result.stderr

@@ -102,7 +102,7 @@ def test_file_takes_one_optimizer_and_mistakes_are_refused(folder):
 
 
 def test_cpp_program_is_refused(tmp_path):
-    run(probe.write_job(tmp_path, probe.make_data(8), epochs=1, global_batch=8), 1)
+    run(probe.write_job(tmp_path, probe.make_data(8), epochs=1, global_batch=8, micro_batch=8), 1)
     assert "C++ program" in refusal("export", tmp_path / "out", tmp_path / "x.pt", "--optimizer")
 
 

@@ -185,7 +185,7 @@ def _encode(effects: dict[str, effect.Effect]) -> Tensor:
 
 
 def _decode(joined: Tensor, device: torch.device) -> Iterator[dict[str, effect.Effect]]:
-    def place(storage: torch.UntypedStorage, location: str) -> Any:  # noqa: ANN401
+    def place(storage: Any, location: str) -> Any:  # noqa: ANN401
         return storage if location == "cpu" else storage.to(device=device)
 
     file = io.BytesIO(joined.numpy().tobytes())

@@ -52,8 +52,7 @@ class ReportingHandler(CallbackHandler):
         """`notes` is a dict in the job's state, where each leader finds what the last one knew."""
         self._run, self._notes = run, notes
         # A resumed job gets the id from its checkpoint, and so goes on in the same tracked run.
-        notes["run_id"] = os.environ.get("LOCKSTEP_JOB") or uuid.uuid4().hex[:12]
-        notes["log_times"] = []
+        notes.update(_new_tracked_run())
 
     def detach(self) -> None:
         self._run = None
@@ -89,6 +88,9 @@ class ReportingHandler(CallbackHandler):
         """Starts the reporters where the job stands. The trainer must have the job's state."""
         self.reports = True
         args, state = trainer.args, trainer.state
+        # A job that branches off into another folder, or runs without a worker, is another run.
+        if self._notes.get("folder") != os.environ.get("LOCKSTEP_CHECKPOINT_DIR", ""):
+            self._notes.update(_new_tracked_run())
         with long_task("starting the experiment trackers"):
             for callback in filter(is_reporter, self.callbacks):
                 continues = _continue_tracked_run(callback, args, self._notes["run_id"])
@@ -114,6 +116,14 @@ class ReportingHandler(CallbackHandler):
             logs = dict(entry)
             then.global_step, then.epoch = logs.pop("step"), logs.get("epoch")
             self._call([tracker], "on_log", trainer.args, then, TrainerControl(), logs=logs)
+
+
+def _new_tracked_run() -> dict[str, Any]:
+    return {
+        "run_id": os.environ.get("LOCKSTEP_JOB") or uuid.uuid4().hex[:12],
+        "folder": os.environ.get("LOCKSTEP_CHECKPOINT_DIR"),
+        "log_times": [],
+    }
 
 
 def _continue_tracked_run(

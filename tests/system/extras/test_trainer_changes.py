@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 from harness.huggingface import assert_same_weights, byte_tokenizer, texts, tiny_gpt
+from harness.jobs import contents
 
 import lockstep
 from lockstep.transformers import Trainer
@@ -24,10 +25,10 @@ def summed_loss(outputs, labels, num_items_in_batch):
     return total / num_items_in_batch
 
 
-def train(lr, global_batch, length):
+def train(lr, global_batch, arguments):
     args = transformers.TrainingArguments(
         "out",
-        **length,
+        **arguments,
         per_device_train_batch_size=2,
         train_sampling_strategy="sequential",
         optim="sgd",
@@ -87,3 +88,15 @@ def test_linear_schedule_ends_with_the_job(tmp_path, monkeypatch, length, size, 
     assert [entry["learning_rate"] for entry in log] == pytest.approx(rates)
     assert [entry["epoch"] for entry in log] == pytest.approx(epochs)
     assert_same_weights(trainer.model, model)
+
+
+def test_resume_without_a_worker_leaves_the_tracked_run_alone(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    arguments = {"max_steps": 5, "report_to": "tensorboard"}
+    train(0.3, 4, arguments)
+    (first,) = (tmp_path / "out/runs").iterdir()
+    logged = contents(first)
+    monkeypatch.setenv("LOCKSTEP_RESUME_FROM", str(next(tmp_path.glob("checkpoints/*"))))
+    assert train(0.3, 4, arguments | {"max_steps": 6}).state.global_step == 6
+    assert contents(first) == logged
+    assert len(list((tmp_path / "out/runs").iterdir())) == 2

@@ -163,6 +163,14 @@ def test_schedule_of_a_job_of_epochs_ends_with_it_after_a_change_of_batch(
     assert rates == pytest.approx(plain_rates(optimizer, 3 * 24 // batch, scheduler)[-steps_left:])
 
 
+def test_rate_in_a_tensor_changes_too(resume):
+    for lr, end in ((0.1, 3), (0.02, 5)):
+        model, optimizer = build(torch.tensor(lr), torch.optim.AdamW)
+        rates = train(model, optimizer, end, lr_scheduler.ExponentialLR(optimizer, 0.5))
+        resume()
+    assert rates == pytest.approx([0.02 / 8, 0.02 / 16])
+
+
 def test_settings_outside_the_fingerprint_hold_only_if_changes_are_allowed(resume, capfd):
     class Average:
         def __init__(self, decay):

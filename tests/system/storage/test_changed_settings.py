@@ -203,6 +203,28 @@ def test_job_goes_back_to_an_earlier_checkpoint_as_a_new_run(tmp_path):
     assert not run(job, 1, *flags, cwd=tmp_path).of("step")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("step", [7, 9, 18])
+def test_reproducible_job_gives_the_same_bits_on_any_number_of_trainers(tmp_path, step):
+    """The change comes within an epoch, or after its last step and before the code that follows."""
+    body = SCRIPT.replace("num_workers=0", "num_workers=1, reproducible=True")
+    job = scripts.write_job(
+        tmp_path, body, checkpoint={"dir": "out", "every_steps": step, "keep": 9}
+    )
+    run(job, 1, "--set", "env.SETTINGS=(0.1, 6, 99)")
+    (source,) = (
+        path.parent
+        for path in (tmp_path / "out").glob(f"*-step{step:08}-*/manifest.json")
+        if not json.loads(path.read_text())["closed"]
+    )
+    flags = (*SECOND_DAY, "--resume-from", source)
+    ends = [run(job, n, *flags, "--set", f"checkpoint.dir=out{n}") for n in (1, 2, 3)]
+    assert len({events.finished["weights_hash"] for events in ends}) == 1
+    steps, expected = expected_of_script(step)
+    assert ends[2].values("step", "step") == list(range(step + 1, steps + 1))
+    torch.testing.assert_close(weights_of(ends[2]), expected, rtol=1e-4, atol=1e-5)
+
+
 def test_checkpoint_of_the_first_release_takes_a_new_rate(tmp_path):
     shutil.copytree(ROOT / "tests/data/first-release/python", tmp_path, dirs_exist_ok=True)
     script = tmp_path / "train.py"

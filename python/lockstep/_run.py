@@ -175,7 +175,7 @@ class Run:
 
         self._registered: dict[str, Any] = {"optimizer": optimizer}
         self._updates = UpdateDetector(model)
-        self._updates.watch_if_optimizer(optimizer)
+        self._updates.watch(optimizer)
         self._checks = ScriptChecks(
             self._model,
             registered=self._registered,
@@ -209,7 +209,7 @@ class Run:
             stateful = OptimizerState(thing, self._model.module)
         self._engine.lock.call(self._engine.loop.register, name, Part(name, stateful, self._device))
         self._registered[name] = thing
-        self._updates.watch_if_optimizer(thing)
+        self._updates.watch(thing)
 
     @property
     def values(self) -> dict[str, Any]:

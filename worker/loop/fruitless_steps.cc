@@ -39,14 +39,14 @@ std::string FruitlessSteps::OnSkipped(int64_t step, const StepTotals& totals) {
   return reason_;
 }
 
-void FruitlessSteps::OnReduced(int64_t step, const StepTotals& totals) {
-  non_finite_ = 0;
-  skipped_ = 0;
-  overflowed_ = totals.overflowed ? overflowed_ + 1 : 0;
-  if (overflowed_ == kOverflowLimit) {
+void FruitlessSteps::OnPass(int64_t step, size_t pass, const StepTotals& totals) {
+  int& overflows = overflows_by_pass_[pass];
+  overflows = totals.overflowed ? overflows + 1 : 0;
+  if (overflows == kOverflowLimit) {
     FailJob(absl::StrCat("in step ", step, " the scaled gradient has overflowed, as in the ",
                          kOverflowLimit - 1,
-                         " steps before; call the scaler's update() in every step, or use bf16"));
+                         " steps before; check the loss for a gradient that is never finite, "
+                         "as that of sqrt(0), or use bf16"));
   }
 }
 

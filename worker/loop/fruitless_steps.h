@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 
@@ -17,8 +18,10 @@ class FruitlessSteps {
 
   // Counts a step that is skipped for its totals, and returns the reason.
   std::string OnSkipped(int64_t step, const StepTotals& totals);
+  // Counts a pass whose gradient is given to the program.
+  void OnPass(int64_t step, size_t pass, const StepTotals& totals);
   // Counts a step whose body runs.
-  void OnReduced(int64_t step, const StepTotals& totals);
+  void OnBody() { non_finite_ = skipped_ = 0; }
   // Call this at an epoch's end. A stream shows only then that the job has skipped all its data.
   void OnEpochEnd(int64_t step) const;
 
@@ -27,8 +30,8 @@ class FruitlessSteps {
 
   int64_t skip_limit_ = 0;
   int64_t skipped_ = 0;
-  int non_finite_ = 0;
-  int overflowed_ = 0;
+  int64_t non_finite_ = 0;
+  std::map<size_t, int> overflows_by_pass_;
   std::string reason_;
 };
 

@@ -279,17 +279,20 @@ bool Loop::ReduceNextStep() {
       v1::Event event;
       event.mutable_skipped()->set_reason(fruitless_steps_.OnSkipped(number, *totals));
       CommitStep(std::move(event));
-    } else if (pass + 1 < passes.size()) {
-      ApplyEarlierPass(passes[pass], *totals);
-    } else {
-      fruitless_steps_.OnReduced(number, *totals);
-      step_ = {.number = number,
-               .loss = totals->loss,
-               .metrics = std::move(totals->metrics),
-               .weight = totals->weight};
-      step_.metrics.insert(earlier_passes_.metrics.begin(), earlier_passes_.metrics.end());
-      return true;
+      continue;
     }
+    fruitless_steps_.OnPass(number, pass, *totals);
+    if (pass + 1 < passes.size()) {
+      ApplyEarlierPass(passes[pass], *totals);
+      continue;
+    }
+    fruitless_steps_.OnBody();
+    step_ = {.number = number,
+             .loss = totals->loss,
+             .metrics = std::move(totals->metrics),
+             .weight = totals->weight};
+    step_.metrics.insert(earlier_passes_.metrics.begin(), earlier_passes_.metrics.end());
+    return true;
   }
   return false;
 }

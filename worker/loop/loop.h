@@ -86,7 +86,6 @@ class Loop {
   void ApplyEarlierPass(const Pass& pass, const StepTotals& totals);
   void CommitBody();
   void CommitStep(v1::Event event);
-  void Skip(const StepTotals& totals);
   void CloseSteps();
   void Finish();
   void GiveUp();

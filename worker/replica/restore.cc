@@ -141,6 +141,14 @@ std::string DescribeOtherStart(const v1::Restore& order, const checkpoint::Manif
   return "";
 }
 
+// A program that left its loop early would have stopped there with any length up to that one.
+bool WouldStopThere(const JobPlan& plan, const checkpoint::Checkpoint& last) {
+  if (plan.is_longer_than) return !plan.is_longer_than(last);
+  const checkpoint::Manifest& saved = last.manifest;
+  return saved.provenance && saved.step < saved.provenance->total_steps &&
+         plan.total_steps <= saved.provenance->total_steps;
+}
+
 // Returns whether the restored checkpoint leaves nothing to train, which is an error unless it is
 // this job's result. `place` is where the user would look for it.
 absl::StatusOr<bool> CheckEnd(const v1::Restore& order, const JobPlan& plan,
@@ -149,10 +157,8 @@ absl::StatusOr<bool> CheckEnd(const v1::Restore& order, const JobPlan& plan,
   const checkpoint::Manifest& saved = restoration.checkpoint->manifest;
   if (!report.has_source() && report.checkpoints().rbegin()->lease() == order.final_lease())
     return true;
-  // A program that left its loop early would have stopped there with any length up to that one.
-  const bool stopped_early = saved.closed && saved.provenance && report.changes().empty() &&
-                             saved.step < saved.provenance->total_steps &&
-                             plan.total_steps <= saved.provenance->total_steps;
+  const bool stopped_early =
+      saved.closed && report.changes().empty() && WouldStopThere(plan, *restoration.checkpoint);
   const bool has_last_step =
       saved.step == plan.total_steps || (saved.epoch == plan.last_epoch && restoration.ends_epoch);
   const bool at_end = stopped_early || saved.step > plan.total_steps ||

@@ -23,6 +23,9 @@ struct JobPlan {
   int shuffle_version = 0;
   // Returns whether a checkpoint has all the steps of its epoch.
   std::function<bool(const checkpoint::Checkpoint&)> ends_epoch = [](const auto&) { return false; };
+  // A stream sets this, since its length is no one number. It returns whether this job may go
+  // further than the job that wrote a checkpoint.
+  std::function<bool(const checkpoint::Checkpoint&)> is_longer_than;
   // The program has code of its own between the epochs, and does not just count steps.
   bool has_epochs = true;
   // The fields above hold if the steps are cut from this origin.

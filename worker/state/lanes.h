@@ -29,6 +29,9 @@ struct Lanes final : Stateful {
   int64_t epoch = 0;
   int64_t samples = 0;
   std::vector<LaneCursor> cursors;
+  // This is where the job that committed the step was to end, as in JobPlan.
+  int64_t total_steps = 0;
+  int64_t last_epoch = 0;
 };
 
 }  // namespace lockstep::engine

@@ -30,8 +30,8 @@ class Feed {
  public:
   virtual ~Feed() = default;
 
-  // Returns where a job of that length ends.
-  virtual JobPlan Plan(int64_t epochs, std::optional<int64_t> max_steps) const = 0;
+  // Takes the job's length, and returns where it ends.
+  virtual JobPlan Plan(int64_t epochs, std::optional<int64_t> max_steps) = 0;
   // Returns nothing for a stream.
   virtual std::optional<int64_t> steps_per_epoch() const = 0;
   // Returns how many receipts a step's reduction must have room for.

@@ -49,7 +49,7 @@ JobPlan PlanOf(const Batching& batching, int64_t epochs, std::optional<int64_t> 
 
 }  // namespace
 
-JobPlan IndexedFeed::Plan(int64_t epochs, std::optional<int64_t> max_steps) const {
+JobPlan IndexedFeed::Plan(int64_t epochs, std::optional<int64_t> max_steps) {
   JobPlan plan = PlanOf(job_, epochs, max_steps);
   plan.going_on_from = [job = job_, epochs, max_steps](const checkpoint::Manifest& saved) {
     const Batching earlier = BatchingOf(saved, job);

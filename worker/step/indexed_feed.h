@@ -16,7 +16,7 @@ class IndexedFeed final : public Feed {
   // `data` and `batching` must outlive the feed.
   IndexedFeed(DataSource& data, const Batching& batching) : data_(data), job_(batching) {}
 
-  JobPlan Plan(int64_t epochs, std::optional<int64_t> max_steps) const override;
+  JobPlan Plan(int64_t epochs, std::optional<int64_t> max_steps) override;
   std::optional<int64_t> steps_per_epoch() const override { return job_.steps_per_epoch(); }
 
   void BeginEpoch(int64_t epoch) override;

@@ -270,7 +270,8 @@ absl::StatusOr<StepTotals> StepRunner::Run(int64_t step, size_t pass, collective
   }
   // The next step's reduction takes this timing to the other trainers.
   NoteDeviceLag(timer_.lag());
-  const bool timed = work.plan.typical && !work.share.empty();
+  // With features, a micro-batch's cost depends on its place in the share.
+  const bool timed = work.plan.typical && !work.share.empty() && !passes_[pass].features;
   micro_batch_seconds_ =
       timed ? static_cast<float>(absl::ToDoubleSeconds(timer_.elapsed() / work.share.size())) : 0;
   return totals;
@@ -337,23 +338,16 @@ absl::Status StepRunner::Reduce(Work& work, collective::Group& group, const Rank
   tail_packer_->Clear();
 
   const bool interrupts = report.requests.interrupt;
-  const bool has_features = passes_[work.pass].features != nullptr;
+  RETURN_IF_ERROR(group.status());
   Gathered gathered;
-  if (has_features) {
+  if (passes_[work.pass].features) {
     ASSIGN_OR_RETURN(gathered, Gather(work, group, interrupts));
   }
   timer_.Start();
   for (int64_t index = work.share.begin; index < work.share.end; ++index) {
-    // A global loss has left its writes in the buffers, which only the first micro-batch undoes.
-    if (!has_features || index > work.share.begin) RETURN_IF_ERROR(group.status());
-    if (!interrupts) {
-      const LoadedBatch input = Load(work, index);
-      if (feed_.receipts() > 0) tail_packer_->SetReceipt(index, {input.samples, input.next});
-      if (has_features ? gathered.loss.has_value() : input.samples > 0) {
-        Compute(work, index, input, gathered, *reducer);
-      }
-    }
+    if (!interrupts) Compute(work, index, gathered, *reducer);
     reducer->EndMicroBatch(index);
+    RETURN_IF_ERROR(group.status());
   }
   timer_.Stop();
   BeginActivity(v1::ACTIVITY_REDUCING);
@@ -406,24 +400,16 @@ absl::StatusOr<StepRunner::Gathered> StepRunner::Gather(Work& work, collective::
 }
 
 // Runs one micro-batch forward and backward, and puts the buffers back.
-void StepRunner::Compute(const Work& work, int64_t micro_batch, const LoadedBatch& input,
-                         Gathered& gathered, Reducer& reducer) {
+void StepRunner::Compute(Work& work, int64_t micro_batch, Gathered& gathered, Reducer& reducer) {
   const Pass& pass = passes_[work.pass];
+  const LoadedBatch input = Load(work, micro_batch);
+  if (feed_.receipts() > 0) tail_packer_->SetReceipt(micro_batch, {input.samples, input.next});
+  if (input.samples == 0 || (pass.features && !gathered.loss)) return;
   SeedMicroBatch(work, micro_batch);
   BeginActivity(v1::ACTIVITY_FORWARD);
-  LossResult result;
-  if (gathered.loss) {
-    const int64_t own = micro_batch - work.share.begin;
-    const Features features =
-        own == 0 ? std::exchange(gathered.first, {}) : Encode(pass.features, input, numerics_);
-    if (own > 0 && work.step >= next_check_of_features_) {
-      gathered.loss->RequireAsGathered(features, own);
-      next_check_of_features_ = work.step + kStepsBetweenChecksOfFeatures;
-    }
-    result = gathered.loss->Through(features, own);
-  } else {
-    result = Forward(pass.loss, input, numerics_);
-  }
+  const LossResult result = gathered.loss
+                                ? ForwardAgain(work, micro_batch, *gathered.loss, gathered.first)
+                                : Forward(pass.loss, input, numerics_);
   BeginActivity(v1::ACTIVITY_BACKWARD);
   Accumulate(work, micro_batch, result, reducer);
   gradients_->ResetGradFields();
@@ -434,6 +420,23 @@ void StepRunner::Compute(const Work& work, int64_t micro_batch, const LoadedBatc
   CheckFrozenParameters();
   if (micro_batch == 0) tail_packer_->SetBuffers(buffers_.Pack());
   buffers_.Restore();
+}
+
+// Returns the global loss as a function of one micro-batch. `first` is used up by the share's
+// first.
+LossResult StepRunner::ForwardAgain(const Work& work, int64_t micro_batch, const GlobalLoss& loss,
+                                    Features& first) {
+  const int64_t own = micro_batch - work.share.begin;
+  const Features features = own == 0
+                                ? std::exchange(first, {})
+                                : Encode(passes_[work.pass].features, work.kept[own], numerics_);
+  if (own > 0 && work.step >= next_check_of_features_) {
+    loss.RequireAsGathered(features, own);
+    next_check_of_features_ = work.step + kStepsBetweenChecksOfFeatures;
+  }
+  // What the backward pass draws must not depend on whether the forward pass has just run.
+  SeedRandom(numerics_.device, SeedFor(seed_, RandomUse::kGlobalLoss, work.step, 1 + micro_batch));
+  return loss.Through(features, own);
 }
 
 void StepRunner::Accumulate(const Work& work, int64_t micro_batch, const LossResult& result,

@@ -95,8 +95,9 @@ class StepRunner {
   void SeedMicroBatch(const Work& work, int64_t micro_batch) const;
   absl::Status Reduce(Work& work, collective::Group& group, const RankReport& report);
   absl::StatusOr<Gathered> Gather(Work& work, collective::Group& group, bool interrupts);
-  void Compute(const Work& work, int64_t micro_batch, const LoadedBatch& input, Gathered& gathered,
-               Reducer& reducer);
+  void Compute(Work& work, int64_t micro_batch, Gathered& gathered, Reducer& reducer);
+  LossResult ForwardAgain(const Work& work, int64_t micro_batch, const GlobalLoss& loss,
+                          Features& first);
   void Accumulate(const Work& work, int64_t micro_batch, const LossResult& result,
                   Reducer& reducer);
   void Publish(const Work& work, StepTotals& totals);

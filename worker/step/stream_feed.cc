@@ -16,14 +16,24 @@ StreamFeed::StreamFeed(StreamSource& stream, BatchSizes sizes)
       committed_(sizes.micro_batches),
       reduced_(sizes.micro_batches) {}
 
-JobPlan StreamFeed::Plan(int64_t epochs, std::optional<int64_t> max_steps) const {
-  return {.total_steps = max_steps.value_or(INT64_MAX),
-          .last_epoch = epochs - 1,
-          .ends_epoch = [count = sizes_.micro_batches](const checkpoint::Checkpoint& saved) {
-            Lanes lanes(count);
-            lanes.load_state_dict(ViewTensors(saved.parts)[kLanesPart]);
-            return lanes.In(saved.manifest.epoch).HaveEnded();
-          }};
+JobPlan StreamFeed::Plan(int64_t epochs, std::optional<int64_t> max_steps) {
+  total_steps_ = max_steps.value_or(INT64_MAX);
+  last_epoch_ = epochs - 1;
+  const auto lanes_of = [count = sizes_.micro_batches](const checkpoint::Checkpoint& saved) {
+    Lanes lanes(count);
+    lanes.load_state_dict(ViewTensors(saved.parts)[kLanesPart]);
+    return lanes;
+  };
+  JobPlan plan{.total_steps = total_steps_, .last_epoch = last_epoch_};
+  plan.ends_epoch = [lanes_of](const checkpoint::Checkpoint& saved) {
+    return lanes_of(saved).In(saved.manifest.epoch).HaveEnded();
+  };
+  plan.is_longer_than = [lanes_of, steps = total_steps_,
+                         epoch = last_epoch_](const checkpoint::Checkpoint& saved) {
+    const Lanes lanes = lanes_of(saved);
+    return steps > lanes.total_steps || epoch > lanes.last_epoch;
+  };
+  return plan;
 }
 
 void StreamFeed::BeginEpoch(int64_t epoch) {
@@ -102,6 +112,8 @@ bool StreamFeed::OnReduced(int64_t step, const StepTotals& totals) {
   const size_t known_as_empty = empty_.size();
   reduced_ = committed_.In(epoch_);
   reduced_.step = step;
+  reduced_.total_steps = total_steps_;
+  reduced_.last_epoch = last_epoch_;
   for (size_t index = 0; index < lane_of_.size(); ++index) {
     const Receipt& receipt = totals.receipts[index];
     reduced_.cursors[lane_of_[index]] = receipt.next;
@@ -109,7 +121,9 @@ bool StreamFeed::OnReduced(int64_t step, const StepTotals& totals) {
     if (receipt.samples == 0) empty_.insert(lane_of_[index]);
   }
   for (const int64_t lane : empty_) reduced_.cursors[lane].ended = true;
-  return empty_.size() == known_as_empty;
+  // Shards that were shortened since a checkpoint may leave nothing. A skipped step ends the epoch.
+  const bool nothing_is_left = reduced_.samples > 0 && SamplesOf(step) == 0;
+  return empty_.size() == known_as_empty || nothing_is_left;
 }
 
 }  // namespace lockstep::engine

@@ -26,7 +26,7 @@ class StreamFeed final : public Feed {
   // The caller adds this to the state.
   Stateful& lanes() { return committed_; }
 
-  JobPlan Plan(int64_t epochs, std::optional<int64_t> max_steps) const override;
+  JobPlan Plan(int64_t epochs, std::optional<int64_t> max_steps) override;
   std::optional<int64_t> steps_per_epoch() const override { return std::nullopt; }
   int64_t receipts() const override { return sizes_.micro_batches; }
 
@@ -55,6 +55,8 @@ class StreamFeed final : public Feed {
 
   StreamSource& stream_;
   const BatchSizes sizes_;
+  int64_t total_steps_ = 0;
+  int64_t last_epoch_ = 0;
   int64_t epoch_ = 0;
   Lanes committed_;
   // The lanes as the step that was last reduced leaves them.

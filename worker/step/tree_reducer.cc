@@ -16,6 +16,7 @@
 #include <ATen/ops/_foreach_add.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
+#include <ATen/ops/zeros_like.h>
 #include <absl/functional/function_ref.h>
 #include <absl/log/absl_check.h>
 
@@ -129,7 +130,26 @@ class TreeReducer final : public Reducer {
     ABSL_CHECK_EQ(std::ssize(sums_[0].subtrees()),
                   bracketing_.terms_by_rank[context_.group.rank()]);
     context_.gradients.SealRemaining();  // A trainer without a share has sealed nothing yet.
-    if (context_.group.size() > 1 && context_.gradients.storage().flat) return FinishInSlices();
+    const at::Tensor idle_reports = StartReportsOfIdleTrainers();
+    const bool in_slices = context_.group.size() > 1 && context_.gradients.storage().flat;
+    RETURN_IF_ERROR(in_slices ? FinishInSlices() : FinishInMemory());
+    if (idle_reports.defined()) context_.gradients.tail().add_(idle_reports);
+    return absl::OkStatus();
+  }
+
+ private:
+  // A trainer without a share has no leaf to carry its report. In a step with such a trainer, this
+  // starts a sum of their tails, which changes nothing in the loss or the metrics.
+  at::Tensor StartReportsOfIdleTrainers() {
+    if (std::ranges::count(bracketing_.terms_by_rank, 0) == 0) return {};
+    if (share_.empty()) context_.tail_packer.Write(context_.gradients, context_.report);
+    const at::Tensor& tail = context_.gradients.tail();
+    at::Tensor reports = share_.empty() ? tail.clone() : at::zeros_like(tail);
+    context_.group.Start(Operation::AllReduce(reports));
+    return reports;
+  }
+
+  absl::Status FinishInMemory() {
     for (size_t bucket = 0; bucket < sums_.size(); ++bucket) {
       if (context_.group.size() == 1) {
         sums_[bucket].Close(AddPieces);
@@ -142,7 +162,6 @@ class TreeReducer final : public Reducer {
     return context_.group.Fence();
   }
 
- private:
   const at::Tensor& Whole(size_t bucket) const { return context_.gradients.pieces(bucket)[0]; }
 
   int64_t SliceSize(size_t bucket) const {

@@ -20,11 +20,17 @@ class UpdateDetector:
         self._watched: list[torch.Tensor] = []
         self._versions: list[int] = []
         self._optimizer_stepped = False
+        # A scaler applies a step that has overflowed by update() alone, which renews its records.
+        self._scaler: object = None
+        self._scaler_records: object = None
         self._previous_body_updated = True
         # The first body has no previous one to go by, so its parameters' sums are compared too.
         self._first_sums: list[torch.Tensor] = []
 
-    def watch_if_optimizer(self, candidate: object) -> None:
+    def watch(self, candidate: object) -> None:
+        """Takes a part of the state, which matters if it is an optimizer or a GradScaler."""
+        if isinstance(candidate, torch.amp.GradScaler) and candidate.is_enabled():
+            self._scaler = candidate
         # A wrapper that derives from Optimizer may never have set up the hooks.
         if isinstance(candidate, torch.optim.Optimizer) and hasattr(
             candidate, "_optimizer_step_post_hooks"
@@ -37,6 +43,7 @@ class UpdateDetector:
             self._watched = list(itertools.islice(trained, _WATCHED_PARAMETERS))
             self._first_sums = self._sums()
         self._optimizer_stepped = False
+        self._scaler_records = self._records_of_scaler()
         self._versions = [each._version for each in self._watched]
 
     def end_body(self) -> None:
@@ -58,7 +65,10 @@ class UpdateDetector:
     def _sums(self) -> list[torch.Tensor]:
         return [each.detach().sum() for each in self._watched]
 
+    def _records_of_scaler(self) -> object:
+        return getattr(self._scaler, "_per_optimizer_states", None)
+
     def _saw_update(self) -> bool:
-        if self._optimizer_stepped:
+        if self._optimizer_stepped or self._records_of_scaler() is not self._scaler_records:
             return True
         return self._versions != [each._version for each in self._watched]

@@ -176,6 +176,27 @@ def test_features_are_computed_again_with_the_same_random_numbers():
         assert (model.weight * model.weight.grad).sum().item() == pytest.approx(step.loss, abs=1e-5)
 
 
+NOISY_BACKWARD = """
+run = start(reproducible=True, num_workers=0)
+
+def features(batch):
+    hidden = nn.functional.dropout(model(batch), 0.2)
+    hidden.register_hook(lambda gradient: gradient * torch.rand_like(gradient))
+    return hidden
+
+for _ in run.steps(lambda x: (x @ x.T).logsumexp(1).mean(), features=features, max_steps=2):
+    optimizer.step()
+"""
+
+
+def test_backward_pass_through_features_draws_the_same_on_any_number_of_trainers(tmp_path):
+    hashes = set()
+    for trainers in (1, 3):
+        job = scripts.write_job(tmp_path / str(trainers), NOISY_BACKWARD, workers={"min": trainers})
+        hashes.add(run_job(job, trainers).finished["weights_hash"])
+    assert len(hashes) == 1
+
+
 def test_scaler_skips_the_steps_that_overflow_as_in_plain_pytorch():
     def parts(model):
         optimizer = torch.optim.AdamW(model.parameters(), 0.01, eps=0.01)
@@ -205,6 +226,22 @@ def test_scaler_skips_the_steps_that_overflow_as_in_plain_pytorch():
         scales.append(our_scaler.get_scale())
     assert {later / earlier for earlier, later in itertools.pairwise(scales)} == {0.5, 1, 2}
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
+
+
+def test_overflow_in_the_last_step_of_a_zip_ends_only_the_epoch():
+    model, scaler = nn.Linear(4, 1), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    run, numbers = start(model, optimizer, state={"scaler": scaler}), []
+
+    def loss(x):
+        return (model(x) * 0).sqrt().mean() if len(numbers) == 2 else model(x).mean()
+
+    for epoch in run.epochs(2):
+        for _, step in zip(range(3), epoch.steps(loss), strict=False):
+            scaler.step(optimizer)
+            scaler.update()
+            numbers.append(step.number)
+    assert (numbers, scaler.get_scale()) == ([1, 2, 3, 4, 5, 6], 2**15)
 
 
 MODEL = nn.Linear(4, 2)
@@ -247,7 +284,8 @@ def test_step_that_cannot_be_right_is_refused(functions, message):
         ("scales the loss", "give the loss itself"),
         ("steps directly", r"call scaler.step\(optimizer\)"),
         ("updates too late", r"must end with scaler.update\(\)"),
-        ("always overflows", "has overflowed, as in the 99 steps before"),
+        ("always overflows", "in step 100 the scaled gradient has overflowed"),
+        ("first pass always overflows", "in step 100 the scaled gradient has overflowed"),
     ],
 )
 def test_misused_scaler_is_refused(mistake, message):
@@ -255,15 +293,23 @@ def test_misused_scaler_is_refused(mistake, message):
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     run = start(model, optimizer, state={"scaler": scaler})
 
-    def loss(x):
-        value = (model(x) * 0).sqrt().mean() if mistake == "always overflows" else model(x).mean()
-        return scaler.scale(value) if mistake == "scales the loss" else value
+    def overflowing(x):
+        return (model(x) * 0).sqrt().mean()
+
+    def update():
+        optimizer.step() if mistake == "steps directly" else scaler.step(optimizer)
+        scaler.update()
+
+    functions = {"loss": lambda x: model(x).mean()} | {
+        "scales the loss": {"loss": lambda x: scaler.scale(model(x).mean())},
+        "updates too late": {"before": {"first": (overflowing, lambda: scaler.step(optimizer))}},
+        "always overflows": {"loss": overflowing},
+        "first pass always overflows": {"before": {"first": (overflowing, update)}},
+    }.get(mistake, {})
 
     def train():
-        late = {"first": (loss, lambda: scaler.step(optimizer))}
-        for _ in run.steps(loss, before=late if "late" in mistake else {}, max_steps=200):
-            optimizer.step() if mistake == "steps directly" else scaler.step(optimizer)
-            scaler.update()
+        for _ in run.steps(**functions, max_steps=200):
+            update()
 
     with pytest.raises(lockstep.Error, match=message):
         train()

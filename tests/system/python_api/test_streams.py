@@ -338,6 +338,62 @@ def test_broken_shard_is_named_and_the_job_goes_on_once_it_is_mended(tmp_path, t
     assert resumed.values("resumed", "step") == failed.values("step", "step")[-1:]
 
 
+# Its arguments are the epochs, max_steps, the step in which it stops, and each shard's size.
+SIZED = """
+    epochs, max_steps, stop, *sizes = map(int, sys.argv[1:])
+
+    class Ones:
+        shards = range(len(sizes))
+
+        def read_shard(self, shard):
+            yield from torch.ones(sizes[shard], 4)
+            if Path("broken").exists() and shard == 1:
+                raise ValueError("a bad line")
+
+    model = nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    options = {"shuffle": False, "reproducible": True, "num_workers": 0}
+    run = lockstep.Run(model, optimizer, Ones(), global_batch=4, micro_batch=2, **options)
+    for epoch in run.epochs(epochs, max_steps=max_steps or None):
+        for step in epoch.steps(loss):
+            optimizer.step()
+            if step.number == stop:
+                run.stop()
+            if step.number == 4 and run.is_leader and Path("saves").exists():
+                run.save("four")
+    """
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "steps"),
+    [((1, 99, 0), (2, 99, 0), [3, 4]), ((3, 0, 3), (3, 0, 3), []), ((3, 3, 0), (3, 5, 0), [4, 5])],
+)
+def test_ended_job_goes_on_only_if_it_is_made_longer(tmp_path, first, second, steps):
+    scripts.write_job(tmp_path, SIZED)
+    scripts.run(tmp_path, 1, "train.py", *first, 4, 4)
+    again = scripts.run(tmp_path, 1, "train.py", *second, 4, 4)
+    assert (again.finished["state"], again.values("step", "step")) == ("succeeded", steps)
+
+
+def test_job_goes_on_when_mending_a_shard_leaves_nothing_of_the_epoch(tmp_path):
+    scripts.write_job(tmp_path, SIZED)
+    (tmp_path / "broken").touch()
+    arguments = ("train.py", 2, 0, 0, 2, 40)
+    failed = scripts.run(tmp_path, 1, *arguments, workers={"max_restarts": 0})
+    assert "a bad line" in failed.finished["error"]
+    (tmp_path / "broken").unlink()
+    resumed = scripts.run(tmp_path, 1, *arguments)
+    assert resumed.finished["state"] == "succeeded"
+    assert resumed.values("epoch", "samples") == [42, 42]
+
+
+def test_leader_whose_lanes_have_ended_still_saves_at_once(tmp_path):
+    scripts.write_job(tmp_path, SIZED)
+    (tmp_path / "saves").touch()
+    events = scripts.run(tmp_path, 2, "train.py", 1, 0, 0, 2, 16)
+    assert events.values("checkpoint", "step") == [4, 8]
+
+
 def test_move_is_a_long_task_and_so_no_hang(tmp_path, cluster):
     job = scripts.write_job(
         tmp_path,

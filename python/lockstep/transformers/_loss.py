@@ -1,7 +1,9 @@
 """Computes one micro-batch with Trainer's own methods, and adds up the figures beside its loss."""
 
+import collections
 import copy
 import math
+from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
@@ -18,7 +20,8 @@ _TRL_TOTAL = "num_tokens"
 def trl_metrics(trainer: transformers.Trainer, mode: str) -> dict[str, list[float]]:
     """Returns the lists in which TRL's trainers collect figures for their next log entry."""
     metrics = getattr(trainer, "_metrics", None)
-    return metrics.get(mode, {}) if isinstance(metrics, dict) else {}
+    lists = metrics.get(mode) if isinstance(metrics, dict) else None
+    return lists if isinstance(lists, collections.defaultdict) else {}
 
 
 def take_new_trl_metrics(lists: dict[str, list[float]], before: dict[str, int]) -> dict[str, float]:
@@ -50,9 +53,11 @@ class _WatchedCount(Tensor):
     is_used = False
 
     @classmethod
-    def __torch_function__(cls, function: Any, *rest: Any, **options: Any) -> Any:  # noqa: ANN401
-        cls.is_used |= function.__name__ not in ("__get__", "to", "detach")
-        return super().__torch_function__(function, *rest, **options)  # type: ignore[no-untyped-call]
+    def __torch_function__(
+        cls, func: Callable[..., object], types: object, args: object = (), kwargs: object = None
+    ) -> object:
+        cls.is_used |= func.__name__ not in ("__get__", "to", "detach")
+        return super().__torch_function__(func, types, args, kwargs)
 
 
 class MicroBatchLoss:

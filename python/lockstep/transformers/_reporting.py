@@ -7,6 +7,7 @@ on rank 0. So they get no events until their trainer leads, and that one first.
 import copy
 import numbers
 import os
+import sys
 import time
 import uuid
 from pathlib import Path
@@ -43,7 +44,7 @@ class ReportingHandler(CallbackHandler):
     """Takes the place of Trainer's handler for the time of training."""
 
     def __init__(self, handler: CallbackHandler) -> None:
-        vars(self).update(vars(handler))
+        self.__dict__.update(vars(handler))
         self.reports = False
         self._notes: dict[str, Any] = {}
         self._run: Run | None = None
@@ -87,20 +88,33 @@ class ReportingHandler(CallbackHandler):
     def take_over(self, trainer: transformers.Trainer) -> None:
         """Starts the reporters where the job stands. The trainer must have the job's state."""
         self.reports = True
-        args, state = trainer.args, trainer.state
         # A job that branches off into another folder, or runs without a worker, is another run.
         if self._notes.get("folder") != os.environ.get("LOCKSTEP_CHECKPOINT_DIR", ""):
             self._notes.update(_new_tracked_run())
-        with long_task("starting the experiment trackers"):
-            for callback in filter(is_reporter, self.callbacks):
-                continues = _continue_tracked_run(callback, args, self._notes["run_id"])
-                self._call([callback], "on_train_begin", args, state, trainer.control)
-                if _is_tracker(callback):
-                    times = self._notes["log_times"]
-                    self._repeat_log(trainer, callback, times[0][1] if continues and times else 0)
-                elif (bar := callback.training_bar) is not None:
-                    bar.n = bar.last_print_n = bar.initial = state.global_step
-                    callback.current_step = state.global_step
+        for callback in list(filter(is_reporter, self.callbacks)):
+            try:
+                with long_task("starting the experiment trackers"):
+                    self._start(trainer, callback)
+            except Exception as error:
+                # A tracker's outage would otherwise end one leader after another, and so the job.
+                if trainer.state.global_step == 0:
+                    raise
+                self.callbacks.remove(callback)
+                print(
+                    f"lockstep: {type(callback).__name__} cannot start, so this leader trains on "
+                    f"without it; `lockstep events` has the figures. The error was {error!r}",
+                    file=sys.stderr,
+                )
+
+    def _start(self, trainer: transformers.Trainer, reporter: TrainerCallback) -> None:
+        args, state = trainer.args, trainer.state
+        continues = _continue_tracked_run(reporter, args, self._notes["run_id"])
+        self._call([reporter], "on_train_begin", args, state, trainer.control)
+        if _is_tracker(reporter):
+            times = self._notes["log_times"]
+            self._repeat_log(trainer, reporter, times[0][1] if continues and times else 0)
+        elif (bar := reporter.training_bar) is not None:
+            bar.n = bar.last_print_n = bar.initial = reporter.current_step = state.global_step
 
     def hand_over(self) -> None:
         self.reports = False

@@ -99,7 +99,8 @@ class Saver:
 
         A leader may be lost while it writes. The next one learns of that before the next update.
         """
-        return self._written_step != self._saved_step == self._trainer.state.global_step
+        step: int = self._trainer.state.global_step
+        return self._saved_step == step and self._written_step != step
 
     def begin_folder(self) -> None:
         self._written_step = step = self._trainer.state.global_step

@@ -106,6 +106,8 @@ CASES = {
     "data seed": ({"data_seed": 5, "dataloader_num_workers": 1}, {}),
     "tokens seen": ({"include_num_input_tokens_seen": "non_padding"}, {}),
     "recomputation": ({"gradient_checkpointing": True}, {}),
+    "by length": ({"train_sampling_strategy": "group_by_length", "num_train_epochs": 1}, {}),
+    "label smoothing": ({"label_smoothing_factor": 0.1}, {}),
     "loss function": ({}, {"compute_loss_func": summed_loss}),
     "metrics": (
         EVALUATING | {"eval_on_start": True, "include_for_metrics": ["inputs", "loss"]},
@@ -305,6 +307,25 @@ def test_fp16_skips_the_updates_that_overflow(extra, request):
     assert_same_weights(ours.model, theirs.model, atol=5e-4)
 
 
+def test_later_leader_trains_on_if_its_tracker_cannot_start(monkeypatch, capsys):
+    """This process stops leading after step 1, and leads again after step 2."""
+
+    class Unreachable(transformers.integrations.TensorBoardCallback):
+        def on_train_begin(self, args, state, control, **_):
+            if state.global_step >= fails_from:
+                raise ConnectionError("no route")
+
+    trainer, fails_from = make(callbacks=[Unreachable]), 0
+    with pytest.raises(ConnectionError):
+        trainer.train()
+    trainer, fails_from = make(callbacks=[Unreachable]), 1
+    monkeypatch.setattr(
+        lockstep.Run, "is_leader", property(lambda _: trainer.state.global_step != 1)
+    )
+    assert trainer.train().global_step == 10
+    assert "Unreachable cannot start" in capsys.readouterr().err
+
+
 def test_trained_model_can_be_freed():
     trainer = make()
     trainer.train()
@@ -351,6 +372,68 @@ def test_sft_trainer_logs_and_trains_the_same(ours_first):
     assert "eval_mean_token_accuracy" in json.dumps(ours.state.log_history)
     assert_same_log(ours.state.log_history, theirs.state.log_history)
     assert_same_weights(ours.model, theirs.model)
+
+
+def test_dpo_trainer_logs_and_trains_the_same():
+    pairs = {"prompt": texts(12), "chosen": texts(12, seed=1), "rejected": texts(12, seed=2)}
+    ours, theirs = (
+        kind(
+            tiny_gpt(n_positions=512),
+            tiny_gpt(n_positions=512),
+            trl.DPOConfig("out", **ARGUMENTS | EVALUATING | {"bf16": False, "learning_rate": 0.01}),
+            train_dataset=datasets.Dataset.from_dict(pairs),
+            eval_dataset=datasets.Dataset.from_dict(pairs).select(range(6)),
+            processing_class=TOKENIZER,
+        )
+        for kind in (type("Elastic", (Trainer, trl.DPOTrainer), {}), trl.DPOTrainer)
+    )
+    ours.train()
+    theirs.train()
+    assert_same_log(ours.state.log_history, theirs.state.log_history)
+    assert_same_weights(ours.model, theirs.model)
+
+
+def test_seq2seq_trainer_generates_for_compute_metrics():
+    shape = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(
+        vocab_size=384, dropout_rate=0.0, decoder_start_token_id=0, **shape
+    )
+    data = [TOKENIZER(text, text_target=text[:9]) for text in texts(12)]
+    settings = ARGUMENTS | EVALUATING | {"predict_with_generate": True, "generation_max_length": 5}
+    trainers = []
+    for bases in ((transformers.Seq2SeqTrainer,), (Trainer, transformers.Seq2SeqTrainer)):
+        torch.manual_seed(0)
+        trainers.append(
+            type("Seq2Seq", bases, {})(
+                transformers.T5ForConditionalGeneration(config),
+                transformers.Seq2SeqTrainingArguments("out", **settings | {"learning_rate": 0.03}),
+                transformers.DataCollatorForSeq2Seq(TOKENIZER),
+                data,
+                data[:6],
+                compute_metrics=lambda outputs: {"generated": outputs.predictions.sum()},
+            )
+        )
+        trainers[-1].train()
+    theirs, ours = trainers
+    assert "eval_generated" in json.dumps(ours.state.log_history)
+    assert_same_log(ours.state.log_history, theirs.state.log_history)
+    assert_same_weights(ours.model, theirs.model)
+
+
+@pytest.mark.parametrize(
+    ("setting", "atol"),
+    [("bf16", 2e-3), pytest.param("torch_compile", 2e-5, marks=pytest.mark.slow)],
+)
+def test_accelerate_still_prepares_the_model(setting, atol):
+    kinds = (Trainer, transformers.Trainer)
+    ours, theirs = (make(kind, EVALUATING | {setting: True}, **WHOLE_STEPS) for kind in kinds)
+    seen = set()
+    if setting == "bf16":
+        ours.model.lm_head.register_forward_hook(lambda _, __, logits: seen.add(logits.dtype))
+    ours.train()
+    theirs.train()
+    assert seen == {torch.bfloat16} or hasattr(ours.model_wrapped, "_orig_mod")
+    assert_same_weights(ours.model, theirs.model, atol)
 
 
 @pytest.mark.parametrize(

@@ -281,7 +281,68 @@ def test_job_resumes_at_another_size_with_its_batch_and_a_lower_rate(tmp_path, m
     events = run(longer, 1, "--allow-changes")
     run_plainly("train.py", "plain", 2, 9, 0.1, 5)
 
-    assert [(step["step"], step["samples"]) for step in events.of("step")] == [(n, 4) for n in (6, 7, 8, 9)]
+    assert [(step["step"], step["samples"]) for step in events.of("step")] == [
+        (n, 4) for n in (6, 7, 8, 9)
+    ]
     rates = [entry["learning_rate"] for entry in state_of("ours")["log_history"][:-1]]
     assert rates == [0.1] * 5 + [0.05] * 4
     assert_same_weights(load("ours"), load("plain"))
+
+
+REPRODUCIBLE = """
+import json, os, signal
+from pathlib import Path
+import datasets, transformers
+from harness.huggingface import byte_tokenizer, texts, tiny_gpt
+from lockstep.transformers import Trainer
+
+tokenizer = byte_tokenizer()
+samples = [dict(tokenizer(text)) for text in texts(22)]
+trainer = Trainer(
+    tiny_gpt(vocab_size=25_000, resid_pdrop=0.1),
+    transformers.TrainingArguments(
+        "tuned", num_train_epochs=2, per_device_train_batch_size=2, full_determinism=True,
+        eval_strategy="epoch", save_strategy="epoch", load_best_model_at_end=True,
+        metric_for_best_model="large_spread", use_cpu=True,
+    ),
+    transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False),
+    samples,
+    {
+        "large": samples[:9],
+        "streamed": datasets.Dataset.from_list(samples[:2]).to_iterable_dataset(),
+    },
+    compute_metrics=lambda outputs: {"spread": outputs.predictions[:, 0].std()},
+    global_batch=6,
+)
+trainer.train()
+if trainer.is_world_process_zero():
+    if "DIE_AT_THE_END" in os.environ and not Path("died").exists():
+        Path("died").touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+    trainer.save_metrics("test", trainer.predict(samples[:2]).metrics)
+trainer.save_model()
+trainer.save_state()
+"""
+
+
+@pytest.mark.slow
+def test_full_determinism_gives_the_same_bits_on_one_two_and_three_trainers(tmp_path):
+    """No evaluation here can be shared: one is a stream, and the other's logits are too large."""
+    results = []
+    for trainers, env in ((1, {}), (2, {"DIE_AT_THE_END": "1"}), (3, {})):
+        folder = tmp_path / str(trainers)
+        folder.mkdir()
+        (folder / "train.py").write_text(REPRODUCIBLE)
+        events = run(write_job(folder, "train.py", workers={"min": trainers}, env=env), trainers)
+        assert {step["world_size"] for step in events.of("step")} == {trainers}
+        assert (folder / "died").exists() == bool(env)
+        log = state_of(folder / "tuned")["log_history"]
+        results.append(
+            (
+                (folder / "tuned/model.safetensors").read_bytes(),
+                [value for entry in log for key, value in entry.items() if key.endswith("spread")],
+                json.loads((folder / "tuned/test_results.json").read_text())["test_loss"],
+            )
+        )
+    assert len(results[0][1]) == 4
+    assert results[0] == results[1] == results[2]

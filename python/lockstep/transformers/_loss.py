@@ -78,6 +78,7 @@ class MicroBatchLoss:
         self._combination: Literal["per item", "sum", "mean"] | None = None
         # The Run takes the mean over the micro-batches, so Trainer must not divide by their number.
         trainer.current_gradient_accumulation_steps = 1
+        trainer.accelerator.gradient_accumulation_steps = 1
 
     def __call__(self, batch: tuple[Any, int]) -> Loss:
         trainer, (inputs, samples) = self._trainer, batch

@@ -32,6 +32,7 @@ TRAIN = [TOKENIZER(text) for text in texts(27)]
 VALIDATION = [TOKENIZER(text) for text in texts(11, seed=1)]
 # Unlike Adam, SGD shows a gradient of the wrong size.
 ARGUMENTS = {
+    "data_seed": 42,
     "num_train_epochs": 2,
     "per_device_train_batch_size": 2,
     "per_device_eval_batch_size": 4,
@@ -103,10 +104,9 @@ CASES = {
     ),
     "part of an epoch": ({"num_train_epochs": 1.5, "logging_strategy": "epoch"}, {}),
     "drop last": ({"dataloader_drop_last": True, "train_sampling_strategy": "sequential"}, {}),
-    "data seed": ({"data_seed": 5, "dataloader_num_workers": 1}, {}),
+    "no data seed": ({"data_seed": None, "seed": 5, "dataloader_num_workers": 1}, {}),
     "tokens seen": ({"include_num_input_tokens_seen": "non_padding"}, {}),
     "recomputation": ({"gradient_checkpointing": True}, {}),
-    "by length": ({"train_sampling_strategy": "group_by_length", "num_train_epochs": 1}, {}),
     "label smoothing": ({"label_smoothing_factor": 0.1}, {}),
     "loss function": ({}, {"compute_loss_func": summed_loss}),
     "metrics": (
@@ -335,6 +335,21 @@ def test_trained_model_can_be_freed():
     assert model() is None
 
 
+def test_group_by_length_keeps_neighbours_in_one_micro_batch():
+    """Half of these samples are long, and the sampler sorts runs of two steps by length."""
+    data = [{"input_ids": [5] * length} for length in [3, 40] * 24]
+    grouping = {"train_sampling_strategy": "group_by_length", "num_train_epochs": 1}
+    trainer = make(arguments=grouping, train_dataset=data)
+    mixed = []
+    trainer.model.register_forward_pre_hook(
+        lambda _, __, inputs: mixed.append(not inputs["attention_mask"].all()), with_kwargs=True
+    )
+    trainer.train()
+    # Only the boundary within each of the four runs can mix lengths, apart from the warm-up.
+    assert len(mixed) >= 24
+    assert sum(mixed[-24:]) <= 4
+
+
 def test_weighted_sampler_has_an_order_for_each_epoch():
     class Weighted(Trainer):
         def _get_train_sampler(self, dataset=None):
@@ -409,7 +424,7 @@ def test_seq2seq_trainer_generates_for_compute_metrics():
                 transformers.Seq2SeqTrainingArguments("out", **settings | {"learning_rate": 0.03}),
                 transformers.DataCollatorForSeq2Seq(TOKENIZER),
                 data,
-                data[:6],
+                data[:8],
                 compute_metrics=lambda outputs: {"generated": outputs.predictions.sum()},
             )
         )

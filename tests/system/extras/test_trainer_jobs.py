@@ -13,6 +13,7 @@ import torch
 import transformers
 import trl
 import workloads
+from harness.cli import run
 from harness.huggingface import (
     NO_DROPOUT,
     assert_same_log,

@@ -1,5 +1,6 @@
 // These tests run the C++ API's loop in a program that has no worker.
 
+#include <cstdlib>
 #include <filesystem>
 #include <stdexcept>
 #include <utility>
@@ -16,8 +17,7 @@
 namespace lockstep {
 namespace {
 
-// The loss function throws in the second step, and the program catches that beside its range.
-class LossThatThrows : public testing::Test {
+class PlainProgram : public testing::Test {
  protected:
   struct Ones final : Dataset {
     int64_t size() const override { return 8; }
@@ -28,8 +28,8 @@ class LossThatThrows : public testing::Test {
   };
 
   // Such a program writes its checkpoints below the current folder.
-  LossThatThrows() { std::filesystem::current_path(folder_.path()); }
-  ~LossThatThrows() override { std::filesystem::current_path(previous_folder_); }
+  PlainProgram() { std::filesystem::current_path(folder_.path()); }
+  ~PlainProgram() override { std::filesystem::current_path(previous_folder_); }
 
   Range<Step> Steps() {
     const auto loss = [this](const Batch& batch) {
@@ -52,6 +52,27 @@ class LossThatThrows : public testing::Test {
   torch::optim::SGD optimizer_{model_->parameters(), 0.1};
   lockstep::Run run_{*model_, optimizer_, data_, {.global_batch = 2}};
 };
+
+TEST_F(PlainProgram, ResumedWithAnotherRate_IsToldThatTheCheckpointsHolds) {
+  for ([[maybe_unused]] const Step& step : Steps()) optimizer_.step();
+  setenv("LOCKSTEP_RESUME_FROM", std::filesystem::directory_iterator("checkpoints")->path().c_str(),
+         1);
+  setenv("LOCKSTEP_ALLOW_CHANGES", "1", 1);
+  torch::optim::SGD slower(model_->parameters(), 0.01);
+  lockstep::Run resumed(*model_, slower, data_, {.global_batch = 4});
+  const auto loss = [this](const Batch& batch) { return Loss{model_(batch[0]).mean()}; };
+  testing::internal::CaptureStderr();
+  for (const Epoch& epoch : resumed.epochs(2)) {
+    EXPECT_EQ(resumed.total_steps(), 6);
+    for ([[maybe_unused]] const Step& step : epoch.steps(loss)) slower.step();
+  }
+  unsetenv("LOCKSTEP_RESUME_FROM");
+  EXPECT_THAT(testing::internal::GetCapturedStderr(),
+              testing::HasSubstr("lr is the checkpoint's 0.1, not the program's 0.01"));
+}
+
+// The loss function throws in the second step, and the program catches that beside its range.
+using LossThatThrows = PlainProgram;
 
 TEST_F(LossThatThrows, ProgramAsksAgain_IsRefused) {
   Range<Step> steps = Steps();

@@ -243,6 +243,9 @@ TEST(Buffers, PackedAndSummedWithZeros_KeepEveryBit) {
     void SetBuffer(const std::string& /*name*/, const at::Tensor& /*tensor*/) override {}
     Undo EnterEvalMode() override { return {}; }
     bool compiles() const override { return false; }
+    absl::StatusOr<StateDict> Unpickle(std::string_view /*file*/) const override {
+      return StateDict();
+    }
     StateDict state_dict() const override { return {}; }
     void load_state_dict(const StateDict& /*state*/) override {}
     using Model::SetTensors;

@@ -78,6 +78,27 @@ TEST_F(Resuming, Shuffle_UnderACoordinatorThatCannotPassItOn_IsNeverComputed) {
   EXPECT_THAT(Find(), FailsWith("upgrade it"));
 }
 
+TEST_F(Resuming, Origin_UnderACoordinatorThatCannotPassItOn_IsRefused) {
+  checkpoint::Manifest manifest{.step = 6};
+  EXPECT_THAT(checkpoint::EncodeManifest(manifest), HasSubstr("\"format_version\": 1"));
+  manifest.origin.set_step(4);
+  EXPECT_THAT(checkpoint::EncodeManifest(manifest), HasSubstr("\"format_version\": 2"));
+  Save("new.1", manifest);
+  EXPECT_THAT(Find(), FailsWith("cannot follow; upgrade it"));
+  order_.set_allow_changes(false);
+  EXPECT_EQ(Find().value().checkpoint->manifest.origin.step(), 4);
+}
+
+TEST_F(Resuming, AllowedChanges_AreMadeToAnotherJobsCheckpoint_AndNeverToTheJobsOwn) {
+  order_.set_allow_changes(true);
+  Save("earlier.1", {.step = 5, .definition = {{"samples", "7"}}});
+  EXPECT_EQ(DescribeChanges(Find().value().report.changes()), "samples from 7 to 1000000000000");
+  EXPECT_EQ(Find({.shuffle_version = kComputedShuffle}).value().report.shuffle_version(),
+            kComputedShuffle);
+  Save("own.1", {.step = 6});
+  EXPECT_FALSE(Find().value().resumption.has_value());
+}
+
 TEST_F(Resuming, JobThatHasItsRun_PassesOverForeignCheckpoints) {
   Commit(Save("earlier.1", {.step = 5}));
   Save("owner.1", {.step = 9});

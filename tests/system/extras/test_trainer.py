@@ -142,6 +142,39 @@ def test_short_last_step_has_the_same_samples(drop_last):
     train_both({"dataloader_drop_last": drop_last}, data_collator=padded)
 
 
+def test_stream_is_read_again_until_the_last_step():
+    """With one micro-batch in a step there is one lane, which has the stream's own order."""
+    stream = datasets.Dataset.from_list(list(map(dict, TRAIN[:7]))).to_iterable_dataset()
+    arguments = {"gradient_accumulation_steps": 1, "max_steps": 10, "eval_strategy": "epoch"}
+    ours, _ = train_both(arguments, train_dataset=stream)
+    assert [e["step"] for e in ours.state.log_history if "eval_loss" in e] == [4, 8, 10]
+
+
+def test_callback_with_a_state_dict_is_in_the_checkpoint(monkeypatch):
+    class Average(transformers.TrainerCallback):
+        total = torch.zeros(16)
+
+        def on_step_end(self, args, state, control, model, **_):
+            self.total = self.total + model.transformer.ln_f.bias.detach()
+
+        def state_dict(self):
+            return {"total": self.total}
+
+        def load_state_dict(self, state):
+            self.total = state["total"]
+
+    def train(kind, steps):
+        trainer = make(
+            kind, {"max_steps": steps, "lr_scheduler_type": "constant"}, callbacks=[Average]
+        )
+        trainer.train()
+        return trainer.pop_callback(Average).total
+
+    train(Trainer, 2)
+    monkeypatch.setenv("LOCKSTEP_RESUME_FROM", str(next(Path("checkpoints").iterdir()).resolve()))
+    torch.testing.assert_close(train(Trainer, 4), train(transformers.Trainer, 4))
+
+
 def test_global_batch_replaces_the_accumulation():
     theirs = make(transformers.Trainer, {"gradient_accumulation_steps": 4}, **WHOLE_STEPS)
     theirs.train()

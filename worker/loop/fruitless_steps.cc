@@ -43,10 +43,11 @@ void FruitlessSteps::OnPass(int64_t step, size_t pass, const StepTotals& totals)
   int& overflows = overflows_by_pass_[pass];
   overflows = totals.overflowed ? overflows + 1 : 0;
   if (overflows == kOverflowLimit) {
-    FailJob(absl::StrCat("in step ", step, " the scaled gradient has overflowed, as in the ",
+    FailJob(absl::StrCat("in step ", step,
+                         " the loss or its scaled gradient is not finite, as in the ",
                          kOverflowLimit - 1,
-                         " steps before; check the loss for a gradient that is never finite, "
-                         "as that of sqrt(0), or use bf16"));
+                         " steps before; lower the learning rate, look for a term such as sqrt(0), "
+                         "or use bf16"));
   }
 }
 

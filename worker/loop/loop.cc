@@ -275,14 +275,15 @@ bool Loop::ReduceNextStep() {
         step_runner_->Run(number, pass, replica_->group(), *requests);
     using Agreed = absl::StatusOr<StepRequests>;
     if (!replica_->EndReduction(totals.ok() ? Agreed(totals->requests) : totals.status())) continue;
-    if (totals->non_finite || totals->weight == 0) {
+    const bool is_last = pass + 1 == passes.size();
+    if (totals->non_finite || (totals->weight == 0 && is_last)) {
       v1::Event event;
       event.mutable_skipped()->set_reason(fruitless_steps_.OnSkipped(number, *totals));
       CommitStep(std::move(event));
       continue;
     }
     fruitless_steps_.OnPass(number, pass, *totals);
-    if (pass + 1 < passes.size()) {
+    if (!is_last) {
       ApplyEarlierPass(passes[pass], *totals);
       continue;
     }
@@ -300,13 +301,15 @@ bool Loop::ReduceNextStep() {
 // A pass is committed like a step. So a failure in a later pass undoes no update, and the state
 // needs no copy to go back to.
 void Loop::ApplyEarlierPass(const Pass& pass, const StepTotals& totals) {
-  EnterSection(v1::SECTION_STEP_BODY, replica_->position().step() + 1);
-  pass.update();
-  ++earlier_passes_.count;
-  earlier_passes_.metrics[pass.name] = totals.loss;
-  for (const auto& [name, value] : totals.metrics) {
-    earlier_passes_.metrics[absl::StrCat(pass.name, "/", name)] = value;
+  if (totals.weight > 0) {
+    EnterSection(v1::SECTION_STEP_BODY, replica_->position().step() + 1);
+    pass.update();
+    earlier_passes_.metrics[pass.name] = totals.loss;
+    for (const auto& [name, value] : totals.metrics) {
+      earlier_passes_.metrics[absl::StrCat(pass.name, "/", name)] = value;
+    }
   }
+  ++earlier_passes_.count;
   replica_->CommitPass();
   SendLogs();
 }

@@ -129,9 +129,10 @@ Features Encode(const FeatureFunction& function, const LoadedBatch& input,
   Features features = function(input.batch);
   for (const at::Tensor& feature : features) {
     if (feature.dim() == 0 || feature.size(0) != input.samples || feature.numel() == 0) {
-      FailJob(c10::str("a feature of ", input.samples, " samples has the shape ", feature.sizes(),
-                       "; give each feature one row for each sample, and let the loss function "
-                       "read anything else, such as a temperature, from the model"));
+      FailJob(
+          c10::str("a feature of ", input.samples, " samples has the shape ", feature.sizes(),
+                   "; give each feature one row for each sample. Return a sample's two views as "
+                   "two features, and let the loss read a temperature from the model"));
     }
     if (feature.device() != numerics.device) {
       FailJob(c10::str("a feature is on ", feature.device(), "; move it to ", numerics.device));

@@ -194,6 +194,10 @@ void Gradients::ResetGradFields() {
   for (const at::Tensor& parameter : parameters_) parameter.mutable_grad().reset();
 }
 
+void Gradients::Unfreeze() {
+  for (const at::Tensor& parameter : parameters_) parameter.requires_grad_(true);
+}
+
 void Gradients::Clear() {
   ResetGradFields();
   used_.assign(parameters_.size(), false);

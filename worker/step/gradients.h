@@ -69,6 +69,8 @@ class Gradients {
   // Sets every .grad to None. Between passes the sums are thus out of the program's reach, and a
   // loss function that calls zero_grad() or backward() meets only its own micro-batch's gradients.
   void ResetGradFields();
+  // Makes all of the parameters require gradients again.
+  void Unfreeze();
 
   // Adds the gradient of `loss`, and whatever the loss function has left in .grad, times `scale`.
   // Hooks and custom functions see the unscaled gradient of `loss`, as they do under DDP.

@@ -1,7 +1,6 @@
 #include "worker/step/step_runner.h"
 
 #include <algorithm>
-#include <cmath>
 #include <ranges>
 #include <utility>
 
@@ -98,8 +97,12 @@ void StepRunner::DryRun(const LoadedBatch& input, AroundForward around) {
   for (size_t pass = 0; pass < passes_.size(); ++pass) {
     // With a fixed seed, anything that a pass draws once and keeps is the same on every trainer.
     SeedRandom(numerics_.device, SeedFor(seed_, RandomUse::kMicroBatch, 0));
+    const NamedTensors trainable = Trainable();
     LossResult result;
     around([&] { result = ForwardAlone(passes_[pass], input); });
+    if (passes_.size() > 1) {
+      for (const auto& [name, parameter] : trainable) parameter.requires_grad_(true);
+    }
     if (metrics_.size() == pass) {
       const auto names = std::views::keys(result.metrics);
       metrics_.emplace_back(names.begin(), names.end());
@@ -288,7 +291,7 @@ StepRunner::Work StepRunner::Begin(int64_t step, size_t pass) {
 }
 
 void StepRunner::Publish(const Work& work, StepTotals& totals) {
-  if (totals.non_finite && passes_[work.pass].scaled && std::isfinite(totals.loss)) {
+  if (totals.non_finite && passes_[work.pass].scaled) {
     totals.non_finite = false;
     totals.overflowed = true;
   }
@@ -297,8 +300,11 @@ void StepRunner::Publish(const Work& work, StepTotals& totals) {
     return;
   }
   if (std::ranges::count(totals.used, true) == 0) {
-    FailJob(absl::StrCat("the loss of step ", work.step,
-                         " depends on no trainable parameter of the model; do not detach it"));
+    const Pass& pass = passes_[work.pass];
+    FailJob(absl::StrCat(
+        "the loss of ", pass.update ? absl::StrCat("the pass '", pass.name, "' in ") : "", "step ",
+        work.step, " depends on no trainable parameter of the model; do not detach it",
+        pass.update ? ", or give it the weight 0 to leave the pass out" : ""));
   }
   const auto samples = static_cast<double>(work.plan.samples);
   gradients_->Publish(totals.used, samples / totals.weight, totals.sparse_dims);
@@ -413,6 +419,8 @@ void StepRunner::Compute(Work& work, int64_t micro_batch, Gathered& gathered, Re
   BeginActivity(v1::ACTIVITY_BACKWARD);
   Accumulate(work, micro_batch, result, reducer);
   gradients_->ResetGradFields();
+  // A GAN's loss functions often freeze each other's network, and leave it so.
+  if (passes_.size() > 1) gradients_->Unfreeze();
   // The buffers are restored only after the backward pass, in which activation checkpointing runs
   // layers again.
   model_.Refresh();

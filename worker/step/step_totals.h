@@ -38,7 +38,8 @@ struct StepTotals {
   // only.
   bool non_finite = false;
   std::optional<int> non_finite_rank;
-  // True in place of `non_finite` if the loss is scaled, and only its gradient was not finite.
+  // True in place of `non_finite` if the loss is scaled. A lower scale may be the cure, even for
+  // the loss itself, as with a gradient penalty.
   bool overflowed = false;
   // Tells for each trainable parameter whether any trainer had a gradient for it.
   std::vector<bool> used;

@@ -9,5 +9,6 @@ schedules             replays a scheduler with such settings
 script_record         keeps in the state what data and settings are compared with
 unregistered_state    objects that change in the loop but are not in the state
 metric_objects        metric objects that see only one trainer's batches
-reachable_objects     the search for the user's objects, which the last two share
+shared_variables      tensors that one function of a step leaves for another
+reachable_objects     the search for the user's objects, which the last three share
 """

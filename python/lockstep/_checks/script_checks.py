@@ -12,6 +12,7 @@ from .._state.parts import Stateful
 from .data_consistency import DataSummary
 from .metric_objects import MetricObjectCheck
 from .script_record import ScriptRecord
+from .shared_variables import SharedVariableCheck
 from .unregistered_state import UnregisteredStateCheck
 
 
@@ -49,6 +50,7 @@ class ScriptChecks:
             model.module, registered, values, device, warn, reported
         )
         self._metric_objects = MetricObjectCheck(model.module, warn, reported)
+        self.shared_variables = SharedVariableCheck(model.module)
         self.record = ScriptRecord(
             ModelSettings(model),
             model.module,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -52,19 +53,24 @@ class PassBuilder:
 
     def build(self, functions: StepFunctions) -> list[_native.Pass]:
         before = _checked({} if functions.before is None else functions.before)
+        features = None if functions.features is None else _Features()
+        reused = bool(before or features)
+        in_order = [loss for loss, _ in before.values()] + [functions.features or functions.loss]
+        wrapped = [self._on_micro_batch(function, reused=reused) for function in in_order]
+        if features:
+            wrapped.append(lambda gathered: functions.loss(features.rebuild(gathered)))
+        wrapped = self._checks.shared_variables.wrap(wrapped)
+
         passes: list[_native.Pass] = [
             dataclasses.replace(
-                self._pass(self._on_micro_batch(loss, reused=True)),
-                update=self._for_engine(name, update),
-                name=to_utf8(name),
+                self._pass(loss), update=self._for_engine(name, update), name=to_utf8(name)
             )
-            for name, (loss, update) in before.items()
+            for loss, (name, (_, update)) in zip(wrapped, before.items(), strict=False)
         ]
-        if functions.features is None:
-            return [*passes, self._pass(self._on_micro_batch(functions.loss, reused=bool(before)))]
-        features = _Features(self._on_micro_batch(functions.features, reused=True))
-        last = self._pass(lambda gathered: functions.loss(features.rebuild(gathered)))
-        return [*passes, dataclasses.replace(last, features=features.encode)]
+        last = self._pass(wrapped[-1])
+        if features:
+            last = dataclasses.replace(last, features=functools.partial(features.of, wrapped[-2]))
+        return [*passes, last]
 
     def _on_micro_batch(self, function: Callable[[Any], Any], *, reused: bool) -> LossFunction:
         function = self._checks.wrap_loss(function)
@@ -106,13 +112,12 @@ def _checked(before: EarlierPasses) -> EarlierPasses:
 class _Features:
     """Flattens a micro-batch's features for the engine, and gives the step's the same form."""
 
-    def __init__(self, function: Callable[[Any], object]) -> None:
-        self._function = function
+    def __init__(self) -> None:
         self.rebuild: Callable[[list[Tensor]], object] = tuple
 
-    def encode(self, batch: object) -> list[Tensor]:
+    def of(self, function: Callable[[Any], object], batch: object) -> list[Tensor]:
         _random.seed_from_torch()
-        features = self._function(batch)
+        features = function(batch)
         if isinstance(features, Mapping):
             names = sorted(features)
             flat = [features[name] for name in names]

@@ -274,7 +274,7 @@ def _name(arguments: dict[str, object]) -> str:
     """Names a shard by its generator's arguments. Those that differ between shards are lists."""
     sources = [value[0] for value in arguments.values() if isinstance(value, list) and value]
     if sources and isinstance(table := sources[0], datasets.Dataset):
-        ends = table.with_format("arrow")[[0, -1] if len(table) else []].to_pylist()
+        ends = table.with_format("arrow")[[0, len(table) - 1] if len(table) else []].to_pylist()
         return f"of {len(table)} rows with the checksum {zlib.crc32(ascii(ends).encode()):08x}"
     return name_of(sources or arguments)
 

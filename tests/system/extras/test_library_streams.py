@@ -64,7 +64,9 @@ def generated():
 
 
 def in_memory():
-    return datasets.Dataset.from_dict({"n": NUMBERS}).to_iterable_dataset(5)
+    # The filter leaves a mapping of indices over the table, as a split or a shuffle does.
+    table = datasets.Dataset.from_dict({"n": [-1, *NUMBERS]}).filter(lambda row: row["n"] >= 0)
+    return table.to_iterable_dataset(5)
 
 
 def parquet():

@@ -35,14 +35,19 @@ class Gan(nn.ModuleList):
         super().__init__([nn.Linear(4, 4), nn.Sequential(nn.Linear(4, 3), nn.Tanh())])
 
     def d_loss(self, batch):
+        self[0].requires_grad_(False)
+        self[1].requires_grad_(True)
         real = batch.pop("x").requires_grad_()
         score = self[1](real)
         (slope,) = torch.autograd.grad(score.sum(), real, create_graph=True)
         penalty = slope.square().sum(1).mean()
-        loss = self[1](self[0](real).detach()).mean() - score.mean() + penalty
+        self.shown = self[0](real.detach())  # It is stored, but no other pass uses it.
+        loss = self[1](self.shown).mean() - score.mean() + penalty
         return lockstep.Loss(loss, metrics={"penalty": penalty})
 
     def g_loss(self, batch):
+        self[0].requires_grad_(True)
+        self[1].requires_grad_(False)
         return -self[1](self[0](batch.pop("x").mul_(2))).mean()
 
     def optimizers(self):
@@ -82,6 +87,38 @@ def test_pass_that_is_not_finite_ends_its_step():
     for step in start(model).steps(lambda x: model(x).mean(), before=before, max_steps=3):
         calls.append(step.number)
     assert calls == ["update", 1, "update", 3]
+
+
+def test_pass_without_weight_is_left_out():
+    model, calls = nn.Linear(4, 1), []
+
+    def lazy(x):
+        return model(x).mean() if calls[-1:] == [1] else lockstep.Loss(torch.zeros(()), weight=0)
+
+    before = {"lazy": (lazy, lambda: calls.append("update"))}
+    for step in start(model).steps(lambda x: model(x).mean(), before=before, max_steps=3):
+        calls.append(step.number)
+        assert ("lazy" in step.metrics) == (step.number == 2)
+    assert calls == [1, "update", 2, 3]
+
+
+def test_tensor_that_is_left_for_another_function_is_refused_but_a_cache_is_not():
+    model, stored = nn.Linear(4, 4), {}
+
+    def first(x):
+        stored["fakes"] = model(x) * stored.setdefault("table", torch.arange(4.0))
+        return stored["fakes"]
+
+    def train(**functions):
+        return list(start(model).steps(**functions, max_steps=1))
+
+    before = {"first": (lambda x: first(x).mean(), print)}
+    assert train(loss=lambda x: (model(x) * stored["table"]).mean(), before=before)
+    assert stored["fakes"].isfinite().all()
+    with pytest.raises(lockstep.Error, match=r"leaves a tensor in `stored\['fakes'\]`"):
+        train(loss=lambda _: model(stored["fakes"].detach()).mean(), before=before)
+    with pytest.raises(lockstep.Error, match=r"leaves a tensor in `stored\['fakes'\]`"):
+        train(loss=lambda rows: rows.mean() + stored["fakes"].mean(), features=first)
 
 
 BETWEEN_PASSES = """
@@ -228,6 +265,25 @@ def test_scaler_skips_the_steps_that_overflow_as_in_plain_pytorch():
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
 
 
+def test_scaler_recovers_from_a_loss_that_its_scale_made_infinite():
+    """That happens to a gradient penalty that is computed as PyTorch's recipe says."""
+    model, scaler = nn.Linear(4, 1), torch.amp.GradScaler("cpu", init_scale=2.0**20)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    @torch.autocast("cpu", torch.float16)
+    def loss(x):
+        score = model(x.requires_grad_()).sum()
+        (slope,) = torch.autograd.grad(scaler.scale(score.float()), x, create_graph=True)
+        return (slope / scaler.get_scale()).square().mean()
+
+    losses = []
+    for step in start(model, optimizer, state={"scaler": scaler}).steps(loss, max_steps=9):
+        scaler.step(optimizer)
+        scaler.update()
+        losses.append(step.loss)
+    assert torch.tensor(losses).isfinite().tolist() == [False] * 5 + [True] * 4
+
+
 def test_overflow_in_the_last_step_of_a_zip_ends_only_the_epoch():
     model, scaler = nn.Linear(4, 1), torch.amp.GradScaler("cpu")
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -284,8 +340,8 @@ def test_step_that_cannot_be_right_is_refused(functions, message):
         ("scales the loss", "give the loss itself"),
         ("steps directly", r"call scaler.step\(optimizer\)"),
         ("updates too late", r"must end with scaler.update\(\)"),
-        ("always overflows", "in step 100 the scaled gradient has overflowed"),
-        ("first pass always overflows", "in step 100 the scaled gradient has overflowed"),
+        ("always overflows", "in step 100 the loss or its scaled gradient"),
+        ("first pass always overflows", "in step 100 the loss or its scaled gradient"),
     ],
 )
 def test_misused_scaler_is_refused(mistake, message):

@@ -57,7 +57,7 @@ class _WatchedCount(Tensor):
         cls, func: Callable[..., object], types: object, args: object = (), kwargs: object = None
     ) -> object:
         cls.is_used |= func.__name__ not in ("__get__", "to", "detach")
-        return super().__torch_function__(func, types, args, kwargs)
+        return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
 
 
 class MicroBatchLoss:

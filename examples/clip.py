@@ -70,9 +70,9 @@ def main() -> None:
         state={"scaler": scaler},
     )
 
-    @torch.autocast(device.type, torch.float16, enabled=arguments.fp16)
     def encode(halves: Tensor) -> tuple[Tensor, Tensor]:
-        features: tuple[Tensor, Tensor] = model(halves)
+        with torch.autocast(device.type, torch.float16, enabled=arguments.fp16):
+            features: tuple[Tensor, Tensor] = model(halves)
         return features
 
     for epoch in run.epochs(arguments.epochs):

@@ -18,6 +18,8 @@ namespace lockstep::engine {
 inline constexpr int64_t kLargestStoredShuffle = int64_t{1} << 24;
 inline constexpr int kStoredShuffle = 0;
 inline constexpr int kComputedShuffle = 1;
+// This is the fingerprint's value of "shuffle" for a job that has a SampleOrder.
+inline constexpr char kProgramsOrder[] = "the program's order";
 
 // How one step is cut into micro-batches.
 struct StepCut {

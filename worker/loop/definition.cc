@@ -84,14 +84,13 @@ std::string RecutWarning(const RunOptions& options) {
 
 JobFingerprint DescribeOptions(const RunOptions& options, const Batching& batching) {
   const auto flag = [](bool value) { return value ? "true" : "false"; };
-  JobFingerprint fingerprint{
-      {"global_batch", absl::StrCat(batching.global_batch)},
-      {"micro_batch", absl::StrCat(batching.micro_batch)},
-      {"seed", absl::StrCat(batching.seed)},
-      {"shuffle", batching.order ? "the program's order" : flag(batching.shuffle)},
-      {"drop_last", flag(batching.drop_last)},
-      {"precision", options.bf16 ? "bf16" : "float32"},
-      {"reproducible", flag(options.reproducible)}};
+  JobFingerprint fingerprint{{"global_batch", absl::StrCat(batching.global_batch)},
+                             {"micro_batch", absl::StrCat(batching.micro_batch)},
+                             {"seed", absl::StrCat(batching.seed)},
+                             {"shuffle", batching.order ? kProgramsOrder : flag(batching.shuffle)},
+                             {"drop_last", flag(batching.drop_last)},
+                             {"precision", options.bf16 ? "bf16" : "float32"},
+                             {"reproducible", flag(options.reproducible)}};
   if (batching.data_size > 0) {
     fingerprint["samples"] = absl::StrCat(batching.data_size);
   } else {

@@ -107,7 +107,10 @@ std::string_view WithoutInterpreter(std::string_view command) {
 }
 
 // The folder of two jobs may have been moved, so their sources are compared by this.
-std::string LastPartOf(const std::string& path) { return path.substr(path.rfind('/') + 1); }
+std::string_view LastPartOf(std::string_view path) {
+  path = path.substr(0, path.find_last_not_of('/') + 1);
+  return path.substr(path.rfind('/') + 1);
+}
 
 // Returns how this job's command and env differ from those of the job that wrote `saved`.
 Changes CompareCommands(const v1::Restore& order, const checkpoint::Manifest& saved) {

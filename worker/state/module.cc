@@ -72,7 +72,10 @@ absl::StatusOr<StateDict> ModuleModel::Unpickle(std::string_view file) const {
     const c10::IValue loaded = torch::jit::pickle_load({file.begin(), file.end()});
     StateDict tensors;
     for (const auto& entry : loaded.toGenericDict()) {
-      tensors[entry.key().toStringRef()] = entry.value().toTensor().detach().cpu();
+      const at::Tensor tensor = entry.value().toTensor().detach();
+      // The unpickler trusts the file's shapes, and as_strided() checks them against the storage.
+      tensors[entry.key().toStringRef()] =
+          tensor.as_strided(tensor.sizes(), tensor.strides(), tensor.storage_offset()).cpu();
     }
     return tensors;
   } catch (const std::exception&) {

@@ -20,10 +20,15 @@ Batching BatchingOf(const checkpoint::Manifest& saved, const Batching& own) {
                ? value
                : otherwise;
   };
-  const auto drop_last = saved.definition.find("drop_last");
-  return {.samples = number("epoch_size", number("samples", own.samples)),
+  const auto has = [&](const char* name, std::string_view value) {
+    const auto found = saved.definition.find(name);
+    return found != saved.definition.end() && found->second == value;
+  };
+  // Without an order, an entry "epoch_size" is one of a C++ program's own.
+  const int64_t samples = number("samples", own.samples);
+  return {.samples = has("shuffle", kProgramsOrder) ? number("epoch_size", samples) : samples,
           .global_batch = number("global_batch", own.global_batch),
-          .drop_last = drop_last != saved.definition.end() && drop_last->second == "true",
+          .drop_last = has("drop_last", "true"),
           .origin = saved.origin};
 }
 

@@ -44,13 +44,8 @@ bool NamesSecret(std::string_view name) {
       [&](const char* ending) { return letters.ends_with(ending); });
 }
 
-// Hides the secret in NAME=SECRET and in SCHEME://USER:SECRET@HOST.
-std::string HideSecretWithin(std::string_view word) {
-  for (size_t equals = word.find('='); equals != std::string_view::npos;
-       equals = word.find('=', equals + 1)) {
-    if (NamesSecret(word.substr(0, equals).substr(equals - std::min<size_t>(equals, 16))))
-      return absl::StrCat(word.substr(0, equals + 1), kHidden);
-  }
+// Hides the login in SCHEME://USER:SECRET@HOST.
+std::string HideLogin(std::string_view word) {
   const size_t scheme = word.find("://");
   if (scheme == std::string_view::npos) return std::string(word);
   const size_t host = scheme + 3;
@@ -59,19 +54,18 @@ std::string HideSecretWithin(std::string_view word) {
   return absl::StrCat(word.substr(0, host), kHidden, word.substr(at));
 }
 
-bool IsSecretFlag(std::string_view word) {
-  return word.starts_with('-') && !absl::StrContains(word, '=') && NamesSecret(word);
+// Hides a login, and the secret in NAME=SECRET.
+std::string HideSecretWithin(std::string_view word) {
+  for (size_t equals = word.find('='); equals != std::string_view::npos;
+       equals = word.find('=', equals + 1)) {
+    if (NamesSecret(word.substr(0, equals).substr(equals - std::min<size_t>(equals, 16))))
+      return HideLogin(word.substr(0, equals + 1)) + kHidden;
+  }
+  return HideLogin(word);
 }
 
-// A word may be a whole command line, as after `sh -c`.
-std::string HideSecrets(std::string_view word) {
-  std::vector<std::string> pieces = absl::StrSplit(word, ' ');
-  for (bool follows_flag = false; std::string& piece : pieces) {
-    if (piece.empty()) continue;
-    piece = follows_flag ? kHidden : HideSecretWithin(piece);
-    follows_flag = IsSecretFlag(piece);
-  }
-  return absl::StrJoin(pieces, " ");
+bool IsSecretFlag(std::string_view word) {
+  return word.starts_with('-') && !absl::StrContains(word, '=') && NamesSecret(word);
 }
 
 // Leaves out the middle of a long text, since two paths often differ only at their ends.
@@ -163,6 +157,20 @@ std::string ArgumentsLine(const Arguments& arguments, const Sweep& sweep, bool w
 }
 
 }  // namespace
+
+std::string HideSecrets(std::string_view line) {
+  std::string shown;
+  const char* copied = line.begin();
+  bool follows_flag = false;
+  for (const std::string_view word :
+       absl::StrSplit(line, absl::ByAnyChar(" \t\r\n"), absl::SkipEmpty())) {
+    if (word == "\\") continue;
+    shown.append(copied, word.begin()).append(follows_flag ? kHidden : HideSecretWithin(word));
+    copied = word.end();
+    follows_flag = IsSecretFlag(word);
+  }
+  return shown.append(copied, line.end());
+}
 
 v1::JobStatus DescribeSpec(const v1::JobSpec& spec) {
   v1::JobStatus status;

@@ -1,10 +1,16 @@
 #pragma once
 
+#include <string>
+#include <string_view>
+
 #include "lockstep/v1/job.pb.h"
 #include "lockstep/v1/job_service.pb.h"
 
 // These functions tell people what a job was asked to train, and how the jobs of a sweep differ.
 namespace lockstep::coordinator {
+
+// Masks what looks like a secret in a command line, or in one of its words.
+std::string HideSecrets(std::string_view line);
 
 // Returns a status that has only `command` and `settings`. Any viewer may read those, so they have
 // nothing of `env`, and no argument that looks like a secret.

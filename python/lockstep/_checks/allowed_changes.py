@@ -123,8 +123,10 @@ class OwnSettings:
             before = {key: changed[path] for key in own if (path := f"{prefix}.{key}") in changed}
             values = {key: _copy(own[key]) for key in before}
             # A schedule with a warm-up may begin at 0, so its base is the better measure.
-            base = "initial_lr" if "initial_lr" in before else "lr"
-            if base in before and (old := _as_number(before[base])) and group["lr"] is not None:
+            base = "initial_lr" if "initial_lr" in own else "lr"
+            if base not in before:
+                values.pop("lr", None)  # Only the start of the warm-up has changed.
+            elif (old := _as_number(before[base])) and group["lr"] is not None:
                 values["lr"] = own[base] * (group["lr"] / old)
             group.update(values)
             applied |= {f"{prefix}.{key}" for key in before}

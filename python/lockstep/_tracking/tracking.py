@@ -79,8 +79,12 @@ class Tracking:
         self._carrier.load_state_dict(state)
         if not run or not self._run:
             return
-        # A job that branches off into another folder, or runs without a worker, is another run.
-        if self._status.awaits_step or run["folder"] == self._run["folder"] != "":
+        # A job that branches off, with --fresh or into another folder, is another run. So is one
+        # without a worker.
+        is_fresh = os.environ.get("LOCKSTEP_FRESH") == "1"
+        if self._status.awaits_step or (
+            run["folder"] == self._run["folder"] != "" and not is_fresh
+        ):
             self._run = run
 
     # The deliveries' threads call the rest.

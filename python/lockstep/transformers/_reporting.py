@@ -88,8 +88,12 @@ class ReportingHandler(CallbackHandler):
     def take_over(self, trainer: transformers.Trainer) -> None:
         """Starts the reporters where the job stands. The trainer must have the job's state."""
         self.reports = True
-        # A job that branches off into another folder, or runs without a worker, is another run.
-        if self._notes.get("folder") != os.environ.get("LOCKSTEP_CHECKPOINT_DIR", ""):
+        # A job that branches off, with --fresh or into another folder, is another run. So is one
+        # without a worker.
+        is_fresh = os.environ.get("LOCKSTEP_FRESH") == "1"
+        if self._notes.get("folder") != os.environ.get("LOCKSTEP_CHECKPOINT_DIR", "") or (
+            is_fresh and self._notes["run_id"] != os.environ["LOCKSTEP_JOB"]
+        ):
             self._notes.update(_new_tracked_run())
         for callback in list(filter(is_reporter, self.callbacks)):
             try:

@@ -56,13 +56,15 @@ def test_twenty_commands_show_only_the_flags_in_which_they_differ(tmp_path, clus
 
 def test_secrets_are_not_shown_and_text_stays_text(tmp_path, cluster):
     command = ["env", "HF_TOKEN=s3cret", "sh", "-c", "train --api-key s3cret", "--password"]
-    command += ["s3cret s3cret", "--db=pg://me:s3cret@host/x", "--max-tokens", "7", "\x1b[2J\nend"]
+    command += ["s3cret s3cret", "go --token \\\n\ts3cret", "https://me:s3cret@host/?token=s3cret"]
+    command += ["--db=pg://me:s3cret@host/x", "--max-tokens", "7", "\x1b[2J\nend"]
     job = cluster.submit(command_job(tmp_path, *command, "é" * 5000, env={"RATE": "s3cret"}))
     shown = [cluster.cli(*words) for words in (["list"], ["list", "--json"], ["status", job])]
     assert not any(text in "".join(shown) for text in ("s3cret", "RATE", "\x1b", "\nend"))
     *words, long = cluster.status(job)["command"]
     assert words == [
         *["env", "HF_TOKEN=***", "sh", "-c", "train --api-key ***", "--password", "***"],
+        *["go --token \\\n\t***", "https://***@host/?token=***"],
         *["--db=pg://***@host/x", "--max-tokens", "7", "\x1b[2J\nend"],
     ]
     assert 1000 < len(long) < 5000

@@ -146,6 +146,19 @@ def test_schedule_goes_on_as_if_it_had_begun_with_the_new_settings(resume, capfd
     assert "overridden" not in capfd.readouterr().err
 
 
+def test_change_of_a_warm_up_that_is_over_leaves_the_rate_alone(resume):
+    def made(start_factor):
+        model, optimizer = build(0.1)
+        warm = lr_scheduler.LinearLR(optimizer, start_factor, total_iters=2)
+        return model, optimizer, [warm, lr_scheduler.ExponentialLR(optimizer, 0.9)]
+
+    model, optimizer, schedulers = made(0.01)
+    train(model, optimizer, 5, *schedulers)
+    resume("1")
+    model, optimizer, schedulers = made(0.1)
+    assert train(model, optimizer, 7, *schedulers) == pytest.approx([0.1 * 0.9**5, 0.1 * 0.9**6])
+
+
 @pytest.mark.parametrize(("batch", "steps_left"), [(8, 5), (2, 18)])
 def test_schedule_of_a_job_of_epochs_ends_with_it_after_a_change_of_batch(
     resume, batch, steps_left

@@ -185,6 +185,15 @@ def test_change_survives_a_rollback_a_join_and_a_restart_of_the_coordinator(
     }
 
 
+def test_changed_command_is_recorded_without_its_secret(tmp_path):
+    body = "for _ in start().steps(loss, max_steps=int(sys.argv[1])): optimizer.step()"
+    scripts.write_job(tmp_path, body)
+    scripts.run(tmp_path, 1, "train.py", 1, "--hf-token", "s3cret")
+    events = scripts.run(tmp_path, 1, "train.py", 2, "--hf-token", "s3cret", allow_changes=True)
+    assert "train.py 2 --hf-token ***" in str(events.of("changed"))
+    assert "s3cret" not in str(events)
+
+
 def test_job_goes_back_to_an_earlier_checkpoint_as_a_new_run(tmp_path):
     job = first_day(tmp_path)
     (earlier,) = (tmp_path / "out").glob("*-step00000005-*")

@@ -75,6 +75,8 @@ def test_job_resumes_and_exports_from_s3_and_another_starts_from_its_weights(tmp
     assert from_file.finished["weights_hash"] == events.finished["weights_hash"]
     branch = ("--resume-from", checkpoints[0]["path"], "--set", "checkpoint.dir=branch")
     assert run(job, 1, *branch, env=s3).finished["weights_hash"] == events.finished["weights_hash"]
+    with_slash = ("--resume-from", checkpoints[0]["path"] + "/", "--json")
+    assert "in place of resume_from" in refusal("run", job, "-w", 1, *with_slash, env=s3)
     wider = ("--set", "model.hidden=[17]", "--set", "checkpoint.dir=wider", "--json")
     assert "init_from: s3://bucket/first/" in refusal("run", heir, "-w", 1, *wider, env=s3)
 

@@ -9,6 +9,7 @@
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_join.h>
+#include <absl/strings/str_replace.h>
 #include <absl/strings/strip.h>
 
 #include "common/base/hash.h"
@@ -17,6 +18,7 @@
 #include "common/job/changes.h"
 #include "common/net/protocol.h"
 #include "common/os/files.h"
+#include "coordinator/core/job/arguments.h"
 
 namespace lockstep::coordinator {
 namespace {
@@ -253,6 +255,14 @@ void CheckpointLedger::AdoptChanges(const v1::Restored& restored, absl::Time now
   v1::ChangedEvent& changed = *event_log_.Add(now).mutable_changed();
   changed.set_step(restored.changes(0).step());
   AppendChanges(restored.changes(), *changed.mutable_changes());
+  for (v1::Change& change : *changed.mutable_changes()) {
+    if (change.name() != "command") continue;
+    // A fingerprint has the command as a list, such as "[python, train.py]".
+    for (std::string* command : {change.mutable_before(), change.mutable_after()}) {
+      const std::string_view words = absl::StripSuffix(absl::StripPrefix(*command, "["), "]");
+      *command = HideSecrets(absl::StrReplaceAll(words, {{", ", " "}}));
+    }
+  }
 }
 
 void CheckpointLedger::ContinueFrom(int64_t step) {

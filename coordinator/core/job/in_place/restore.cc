@@ -71,6 +71,14 @@ bool Restore::AwaitRestorer(int exchange_version, Holdup& holdup, absl::Time now
   Trainer* restorer = roster_.Find(membership_.restorer());
   if (restorer == nullptr) return false;
   const v1::TrainerStatus& status = restorer->status;
+  // A trainer of the first release, which sends no digest, would pass over these keys.
+  if (status.has_restored() && !status.has_digest() &&
+      (!spec_.resume_from().empty() || !spec_.init_skip().empty())) {
+    lifecycle_.Fail(restorer->Name() +
+                    " is of the first release, and knows neither resume_from nor init_skip; "
+                    "upgrade the Lockstep that the job's program uses");
+    return true;
+  }
   if (status.has_restored() && !membership_.epoch()) OnRestored(*restorer, now);
   if (status.has_restored() && restorer->at_rest()) {
     ledger_.AdoptChanges(status.restored(), now);

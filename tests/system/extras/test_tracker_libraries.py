@@ -215,9 +215,11 @@ def test_fresh_job_and_one_in_another_folder_each_begin_a_run(tmp_path):
     shutil.copytree(tmp_path / "out", tmp_path / "branch")
     branch = ("--set", f"checkpoint.dir={tmp_path}/branch", "--set", "env.STEPS=4")
     runs.append(cli.run(job, 1, *branch))
+    back = ("--fresh", "--resume-from", runs[0].finished["checkpoint"], "--set", "env.STEPS=3")
+    runs.append(cli.run(job, 1, *back))
     boards = [EventAccumulator(str(tmp_path / "board" / run.finished["job"])) for run in runs]
     steps = [[event.step for event in board.Reload().Scalars("train/loss")] for board in boards]
-    assert steps == [[1, 2], [1, 2], [3, 4]]
+    assert steps == [[1, 2], [1, 2], [3, 4], [3]]
 
 
 def test_settings_that_would_lose_the_run_are_refused(tmp_path, cluster):

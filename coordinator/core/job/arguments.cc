@@ -105,7 +105,7 @@ Arguments ArgumentsOf(const v1::JobStatus& job) {
   if (program == words.end()) program = words.begin();
   if (program != words.end()) arguments.program = program->substr(program->rfind('/') + 1);
   bool in_flag = false;
-  for (auto word = program; word != words.end() && ++word != words.end();) {
+  for (auto word = std::ranges::next(program, 1, words.end()); word != words.end(); ++word) {
     const bool assigns = absl::StrContains(*word, '=');
     if (in_flag && !IsFlag(*word) &&
         (!assigns || !absl::StrContains(arguments.items.back(), ' '))) {

@@ -161,7 +161,7 @@ absl::StatusOr<bool> CheckEnd(const v1::Restore& order, const JobPlan& plan,
   if (!report.has_source() && report.checkpoints().rbegin()->lease() == order.final_lease())
     return true;
   const bool stopped_early =
-      saved.closed && report.changes().empty() && WouldStopThere(plan, *restoration.checkpoint);
+      saved.closed && !order.allow_changes() && WouldStopThere(plan, *restoration.checkpoint);
   const bool has_last_step =
       saved.step == plan.total_steps || (saved.epoch == plan.last_epoch && restoration.ends_epoch);
   const bool at_end = stopped_early || saved.step > plan.total_steps ||
@@ -195,6 +195,7 @@ absl::StatusOr<bool> CheckEnd(const v1::Restore& order, const JobPlan& plan,
   if (!at_end) return false;  // The code after the last steps has yet to run.
   report.add_warnings(absl::StrCat("the job had ended at step ", saved.step,
                                    ", so nothing is trained; raise its length to go on",
+                                   has_last_step ? "" : " (or pass --allow-changes)",
                                    report.has_source() ? "" : ", or pass --fresh to start over"));
   return true;
 }

@@ -116,6 +116,8 @@ bool EventLog::CloseEpoch(int64_t epoch) {
 
 void EventLog::ContinueFrom(const v1::Position& position, absl::Time now) {
   const int64_t step = position.step();
+  // The next step's earlier passes will not run again, so what they have logged stands.
+  const bool keeps_logs = position.passes() > 0 && step >= progress_.step();
   if (step < progress_.step()) {
     v1::RollbackEvent& rollback = *Add(now).mutable_rollback();
     rollback.set_from_step(progress_.step());
@@ -126,7 +128,7 @@ void EventLog::ContinueFrom(const v1::Position& position, absl::Time now) {
         progress_.lost_seconds() +
         (static_cast<double>(progress_.step() - step) * progress_.step_seconds()));
   }
-  if (progress_.last_log().step() > step) {
+  if (progress_.last_log().step() > step && !keeps_logs) {
     // That step's body will not run again, but what follows it will.
     v1::CallKey& last = *progress_.mutable_last_log();
     last.set_step(step);

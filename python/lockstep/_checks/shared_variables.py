@@ -100,7 +100,8 @@ def _filled_with_nan(*tensors: Tensor) -> Iterator[None]:
     copies = [storage.clone() for storage in storages]
     try:
         for storage in storages:
-            storage.fill_(0xFF)  # These bytes are NaN in every floating-point type.
+            # These bytes are NaN in every floating-point type.
+            storage.fill_(0xFF)  # type: ignore[attr-defined]
         yield
     finally:
         for storage, copy in zip(storages, copies, strict=True):

@@ -375,6 +375,13 @@ def test_ended_job_goes_on_only_if_it_is_made_longer(tmp_path, first, second, st
     assert (again.finished["state"], again.values("step", "step")) == ("succeeded", steps)
 
 
+def test_job_that_was_stopped_early_goes_on_if_changes_are_allowed(tmp_path):
+    scripts.write_job(tmp_path, SIZED)
+    scripts.run(tmp_path, 1, "train.py", 2, 0, 3, 4, 4)
+    again = scripts.run(tmp_path, 1, "train.py", 2, 0, 3, 4, 4, allow_changes=True)
+    assert (again.finished["state"], again.values("step", "step")) == ("succeeded", [4])
+
+
 def test_job_goes_on_when_mending_a_shard_leaves_nothing_of_the_epoch(tmp_path):
     scripts.write_job(tmp_path, SIZED)
     (tmp_path / "broken").touch()

@@ -46,7 +46,7 @@ class ScriptChecks:
         warn = self.warnings.append
         # The two checks share this, so that each variable is named in one warning at most.
         reported: set[str] = set()
-        self._unregistered_state = UnregisteredStateCheck(
+        self.unregistered_state = UnregisteredStateCheck(
             model.module, registered, values, device, warn, reported
         )
         self._metric_objects = MetricObjectCheck(model.module, warn, reported)
@@ -67,13 +67,13 @@ class ScriptChecks:
         self.record.check_settings()
 
     def before_body(self) -> None:
-        self._unregistered_state.before_body()
+        self.unregistered_state.before_body()
 
     def after_epoch(self) -> None:
         # A value that cannot be saved is refused here, as the first checkpoint may be far off.
         for part in self._growing_parts:
             part.state_dict()
-        self._unregistered_state.after_epoch()
+        self.unregistered_state.after_epoch()
 
     def wrap_loss(self, loss: LossFunction, evaluation: str | None = None) -> LossFunction:
         """Returns the loss function to use for training, or for the named evaluation."""

@@ -71,6 +71,8 @@ class UnregisteredStateCheck:
         """
         self._model, self._registered, self._values = model, registered, values
         self._device, self._warn, self._reported = device, warn, reported
+        self.way_out = "Pass it to run.register() before the loop"
+        """The warning ends with this. A library that hides the Run gives its own."""
         self._bodies = self._epochs = 0
         self._scanned_at = 0.0
         # Each scan maps an object's id to its snapshot. The latest has yet to be compared.
@@ -147,8 +149,7 @@ class UnregisteredStateCheck:
                     self._report(
                         now.name,
                         f"`{now.name}` changes in the loop but is not in the state, so a trainer "
-                        "that joins or resumes starts it afresh. Pass it to run.register() before "
-                        "the loop",
+                        f"that joins or resumes starts it afresh. {self.way_out}",
                     )
             elif self._optimizes_model(now.owner()):
                 self._report(

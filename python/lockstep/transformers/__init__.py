@@ -11,6 +11,7 @@ class ElasticSFTTrainer(Trainer, trl.SFTTrainer):    # for a subclass
 #
 #   _process      hides torchrun's variables, picks the device, and makes the leader rank 0
 #   _arguments    refuses what cannot work, and works out the batch size and the fingerprint
+#   _start        notices a checkpoint that began from another model than the script does
 #   _data         turns Trainer's DataLoader into a data set and an order
 #   _loop         runs the epochs and steps, and calls the callbacks
 #   _loss         computes one micro-batch
@@ -27,3 +28,4 @@ __all__ = ["Trainer"]
 
 _extras.warn_if_untested("transformers")
 _process.hide_torchrun_variables()
+_process.warn_of_barriers()

@@ -15,7 +15,7 @@ from torch.utils.data import IterableDataset
 from transformers.trainer_utils import TrainOutput
 
 from .. import Epoch, Run, Step, _native
-from . import _arguments, _data, _process
+from . import _arguments, _data, _process, _start
 from ._evaluation import Evaluator
 from ._loss import MicroBatchLoss
 from ._progress import Progress, by_name
@@ -57,6 +57,8 @@ class TrainingLoop:
         sizes: _arguments.BatchSizes,
         resumed_folder: Path | None,
         ignore_keys: list[str] | None,
+        *,
+        seeded: bool,
     ) -> None:
         self._trainer, self._sizes = trainer, sizes
         self._resumed_folder, self._ignore_keys = resumed_folder, ignore_keys
@@ -64,12 +66,14 @@ class TrainingLoop:
         self._grad_norm: torch.Tensor | None = None
         self._learning_rate: float | None = None
         self._start_time = time.time()
+        self._warnings: set[str] = set()
 
         loader = self._prepare_trainer()
         self._loss = MicroBatchLoss(trainer, self._model, sizes.micro_batch)
         self._handler = trainer.callback_handler = ReportingHandler(trainer.callback_handler)
         self.saver = Saver(trainer)
         self._call("on_train_begin")
+        self._start = _start.Start(trainer, seeded=seeded)
         self._run = self._make_run(loader)
         self.evaluator = Evaluator(trainer, weakref.proxy(self._run))
         self._run.register("trainer_evaluations", self.evaluator)
@@ -102,6 +106,8 @@ class TrainingLoop:
         trainer, args = self._trainer, self._trainer.args
         callbacks = [each for each in self._handler.callbacks if not is_reporter(each)]
         progress = Progress(trainer, callbacks, self._on_state_loaded)
+        self._notes = progress.notes
+        self._notes["start"] = self._start.record
         state = {
             "scheduler": trainer.lr_scheduler,
             "trainer": progress,
@@ -110,6 +116,8 @@ class TrainingLoop:
         }
         if trainer.accelerator.scaler is not None:
             state["scaler"] = trainer.accelerator.scaler
+        if getattr(args, "sync_ref_model", False):
+            state["trainer_reference"] = trainer.ref_model
         state |= {
             name: each for name, each in by_name(callbacks).items() if hasattr(each, "state_dict")
         }
@@ -121,9 +129,11 @@ class TrainingLoop:
             seed=args.seed,
             reproducible=args.full_determinism,
             state=state,
-            definition=_arguments.definition(args, self._sizes),
+            definition=_arguments.definition(args, self._sizes) | _start.definition(trainer),
         )
-        self._notes = progress.notes
+        run._checks.unregistered_state.way_out = (
+            "Keep it in a callback that has state_dict() and load_state_dict()"
+        )
         self._handler.attach(run, progress.notes)
         return run
 
@@ -131,14 +141,23 @@ class TrainingLoop:
         self._trainer.control.should_training_stop = False
         # The speeds that Trainer reports are those of the whole job.
         self._start_time = time.time() - self._notes.get("seconds", 0)
+        self._start.compare(self._notes["start"])
 
     def train(self) -> TrainOutput:
         trainer = self._trainer
         epochs, max_steps = self._length()
+        has_trained = False
         for epoch in self._run.epochs(epochs, max_steps=max_steps):
+            if not has_trained:
+                self._start.refuse_outdated_reference()
+            has_trained = True
             # A resume with another batch size or data set moves the end of a job of whole epochs.
             trainer.state.max_steps = self._run.total_steps
             self._run_epoch(epoch)
+        if not has_trained:
+            self._start.refuse_result_of_another()
+        if warning := self._start.take_warning():
+            print(f"lockstep: warning: {warning}", file=sys.stderr)
         self._follow_leader()
         self.saver.forget_lost_best_folder()
         if self._position.ended_in_eval_mode:
@@ -199,6 +218,8 @@ class TrainingLoop:
         """Does what needs the job's state, but the model as it was before this step."""
         trainer = self._trainer
         self._follow_leader()
+        if warning := self._start.take_warning():
+            self._warn(warning)
         if trainer.state.global_step == 0:
             self._before_first_update()
         while trainer.state.global_step + 1 < step.number and not self._position.stops:
@@ -207,9 +228,15 @@ class TrainingLoop:
 
     def _before_first_update(self) -> None:
         if self._resumed_folder and os.environ.get("LOCKSTEP_FRESH") != "1":
+            way_out = (
+                "give it the earlier job's checkpoint.dir, or pass --fresh"
+                if _native.has_worker()
+                else "to go on, set LOCKSTEP_RESUME_FROM to the earlier run's folder in "
+                "checkpoints/, and to start over, choose another output_dir"
+            )
             _native.refuse(
                 f"resume_from_checkpoint names {self._resumed_folder}, but the job has found no "
-                "checkpoint of its own; give it the earlier job's checkpoint.dir, or pass --fresh"
+                f"checkpoint of its own; {way_out}"
             )
         # Before the first step, the trainers need not have had the same weights.
         if self._trainer.args.eval_on_start:
@@ -298,6 +325,23 @@ class TrainingLoop:
     def save(self) -> None:
         """Every trainer calls this where Trainer would write a checkpoint."""
         self._run.save("best" if self.saver.note_save() else None)
+
+    def keep_unlogged_evaluation(self, metrics: dict[str, Any] | None) -> None:
+        """Logs what a subclass logs only on rank 0, since this trainer may come to lead."""
+        state = self._trainer.state
+        if state.is_world_process_zero or not metrics:
+            return
+        state.log_history.append({**metrics, "epoch": state.epoch, "step": state.global_step})
+        self._warn(
+            "evaluate() logs nothing on the trainers that are not rank 0, so a metric that only "
+            "rank 0 computes is lost from log_history with the leader; compute and log the metrics "
+            "on every trainer, without a test of should_save or should_log"
+        )
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            self._run._checks.warnings.append(message)
 
     def _take_rank(self) -> bool:
         """Makes this trainer rank 0 if it leads, and returns whether it does."""

@@ -1,6 +1,8 @@
 """Makes Transformers and Accelerate take a trainer for a single process on its own device."""
 
+import functools
 import os
+import sys
 import types
 
 import torch
@@ -56,6 +58,32 @@ def act_as_rank_zero(is_leader: bool) -> None:
     """Decides `args.should_save`, `accelerator.is_main_process` and all their likes."""
     for shared in (PartialState._shared_state, AcceleratorState._shared_state):
         shared["process_index"] = shared["local_process_index"] = 0 if is_leader else 1
+
+
+def warn_of_barriers() -> None:
+    """No trainer can wait for a leader, which may be lost and then start anew in another process.
+
+    Accelerate's barrier does nothing in a single process, so the trainers that pass it say so.
+    """
+    wait = PartialState.wait_for_everyone
+
+    @functools.wraps(wait)
+    def warn_and_pass(state: PartialState) -> None:
+        if not state.is_main_process:
+            _warn_of_barrier()
+        wait(state)
+
+    PartialState.wait_for_everyone = warn_and_pass
+
+
+@functools.cache
+def _warn_of_barrier() -> None:
+    print(
+        "lockstep: warning: wait_for_everyone() does not wait in a job, so this trainer may read "
+        "files before rank 0 has written them; use trainer.model, or read them only "
+        "`if trainer.is_world_process_zero()`",
+        file=sys.stderr,
+    )
 
 
 def read_for_itself(loader: object) -> None:

@@ -7,6 +7,7 @@ on rank 0. So they get no events until their trainer leads, and that one first.
 import copy
 import numbers
 import os
+import re
 import sys
 import time
 import uuid
@@ -29,6 +30,8 @@ from .. import Run, long_task
 # leader repeats all that were logged within this time of the last.
 _REPEATED_SECONDS = 120
 _MLFLOW_TAG = "lockstep.trainer_run"
+# The job has its own position and timings, and these would crowd the scores out of `lockstep list`.
+_NOT_FIGURES = re.compile(r"epoch|total_flos|.*_(runtime|per_second|preparation_time)")
 
 
 def _is_tracker(callback: TrainerCallback) -> bool:
@@ -82,7 +85,13 @@ class ReportingHandler(CallbackHandler):
             times.append((now, len(state.log_history) - 1))
             while times[0][0] < now - _REPEATED_SECONDS:
                 del times[0]
-            self._run.log(**{k: v for k, v in logs.items() if isinstance(v, numbers.Real)})
+            figures = {
+                name: value
+                for name, value in logs.items()
+                if isinstance(value, numbers.Real) and not _NOT_FIGURES.fullmatch(name)
+            }
+            if figures:
+                self._run.log(**figures)
         return super().on_log(args, state, control, logs, **kwargs)
 
     def take_over(self, trainer: transformers.Trainer) -> None:

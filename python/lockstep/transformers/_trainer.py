@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from .. import _native, long_task
-from . import _arguments, _process, _saving
+from . import _arguments, _process, _saving, _start
 from ._loop import TrainingLoop
 
 
@@ -35,6 +35,8 @@ class Trainer(transformers.Trainer):
                 largest size when it began.
         """
         self._global_batch = global_batch
+        # Trainer is about to set a seed, which comes too late for a model that exists.
+        self._was_seeded = _start.is_seeded()
         super().__init__(*args, **kwargs)
 
     def create_accelerator_and_postprocess(self) -> None:
@@ -73,7 +75,10 @@ class Trainer(transformers.Trainer):
         self, *_: object, ignore_keys_for_eval: list[str] | None = None, **__: object
     ) -> TrainOutput:
         sizes = _arguments.batch_sizes(self.args, self._global_batch)
-        self._loop = TrainingLoop(self, sizes, self._resumed_folder, ignore_keys_for_eval)
+        seeded = self._was_seeded or self.model_init is not None
+        self._loop = TrainingLoop(
+            self, sizes, self._resumed_folder, ignore_keys_for_eval, seeded=seeded
+        )
         try:
             return self._loop.train()
         finally:
@@ -85,10 +90,14 @@ class Trainer(transformers.Trainer):
     def _evaluate(self, *args: Any, **kwargs: Any) -> Any:  # noqa: ANN401
         """Only the loop calls this, so all trainers do. A script may call `evaluate` on one."""
         self._shares_evaluation = True
+        entries = len(self.state.log_history)
         try:
-            return super()._evaluate(*args, **kwargs)
+            metrics = super()._evaluate(*args, **kwargs)
         finally:
             self._shares_evaluation = False
+        if self._loop is not None and len(self.state.log_history) == entries:
+            self._loop.keep_unlogged_evaluation(metrics)
+        return metrics
 
     def evaluation_loop(
         self,

@@ -546,7 +546,7 @@ def test_rank_of_torchrun_is_refused(monkeypatch):
 def test_resume_from_checkpoint_never_starts_over_silently():
     saving = {"save_strategy": "epoch", "num_train_epochs": 1}
     make(arguments=saving).train(resume_from_checkpoint=True)
-    with pytest.raises(lockstep.Error, match="checkpoint-5, but the job has found no checkpoint"):
+    with pytest.raises(lockstep.Error, match=r"checkpoint-5, but .* set LOCKSTEP_RESUME_FROM"):
         make().train(resume_from_checkpoint=True)
 
     make(transformers.Trainer, saving).train()

@@ -37,6 +37,7 @@ add_library(lockstep SHARED
   loop/fruitless_steps.cc
   loop/loop.cc
   loop/run.cc
+  replica/acceptance.cc
   replica/byte_stream.cc
   replica/changed_settings.cc
   replica/checkpoint_writer.cc

@@ -6,10 +6,10 @@
 #include <numeric>
 #include <string>
 #include <string_view>
+#include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
-#include <absl/container/flat_hash_map.h>
-#include <absl/container/flat_hash_set.h>
 #include <absl/strings/ascii.h>
 #include <absl/strings/match.h>
 #include <absl/strings/str_cat.h>
@@ -128,7 +128,7 @@ Arguments ArgumentsOf(const v1::JobStatus& job) {
 // A Sweep counts the jobs that have the same program, and those of them that have each item.
 struct Sweep {
   int jobs = 0;
-  absl::flat_hash_map<std::string_view, int> jobs_with;
+  std::unordered_map<std::string_view, int> jobs_with;
 
   bool Varies() const {
     return std::ranges::any_of(jobs_with, [&](const auto& item) { return item.second < jobs; });
@@ -202,7 +202,7 @@ void CompareArguments(v1::GetStatusResponse& status) {
     Sweep& sweep = sweeps[arguments.program];
     ++sweep.jobs;
     for (const std::string_view item :
-         absl::flat_hash_set<std::string_view>(arguments.items.begin(), arguments.items.end())) {
+         std::unordered_set<std::string_view>(arguments.items.begin(), arguments.items.end())) {
       ++sweep.jobs_with[item];
     }
   }

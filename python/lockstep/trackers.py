@@ -4,6 +4,7 @@ Making one of these only notes its settings. The job's leader opens the tracker,
 own, and the next leader continues the same run. Each tracker gets every step at least once.
 """
 
+import collections
 import importlib.util
 import io
 import os
@@ -161,6 +162,9 @@ class WandB(Writer):
 
     # W&B's own step can never go back, as a job's does in a rollback.
     _STEP = "lockstep/step"
+    # The summary can reach the server before the history does, which is uploaded every 15 s. So the
+    # marker in the summary covers only the rows that were logged this many seconds ago.
+    _MARKER_LAG = 60.0
 
     def __init__(self, project: str | None = None, **options: Any) -> None:  # noqa: ANN401
         """`options` are passed to `wandb.init`, such as `name`, `config`, `group` or `mode`."""
@@ -182,12 +186,18 @@ class WandB(Writer):
         self._run.define_metric("*", step_metric=self._STEP)
         # The library uploads in the background and has no flush, so only the server knows what has
         # arrived. Offline, each leader writes the whole job.
-        return int(self._run.summary.get(self._marker, 0))
+        self._arrived = int(self._run.summary.get(self._marker, 0))
+        self._on_their_way: collections.deque[tuple[float, int]] = collections.deque()
+        return self._arrived
 
     def _write(self, rows: Sequence[Row]) -> None:
+        old = time.monotonic() - self._MARKER_LAG
+        while self._on_their_way and self._on_their_way[0][0] <= old:
+            _, self._arrived = self._on_their_way.popleft()
         for row in rows:
             if row.figures:
-                self._run.log(row.figures | {self._STEP: row.step, self._marker: row.seq})
+                self._run.log(row.figures | {self._STEP: row.step, self._marker: self._arrived})
+        self._on_their_way.append((time.monotonic(), rows[-1].seq))
         # `log` says nothing if the library's own service has died, but asking for the step raises.
         _ = self._run.step
 

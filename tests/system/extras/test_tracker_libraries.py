@@ -5,6 +5,7 @@ import signal
 import sys
 
 import pytest
+import wandb
 import wandb_server
 from harness import cli, scripts
 from harness.programs import Events, Program, environment, until
@@ -13,6 +14,8 @@ from mlflow import MlflowClient
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lockstep import trackers
+from lockstep._tracking.writer import Row
+from lockstep.trackers import WandB
 
 SCRIPT = """
         from harness.processes import signal_tree
@@ -126,7 +129,6 @@ def test_lost_leader_rollback_and_end(tmp_path, cluster, services):
         )
     )
     (run_in_wandb,) = runs.values()
-    rows_before = len(run_in_wandb.history)
     (tmp_path / "all-lost").touch()
     assert watch.wait() == 0
 
@@ -136,8 +138,26 @@ def test_lost_leader_rollback_and_end(tmp_path, cluster, services):
     _, run = mlflow_run(tmp_path)
     assert (run.info.status, run.data.params) == ("FINISHED", {"lr": "0.1"})
     assert run_in_wandb.exit_code == 0
-    # The last leader has gone on where the server's history ended.
-    assert min(row["lockstep/step"] for row in run_in_wandb.rows()[rows_before:]) > 1
+
+
+def test_wandb_goes_on_after_the_rows_that_are_old_enough_to_have_arrived(services, monkeypatch):
+    for name, value in services[0].items():
+        monkeypatch.setenv(name, value)
+
+    def lead(lag, *seqs):
+        """Returns where a new leader goes on, which then writes a row for each of `seqs`."""
+        monkeypatch.setattr(WandB, "_MARKER_LAG", lag)
+        writer = WandB("tests")
+        try:
+            start = writer._open("run", "job", 0)
+            for seq in seqs:
+                writer._write([Row(seq, {"loss": 1.0}, 0.0, seq)])
+        finally:
+            writer._close(finished=False)
+            wandb.teardown()
+        return start
+
+    assert [lead(3600, 1, 2), lead(0, 1, 2, 3), lead(3600, 3, 4), lead(0)] == [0, 0, 2, 2]
 
 
 def test_stopped_job_is_whole_and_the_next_continues_its_run(tmp_path, services):

@@ -174,8 +174,9 @@ class Run:
             torch.use_deterministic_algorithms(True)
 
         self._registered: dict[str, Any] = {"optimizer": optimizer}
-        self._updates = UpdateDetector(model)
-        self._updates.watch(optimizer)
+        scaling = LossScaling(self._registered, lambda: status.in_loop)
+        self._updates = UpdateDetector(model, scaling)
+        self._updates.watch_if_optimizer(optimizer)
         self._checks = ScriptChecks(
             self._model,
             registered=self._registered,
@@ -191,7 +192,7 @@ class Run:
             loader,
             self._checks,
             self._updates,
-            LossScaling(self._registered, lambda: status.in_loop),
+            scaling,
             tracking,
             overlaps_reduction=overlaps_reduction,
         )
@@ -209,7 +210,7 @@ class Run:
             stateful = OptimizerState(thing, self._model.module)
         self._engine.lock.call(self._engine.loop.register, name, Part(name, stateful, self._device))
         self._registered[name] = thing
-        self._updates.watch(thing)
+        self._updates.watch_if_optimizer(thing)
 
     @property
     def values(self) -> dict[str, Any]:

@@ -26,6 +26,11 @@ class LossScaling:
     def is_enabled(self) -> bool:
         return self._scaler is not None
 
+    @property
+    def records(self) -> Mapping[int, object] | None:
+        """What the scaler has found since its last update(), by the id of each optimizer."""
+        return self._scaler._per_optimizer_states if self.is_enabled else None
+
     def before_loop(self) -> None:
         scalers = [each for each in self._registered.values() if _is_enabled_scaler(each)]
         if len(scalers) > 1:
@@ -66,11 +71,11 @@ class LossScaling:
 
     def after_update(self, name: str) -> None:
         # What the scaler has found is in no state_dict, so a joiner could not act on it.
-        if self.is_enabled and self._scaler._per_optimizer_states:
+        if self.records:
             _native.refuse(f"the update of the pass {name!r} must end with scaler.update()")
 
     def _check_unscaled(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        if self._in_loop() and id(optimizer) not in self._scaler._per_optimizer_states:
+        if self._in_loop() and id(optimizer) not in (self.records or ()):
             _native.refuse(
                 "the gradients are scaled, but optimizer.step() was called directly; "
                 "call scaler.step(optimizer), and then scaler.update()"

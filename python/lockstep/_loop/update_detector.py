@@ -4,6 +4,8 @@ import itertools
 
 import torch
 
+from .loss_scaling import LossScaling
+
 # Reading every parameter's version would slow a short step down noticeably.
 _WATCHED_PARAMETERS = 4
 
@@ -15,22 +17,18 @@ class UpdateDetector:
     zip() takes a step whose body then never runs. Only the loop's thread calls the detector.
     """
 
-    def __init__(self, model: torch.nn.Module) -> None:
-        self._model = model
+    def __init__(self, model: torch.nn.Module, scaling: LossScaling) -> None:
+        self._model, self._scaling = model, scaling
         self._watched: list[torch.Tensor] = []
         self._versions: list[int] = []
         self._optimizer_stepped = False
         # A scaler applies a step that has overflowed by update() alone, which renews its records.
-        self._scaler: object = None
         self._scaler_records: object = None
         self._previous_body_updated = True
         # The first body has no previous one to go by, so its parameters' sums are compared too.
         self._first_sums: list[torch.Tensor] = []
 
-    def watch(self, candidate: object) -> None:
-        """Takes a part of the state, which matters if it is an optimizer or a GradScaler."""
-        if isinstance(candidate, torch.amp.GradScaler) and candidate.is_enabled():
-            self._scaler = candidate
+    def watch_if_optimizer(self, candidate: object) -> None:
         # A wrapper that derives from Optimizer may never have set up the hooks.
         if isinstance(candidate, torch.optim.Optimizer) and hasattr(
             candidate, "_optimizer_step_post_hooks"
@@ -43,7 +41,7 @@ class UpdateDetector:
             self._watched = list(itertools.islice(trained, _WATCHED_PARAMETERS))
             self._first_sums = self._sums()
         self._optimizer_stepped = False
-        self._scaler_records = self._records_of_scaler()
+        self._scaler_records = self._scaling.records
         self._versions = [each._version for each in self._watched]
 
     def end_body(self) -> None:
@@ -65,10 +63,7 @@ class UpdateDetector:
     def _sums(self) -> list[torch.Tensor]:
         return [each.detach().sum() for each in self._watched]
 
-    def _records_of_scaler(self) -> object:
-        return getattr(self._scaler, "_per_optimizer_states", None)
-
     def _saw_update(self) -> bool:
-        if self._optimizer_stepped or self._records_of_scaler() is not self._scaler_records:
+        if self._optimizer_stepped or self._scaling.records is not self._scaler_records:
             return True
         return self._versions != [each._version for each in self._watched]
